@@ -22,7 +22,10 @@ class RunInfo:
 
 
 class Logger:
-    """Sends rows somewhere else. The methods run on rank 0, off the training thread, in order."""
+    """Sends rows somewhere else. The methods run on rank 0, in order, and off the training thread."""
+
+    def prepare(self) -> None:
+        """The exception: runs on the training thread, before each `start`. For imports; must not block."""
 
     def start(self, run: RunInfo) -> None:
         """Open the run, or go on with the one that has this `run.run_id`."""

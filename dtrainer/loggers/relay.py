@@ -13,9 +13,12 @@ from dtrainer.loggers.base import Logger, RunInfo
 CLOSE_TIMEOUT_S = 20.0
 MAX_WAITING_ROWS = 100_000
 
+# The ids of loggers that have a thread. One that `close` gave up on must not get a second.
+_in_use: set[int] = set()
+
 
 class Relay:
-    """One logger and its thread. Failures become warnings on the training thread."""
+    """One logger and its thread. The first failure becomes a warning on the training thread."""
 
     def __init__(self, logger: Logger, run: RunInfo) -> None:
         self._logger = logger
@@ -23,11 +26,15 @@ class Relay:
         self._failure: str | None = None
         self._warned = False
         self._thread = threading.Thread(target=self._serve, args=(run,), name="dtrainer-logger", daemon=True)
-        self._thread.start()
+        if id(logger) in _in_use:
+            self._fail("is still busy with an earlier call, so it sits this one out")
+        elif self._attempt(logger.prepare):
+            _in_use.add(id(logger))
+            self._thread.start()
 
     def put(self, row: Mapping[str, Any]) -> None:
         if self._rows.qsize() >= MAX_WAITING_ROWS:
-            self._failure = f"is {MAX_WAITING_ROWS} rows behind, so it misses rows"
+            self._fail(f"is {MAX_WAITING_ROWS} rows behind, so it misses rows")
         elif self._thread.is_alive():
             self._rows.put(dict(row))
         self._warn_once()
@@ -39,24 +46,27 @@ class Relay:
             waiting = self._rows.qsize()
             self._thread.join(CLOSE_TIMEOUT_S)
             if self._thread.is_alive() and self._rows.qsize() == waiting:
-                self._failure = f"did not answer for {CLOSE_TIMEOUT_S:g} s"
+                self._fail(f"did not answer for {CLOSE_TIMEOUT_S:g} s")
                 break
         self._warn_once()
 
     def _serve(self, run: RunInfo) -> None:
-        if not self._attempt(self._logger.start, run):
-            return
-        while (row := self._rows.get()) is not None:
-            self._attempt(self._logger.log_row, row)
-        self._attempt(self._logger.close)
+        if self._attempt(self._logger.start, run):
+            while (row := self._rows.get()) is not None:
+                self._attempt(self._logger.log_row, row)
+            self._attempt(self._logger.close)
+        _in_use.discard(id(self._logger))
 
     def _attempt(self, method: Callable[..., None], *args: Any) -> bool:
         try:
             method(*args)
-        except Exception as error:
-            self._failure = f"failed with {type(error).__name__}: {error}"
+        except (Exception, SystemExit) as error:
+            self._fail(f"failed with {type(error).__name__}: {str(error).rstrip('.')}")
             return False
         return True
+
+    def _fail(self, what_happened: str) -> None:
+        self._failure = self._failure or what_happened
 
     def _warn_once(self) -> None:
         if self._failure and not self._warned:

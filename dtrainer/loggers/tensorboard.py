@@ -1,0 +1,58 @@
+"""Rows as TensorBoard event files."""
+
+from __future__ import annotations
+
+import json
+import os
+import textwrap
+from typing import Any
+
+from dtrainer.loggers.base import RunInfo
+from dtrainer.loggers.library import LibraryLogger
+
+FLUSH_EVERY_S = 5
+
+
+class TensorBoardLogger(LibraryLogger):
+    """Logs to TensorBoard. `native` is the `torch.utils.tensorboard.SummaryWriter`.
+
+    Args:
+        log_dir: A folder that runs share, each in a subfolder. By default events go to `tensorboard/` in
+            the run folder.
+    """
+
+    def __init__(self, log_dir: str | None = None) -> None:
+        super().__init__(extra="tensorboard", module="torch.utils.tensorboard")
+        self.log_dir = log_dir
+
+    def _open(self, run: RunInfo) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+        from torch.utils.tensorboard.summary import hparams
+
+        if self.log_dir is None:
+            folder = str(run.run_dir / "tensorboard")
+        else:
+            folder = os.path.join(self.log_dir, f"{run.run_dir.resolve().name}-{run.run_id[:8]}")
+        if run.resumed_step is None:
+            # TensorBoard takes a step back for a restart, so validating an older checkpoint in the
+            # training's folder would erase the end of its curves.
+            return SummaryWriter(os.path.join(folder, "evaluation"), flush_secs=FLUSH_EVERY_S)
+
+        writer: Any = SummaryWriter(folder, purge_step=run.resumed_step + 1, flush_secs=FLUSH_EVERY_S)
+        as_code = textwrap.indent(json.dumps(dict(run.config), indent=2, ensure_ascii=False), "    ")
+        writer.add_text("config", as_code, run.resumed_step)
+        # `add_hparams` would put these in a run of their own, apart from the curves.
+        plain = {
+            name: value if isinstance(value, str | int | float) else json.dumps(value)
+            for name, value in run.config.items()
+        }
+        _, session_start, _ = hparams(plain, {})
+        writer.file_writer.add_summary(session_start, run.resumed_step)
+        return writer
+
+    def _write(self, values: dict[str, float], step: int, time_s: float) -> None:
+        for name, value in values.items():
+            self._native.add_scalar(name, value, step, walltime=time_s)
+
+    def _finish(self, native: Any) -> None:
+        native.close()

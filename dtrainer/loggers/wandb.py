@@ -1,0 +1,71 @@
+"""Rows as the history of a Weights & Biases run."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+from dtrainer.loggers.base import RunInfo
+from dtrainer.loggers.library import LibraryLogger
+
+
+class WandbLogger(LibraryLogger):
+    """Logs to Weights & Biases. `native` is the `wandb.Run`. W&B's variables fill in what is left out.
+
+    Args:
+        project: The project's name.
+        entity: The user or team that owns the project.
+        name: The run's name. By default `WANDB_NAME`, or the run folder's.
+        group: The group of runs that this one belongs to.
+        tags: The run's tags.
+        mode: `offline` only writes files, for `wandb sync` to send later.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: Literal["online", "offline", "disabled"] | None = None,
+    ) -> None:
+        super().__init__(extra="wandb", module="wandb")
+        if mode not in (None, "online", "offline", "disabled"):
+            raise ValueError(f"WandbLogger got mode={mode!r}; give 'online', 'offline' or 'disabled'.")
+        self.project = project
+        self.entity = entity
+        self.name = name
+        self.group = group
+        self.tags = tags
+        self.mode = mode
+
+    def _open(self, run: RunInfo) -> Any:
+        import wandb
+
+        native = wandb.init(
+            id=run.run_id,
+            resume="allow",
+            reinit="create_new",
+            dir=os.environ.get("WANDB_DIR", run.run_dir),
+            project=self.project,
+            entity=self.entity,
+            name=self.name or os.environ.get("WANDB_NAME", run.run_dir.resolve().name),
+            group=self.group,
+            tags=self.tags,
+            mode=self.mode,
+            # Capturing the console would send every redraw of a bar, from the training thread.
+            settings={"console": os.environ.get("WANDB_CONSOLE", "off")},
+        )
+        if run.resumed_step is not None or not native.resumed:
+            native.config.update(dict(run.config), allow_val_change=True)
+        # W&B drops a row whose own step is not new, as after a resume. So ours is a metric, and the x axis.
+        native.define_metric("step", hidden=True)
+        native.define_metric("*", step_metric="step")
+        return native
+
+    def _write(self, values: dict[str, float], step: int, time_s: float) -> None:
+        self._native.log({**values, "step": step})
+
+    def _finish(self, native: Any) -> None:
+        native.finish()
