@@ -1,0 +1,28 @@
+"""A small distributed trainer for PyTorch."""
+
+from dtrainer.callbacks.base import Callback
+from dtrainer.callbacks.ema import EMA
+from dtrainer.callbacks.monitors import EarlyStopping, KeepBest
+from dtrainer.callbacks.profiler import Profiler
+from dtrainer.data.streams import Stream
+from dtrainer.loggers.base import Logger
+from dtrainer.module import DataModule, Module, Schedule
+from dtrainer.parallel import DDP
+from dtrainer.seeding import seed_everything
+from dtrainer.trainer import Trainer
+
+__all__ = [
+    "DDP",
+    "EMA",
+    "Callback",
+    "DataModule",
+    "EarlyStopping",
+    "KeepBest",
+    "Logger",
+    "Module",
+    "Profiler",
+    "Schedule",
+    "Stream",
+    "Trainer",
+    "seed_everything",
+]

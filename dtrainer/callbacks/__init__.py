@@ -1,0 +1,1 @@
+"""Code that runs at fixed points of a run."""

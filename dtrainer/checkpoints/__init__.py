@@ -1,0 +1,1 @@
+"""The checkpoints of a run folder, and the lock on it."""

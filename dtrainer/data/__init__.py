@@ -1,0 +1,1 @@
+"""One order of batches, dealt out to the ranks."""

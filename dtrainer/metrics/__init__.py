@@ -1,0 +1,1 @@
+"""Logged values, reduced by name over batches and ranks."""

@@ -1,0 +1,66 @@
+"""Looking inside a batch, whatever its containers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dtrainer.errors import UsageError
+
+
+def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """A like batch, with `change` applied to each outermost object that has a `to` method."""
+    if isinstance(batch, Tensor) or callable(getattr(batch, "to", None)):
+        return change(batch)
+    if isinstance(batch, list | tuple):
+        items = [map_movable(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, item in batch.items():
+            changed[key] = map_movable(item, change)
+        return changed
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        changed_object = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            # As a frozen dataclass sets its own fields.
+            object.__setattr__(changed_object, field.name, map_movable(getattr(batch, field.name), change))
+        return changed_object
+    return batch
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    return map_movable(batch, lambda item: item.to(device))
+
+
+def arrays(batch: Any) -> Iterator[Tensor | np.ndarray]:
+    if isinstance(batch, Tensor | np.ndarray):
+        yield batch
+    elif isinstance(batch, list | tuple | Mapping):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from arrays(item)
+    elif dataclasses.is_dataclass(batch):
+        yield from arrays([getattr(batch, field.name) for field in dataclasses.fields(batch)])
+    elif hasattr(batch, "to"):
+        yield from (item for item in getattr(batch, "__dict__", {}).values() if isinstance(item, Tensor))
+
+
+def first_dimensions(batch: Any) -> set[int]:
+    return {len(array) for array in arrays(batch) if array.ndim}
+
+
+def count_samples(batch: Any) -> int:
+    sizes = first_dimensions(batch)
+    if len(sizes) != 1:
+        seen = f"tensors whose first dimensions are {sorted(sizes)}" if sizes else "no tensor with a dimension"
+        raise UsageError(
+            f"Cannot tell how many samples a batch has: this {type(batch).__name__} holds {seen}. "
+            "Define batch_weight(self, batch) in the module, and return how many things its loss is a mean of."
+        )
+    return sizes.pop()

@@ -1,0 +1,61 @@
+"""Moves batches to the device. On a GPU the copy runs on a side stream, beside the step before."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrainer.batches import map_movable, move
+
+
+class Transfer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = _side_stream(device) if device.type == "cuda" else None
+        self.overlaps = self._stream is not None
+
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        """Start the copy. The result, when called, gives the batch, ready for the current stream."""
+        if self._stream is None:
+            return functools.partial(move, batch, self._device)
+        with torch.cuda.stream(self._stream):
+            batch = map_movable(batch, self._send)
+        return functools.partial(self._finish, batch, self._stream.record_event())
+
+    def _send(self, item: Any) -> Any:
+        if not _is_dense(item) or not item.is_cpu:
+            return item
+        return item.pin_memory().to(self._device, non_blocking=True)
+
+    def _finish(self, batch: Any, copied: torch.cuda.Event) -> Any:
+        torch.cuda.current_stream(self._device).wait_event(copied)
+        return map_movable(batch, self._receive)
+
+    def _receive(self, item: Any) -> Any:
+        if _is_dense(item) and item.device == self._device:
+            # Without this the allocator would hand the memory to the next copy while the step reads it.
+            item.record_stream(torch.cuda.current_stream(self._device))
+            return item
+        # The tensors inside another object cannot all be found, so it moves on the step's own stream.
+        return item.to(self._device, **({"non_blocking": True} if _can_overlap(type(item)) else {}))
+
+
+def _is_dense(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.layout == torch.strided and not item.is_nested
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for the process: the allocator keeps a pool of memory for each stream.
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _can_overlap(kind: Any) -> bool:
+    method = getattr(kind, "to", None)
+    return inspect.isfunction(method) and "non_blocking" in inspect.signature(method).parameters

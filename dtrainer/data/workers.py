@@ -1,0 +1,89 @@
+"""Running a copy of a user's `DataLoader`, with its workers seeded by position and safe from signals."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from dtrainer.data import samplers
+from dtrainer.seeding import reseed
+from dtrainer.world import signals
+
+_PR_SET_PDEATHSIG = 1
+_worker_epoch = 0
+
+
+def copy_loader(loader: DataLoader[Any], device: torch.device) -> DataLoader[Any]:
+    """A loader of the same class and settings, which the trainer may change."""
+    twin = copy.copy(loader)
+    # DataLoader refuses to have some of its attributes set, and the copy must not share live workers.
+    vars(twin).update(
+        _iterator=None,
+        in_order=True,
+        pin_memory=device.type == "cuda" and (loader.pin_memory or loader.num_workers > 0),
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+    )
+    return twin
+
+
+def start(loader: Any) -> Iterator[Any]:
+    if not getattr(loader, "num_workers", 0) or not isinstance(loader, DataLoader):
+        return iter(loader)
+    with signals.held_back():
+        return iter(loader)
+
+
+def finish(loader: Any, iterator: Any) -> None:
+    """End a pass. Workers go now and not whenever the iterator is collected, unless they persist."""
+    if not getattr(loader, "persistent_workers", False):
+        shut_down(iterator)
+
+
+def shut_down(iterator: Any) -> None:
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+        # One that is stuck or stopped has outlasted torch's requests, and would hang the exit.
+        for worker in iterator._workers:
+            worker.kill()
+
+
+def _start_worker(users_init: Callable[[int], None] | None, worker_id: int) -> None:
+    signals.detach()
+    if sys.platform == "linux":
+        # Out of the rank's process group, a worker would outlive a rank that is killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if users_init:
+        users_init(worker_id)
+
+
+class Seeded:
+    """Indices on their way to a worker, which unpickles them just before it loads their batch.
+
+    Unpickling seeds the worker and yields the plain indices. So the dataset needs no wrapper, and
+    it works alike for forked, spawned and persistent workers.
+    """
+
+    def __init__(self, indices: Any, key: int, epoch: int) -> None:
+        self._arguments = indices, key, epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+def _arrive(indices: Any, key: int, epoch: int) -> Any:
+    global _worker_epoch
+    worker = get_worker_info()
+    if worker and epoch not in (0, _worker_epoch):
+        # A persistent worker's copy of the dataset does not see the calls in the main process.
+        _worker_epoch = epoch
+        samplers.set_epoch(worker.dataset, epoch)
+    reseed(key)
+    return indices

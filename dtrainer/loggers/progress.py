@@ -1,0 +1,151 @@
+"""What rank 0 shows on stderr: bars on a terminal, and plain lines in a file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 5.0
+_WITH_TOTAL = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_WITHOUT_TOTAL = "{desc} {n_fmt} [{elapsed}{postfix}]"
+
+
+class _Bar(tqdm):
+    # tqdm would otherwise leave a thread and a semaphore behind.
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
+class _Stderr:
+    """A run whose terminal or pipe has closed must still reach its save."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+class Tally:
+    """The batches of one evaluation."""
+
+    def __init__(self, bar: _Bar | None, total: int | None) -> None:
+        self.count, self.total, self._bar = 0, total, bar
+
+    def reach(self, count: int) -> None:
+        if self._bar is not None:
+            self._bar.update(min(count, self.total or count) - self._bar.n)
+        self.count = count
+
+
+class Progress:
+    def __init__(self, is_main: bool, enabled: bool) -> None:
+        self._speaks, self._shows = is_main, is_main and enabled
+        self._out: Any = _Stderr()
+        self._draws = self._shows and sys.stderr.isatty()
+        self._bar: _Bar | None = None
+        self._total: int | None = None
+        self._first_step, self._start_s, self._line_s = 0, 0.0, -math.inf
+
+    def say(self, text: str) -> None:
+        """A notice that the user must see, even with `progress=False`."""
+        if self._speaks:
+            _Bar.write(text, file=self._out)
+
+    def show(self, text: str) -> None:
+        if self._shows:
+            self.say(text)
+
+    @contextlib.contextmanager
+    def training(self, step: int, total: int | None) -> Iterator[None]:
+        self._total, self._first_step, self._start_s = total, step, time.monotonic()
+        self._bar = self._make_bar("Training", total, initial=step, leave=True)
+        try:
+            yield
+        finally:
+            bar, self._bar = self._bar, None
+            if bar is not None:
+                bar.close()
+
+    def start_epoch(self, epoch: int, max_epochs: int | None) -> None:
+        if self._bar is not None:
+            self._bar.set_description_str(f"Epoch {epoch}" + (f"/{max_epochs}" if max_epochs else ""), refresh=False)
+
+    def step(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def complete(self) -> None:
+        """The budget is spent, so the count is the true total, whatever a stream said of its length."""
+        if self._bar is not None:
+            self._bar.total = self._bar.n
+
+    def row(self, row: Mapping[str, Any]) -> None:
+        if not self._shows:
+            return
+        step = row["step"]
+        if row["phase"] != "train":
+            self.say(f"{row['phase']:<5} step {step}  epoch {row['epoch']}  {_figures(row)}".rstrip())
+            return
+        speed = f"{tqdm.format_sizeof(row['sys/samples_per_s'])} samples/s"
+        if self._bar is not None:
+            losses = "/".join(f"{value:.4g}" for name, value in row.items() if name.startswith("train_loss"))
+            self._bar.set_postfix_str(f"loss {losses}, {speed}" if losses else speed, refresh=False)
+        elif time.monotonic() - self._line_s >= _SECONDS_BETWEEN_LINES or step == self._total:
+            self._line_s = time.monotonic()
+            count = f"{step}/{self._total}" if self._total else step
+            self.say(f"train step {count}  epoch {row['epoch']}  {_figures(row)}  {speed}{self._time_left(step)}")
+
+    @contextlib.contextmanager
+    def evaluation(self, label: str, total: int | None, stays: bool) -> Iterator[Tally]:
+        bar = self._make_bar(label, total, leave=stays)
+        tally = Tally(bar, total)
+        try:
+            yield tally
+            if bar is not None:
+                bar.n, bar.total = tally.count, total and tally.count
+            elif stays:
+                self.show(f"{label}: {tally.count}" + (f"/{tally.count}" if total else " batches"))
+        finally:
+            if bar is not None:
+                bar.close()
+
+    def _time_left(self, step: int) -> str:
+        if not self._total or not self._first_step < step < self._total:
+            return ""
+        step_s = (time.monotonic() - self._start_s) / (step - self._first_step)
+        return f"  {tqdm.format_interval(step_s * (self._total - step))} left"
+
+    def _make_bar(self, label: str, total: int | None, **options: Any) -> _Bar | None:
+        if not self._draws:
+            return None
+        # A pseudo-terminal may report a size of 0, in which tqdm would draw nothing.
+        size = {"dynamic_ncols": True} if _has_size() else {"ncols": 79, "nrows": 24}
+        layout = _WITH_TOTAL if total else _WITHOUT_TOTAL
+        return _Bar(desc=label, total=total, file=self._out, bar_format=layout, miniters=1, **size, **options)
+
+
+def _has_size() -> bool:
+    try:
+        return all(os.get_terminal_size(sys.stderr.fileno()))
+    except OSError:
+        return False
+
+
+def _figures(row: Mapping[str, Any]) -> str:
+    hidden = ("step", "epoch", "phase", "time")
+    shown = {name: value for name, value in row.items() if name not in hidden and not name.startswith("sys/")}
+    return "  ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown.items())

@@ -1,0 +1,123 @@
+"""Validation, the sanity check and `test`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from dtrainer.data.dealing import Deal, Source, Turn
+from dtrainer.data.feed import check_weight
+from dtrainer.loggers.files import Row
+from dtrainer.loggers.progress import Tally
+from dtrainer.loops.rounds import Rounds, evaluating
+from dtrainer.loops.run import Run
+from dtrainer.metrics import objects
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.module import Module
+
+_WORDS = {"val": ("validation_step", "Validation"), "test": ("test_step", "Test")}
+
+
+def own_batch_weight(model: Module) -> Callable[[Any], Any] | None:
+    """The model's `batch_weight`, unless it is the default, which indices can stand in for."""
+    is_default = getattr(model.batch_weight, "__func__", None) is Module.batch_weight
+    return None if is_default else model.batch_weight
+
+
+def total_batches(sources: Iterable[Source], deals: Iterable[Deal]) -> int | None:
+    lengths = [source.epoch_length(deal) for source, deal in zip(sources, deals, strict=True)]
+    return None if None in lengths else sum(length or 0 for length in lengths)
+
+
+class Evaluation:
+    def __init__(self, run: Run, phase: str, sources: Mapping[str, Source]) -> None:
+        name, self._label = _WORDS[phase]
+        self._run, self._phase, self._sources = run, phase, sources
+        self._method = run.parallel.bind(run.model, name, self._label.lower(), run.settings, run.world)
+        limit = run.settings.limit_val_batches if phase == "val" else None
+        self._limits = [source.resolve_limit("limit_val_batches", limit) for source in sources.values()]
+
+    def run(self) -> Row | None:
+        """Evaluate and write the row. Returns `None` if a signal cut it short."""
+        run, world = self._run, self._run.world
+        deals = [Deal(run.seed, 0, world.rank, world.size, world.size, limit) for limit in self._limits]
+        world.meetings.meet("the start of an evaluation")
+        start_s = world.meetings.elapsed_s
+        with evaluating(run):
+            run.call("on_validation_start")
+            total = total_batches(self._sources.values(), deals)
+            with run.progress.evaluation(self._label, total, stays=False) as tally:
+                values, _ = self._all_loaders(deals, tally)
+            if values is None:
+                return None
+            row = run.write_row(self._phase, {**values, "sys/duration_s": world.meetings.elapsed_s - start_s})
+            run.call("on_validation_end")
+        return row
+
+    def check_sanity(self) -> set[str]:
+        """Every rank runs the same first batches. Returns the names logged, and leaves nothing else."""
+        run, status, wanted = self._run, self._run.status, self._run.settings.num_sanity_val_steps
+        limits = [limit if wanted < 0 else min(wanted, limit or wanted) for limit in self._limits]
+        deals = [Deal(run.seed, 0, 0, 1, 1, limit) for limit in limits]
+        pairs = zip(self._sources.values(), deals, strict=True)
+        status.num_sanity_val_batches = [source.epoch_length(deal) or deal.limit or 0 for source, deal in pairs]
+        total = total_batches(self._sources.values(), deals)
+        status.sanity_checking = True
+        try:
+            with (
+                evaluating(run),
+                objects.preserved(run.model),
+                run.progress.evaluation("Sanity check", total, stays=True) as tally,
+            ):
+                values, status.num_sanity_val_batches = self._all_loaders(deals, tally)
+        finally:
+            status.sanity_checking = False
+        return set(values or ())
+
+    def _all_loaders(self, deals: list[Deal], tally: Tally) -> tuple[dict[str, float] | None, list[int]]:
+        """The values of all loaders, and the number of batches of each."""
+        run = self._run
+        values: dict[str, float] = {}
+        counts: list[int] = []
+        for index, ((suffix, source), deal) in enumerate(zip(self._sources.items(), deals, strict=True)):
+            recorder, rounds = Recorder(run.model, run.world), Rounds(run, self._method, source, deal, index)
+            run.beat("in the module's on_validation_start")
+            run.model.on_validation_start()
+            recorder.take(run.logged)
+            for turn, _ in rounds.outputs():
+                if turn.position is not None:
+                    recorder.take(run.logged, functools.cache(functools.partial(self._weigh, turn)))
+                    tally.reach(sum(counts) + turn.position + deal.size)
+            count = rounds.finish()
+            if count is None:
+                recorder.clear()
+                return None, counts
+            counts.append(count)
+            tally.reach(sum(counts))
+            values |= self._reduce(recorder, suffix, values)
+        return values, counts
+
+    def _reduce(self, recorder: Recorder, suffix: str, earlier: dict[str, float]) -> dict[str, float]:
+        run, status = self._run, self._run.status
+        own = recorder.reduce("a validation's row")
+        recorder.clear(keep_objects=True)
+        # The module logs plain names, so it may read this loader's values under those too.
+        lasting = status.metrics
+        status.metrics = lasting | earlier | {name + suffix: value for name, value in own.items()} | own
+        try:
+            run.beat("in the module's on_validation_end")
+            run.model.on_validation_end()
+        finally:
+            status.metrics = lasting
+        late = Recorder(run.model, run.world)
+        late.take(run.logged)
+        own |= late.reduce("a validation's row")
+        recorder.clear()
+        late.clear()
+        return {name + suffix: value for name, value in own.items()}
+
+    def _weigh(self, turn: Turn) -> float:
+        if turn.indices is not None and not own_batch_weight(self._run.model):
+            return turn.indices
+        return check_weight(self._run.model.batch_weight(turn.batch))

@@ -1,0 +1,200 @@
+"""What every call of the trainer works with."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from dtrainer.callbacks.base import Callback, TrainerView
+from dtrainer.checkpoints.lock import locked
+from dtrainer.checkpoints.store import Store
+from dtrainer.clock import Clock
+from dtrainer.data.dealing import Source
+from dtrainer.data.sources import empty_loader, open_source
+from dtrainer.errors import UsageError
+from dtrainer.loggers import launches
+from dtrainer.loggers.base import Logger, RunInfo
+from dtrainer.loggers.files import MetricsFiles, Row
+from dtrainer.loggers.progress import Progress
+from dtrainer.loggers.relay import Relay
+from dtrainer.module import DataModule, Module
+from dtrainer.parallel import DDP
+from dtrainer.seeding import last_seed, make_key, reseed
+from dtrainer.settings import Settings
+from dtrainer.world import World
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+@dataclass
+class Status:
+    """What the trainer shows of itself. It outlives a call."""
+
+    clock: Clock = field(default_factory=Clock)
+    metrics: dict[str, float] = field(default_factory=dict)
+    model: Module | None = None
+    optimizers: list[Optimizer] = field(default_factory=list)
+    total_steps: int | None = None
+    why_no_total: str = "fit has not begun"
+    seed: int | None = None
+    """Of the last `fit`."""
+    busy: bool = False
+    fitting: bool = False
+    sanity_checking: bool = False
+    num_sanity_val_batches: list[int] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    """Flat settings from the command line, which loggers get beside the trainer's own."""
+    config_yaml: str | None = None
+    """From the command line: what `fit` saves as `config.yaml`."""
+
+
+@dataclass
+class Run:
+    trainer: TrainerView
+    status: Status
+    model: Module
+    settings: Settings
+    world: World
+    parallel: DDP
+    run_dir: Path
+    callbacks: Sequence[Callback]
+    loggers: Sequence[Logger]
+    progress: Progress
+    resources: ExitStack
+    """Closed when the call ends."""
+
+    def __post_init__(self) -> None:
+        self.seed = 0
+        self.logged: list[tuple[str, Any, Any, str]] = []
+        """The module's calls of `log` that no recorder has taken yet."""
+        self.store, self.files = Store(self.run_dir, self.beat), MetricsFiles(self.run_dir, self.beat)
+        self._relays: list[Relay] = []
+        self.hooks = {name: list(_overrides(self.callbacks, name)) for name in _HOOKS}
+
+    def beat(self, doing: str | None = None) -> None:
+        self.world.pulse.beat(doing)
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        for method in self.hooks[hook]:
+            self.beat(f"in a callback's {hook}")
+            method(self.trainer, *arguments)
+
+    def use_clock(self, clock: Clock) -> None:
+        self.status.clock = clock
+        self.world.follow(clock)
+
+    def choose_seed(self, saved_seed: int | None) -> None:
+        seeds = (saved_seed, self.settings.seed, last_seed())
+        self.seed = self.world.broadcast(next(seed for seed in seeds if seed is not None))
+
+    def reseed(self, purpose: str) -> None:
+        """Seed the user's set-up code alike on every rank and in every launch."""
+        reseed(make_key(self.seed, purpose), self.world.device)
+
+    def compare_ranks(self, call: str) -> None:
+        """The first meeting of a call. After it, the ranks may rely on making the same collectives."""
+        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+        facts = {
+            **self.settings.plain(),
+            "the device's type": self.world.device.type,
+            "the options of parallel": self.parallel.options,
+            "needs_all_ranks": self.model.needs_all_ranks,
+            **{
+                f"the model's {name}": (
+                    tuple(tensor.shape),
+                    tensor.dtype,
+                    "trainable" if tensor.requires_grad else "fixed",
+                )
+                for name, tensor in tensors
+                if not nn.parameter.is_lazy(tensor)
+            },
+        }
+        self.world.meetings.meet(f"the start of {call}", facts=facts)
+
+    def loaders(self, datamodule: DataModule | None, **given: Any) -> list[Any]:
+        """The loaders that were given, or else those from the datamodule's methods of the same names."""
+        if datamodule is None:
+            return list(given.values())
+        if any(loader is not None for loader in given.values()):
+            raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
+        if self.world.leads_machine():
+            self.reseed("prepare_data")
+            with self.world.pulse.excused("in prepare_data"):
+                datamodule.prepare_data()
+        self.world.barrier()
+        self.beat("in the datamodule's setup")
+        self.reseed("setup")
+        datamodule.setup()
+        loaders = []
+        for method in given:
+            self.reseed(method)
+            loaders.append(getattr(datamodule, method)())
+        return loaders
+
+    def open_sources(self, name: str, loaders: Mapping[str, Any]) -> dict[str, Source]:
+        self.world.meetings.meet(f"opening {name}", facts={f"the keys of {name}": list(loaders)})
+        sources = {}
+        for suffix, loader in loaders.items():
+            source = sources[suffix] = open_source(name + suffix, loader, self.world)
+            self.resources.callback(source.close)
+            facts = {
+                f"the batch size of {source.name}": None if source.sharded else source.batch_size,
+                f"the length of the dataset of {source.name}": source.dataset_length,
+                f"the number of batches in {source.name}": source.length,
+            }
+            self.world.meetings.meet(f"opening {source.name}", facts=facts)
+            if source.length == 0 and not source.is_stream:
+                raise empty_loader(source)
+        return sources
+
+    def lock_folder(self) -> None:
+        self.world.from_main(lambda: self.resources.enter_context(locked(self.run_dir)))
+
+    def open_logs(self, keep: Callable[[Row], bool], resumed_step: int | None) -> RunInfo:
+        """On rank 0: cut the files down to the rows to keep, and start the outside loggers."""
+        try:
+            self.files.cut(keep)
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.run_dir}: {error}. Mend that, and run again.") from None
+        config = {f"trainer.{name}": value for name, value in self.settings.plain().items()}
+        config |= {"model": type(self.model).__name__, **self.status.config, "trainer.seed": self.seed}
+        info = RunInfo(self.run_dir, launches.run_id(self.run_dir), resumed_step, config)
+        for logger in self.loggers:
+            self._relays.append(Relay(logger, info))
+            self.resources.callback(self._relays[-1].close)
+        return info
+
+    def write_row(self, phase: str, values: dict[str, float]) -> Row:
+        clock = self.status.clock
+        row = {"step": clock.step, "epoch": clock.epoch, "phase": phase, "time": time.time(), **values}
+        self.status.metrics.update(values)
+        if self.world.is_main:
+            self.beat("writing a row")
+            self.files.append(row)
+            self.progress.row(row)
+            for relay in self._relays:
+                relay.put(row)
+        return row
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.call("on_exception", error)
+            raise
+
+
+def _overrides(callbacks: Sequence[Callback], hook: str) -> Iterator[Callable[..., None]]:
+    """The hook of each callback that has its own, so that an unused hook costs a step nothing."""
+    for callback in callbacks:
+        method = getattr(callback, hook)
+        if getattr(method, "__func__", None) is not getattr(Callback, hook):
+            yield method

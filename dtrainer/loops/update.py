@@ -1,0 +1,233 @@
+"""One step: the gradient of the weighted mean over all its batches, and the optimizers' update."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dtrainer.batches import first_dimensions
+from dtrainer.data.dealing import Deal, StepFacts, Turn
+from dtrainer.data.feed import Feed
+from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.loops.finite import FiniteGuard
+from dtrainer.loops.optimization import Optimization
+from dtrainer.loops.run import Run
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.system import Timesheet
+from dtrainer.parallel.replica import Replica
+from dtrainer.parallel.steps import StepMethod
+from dtrainer.seeding import make_key, reseed
+from dtrainer.world.devices import Number, keep
+
+_KEYS_BETWEEN_PASSES = 0x9E3779B1
+_TINY = 1e-30
+
+
+@dataclass
+class _Pass:
+    """One loss and the optimizers that it drives. A step has one pass, unless its updates alternate."""
+
+    index: int
+    loss_name: str
+    optimizers: list[Optimizer]
+    replica: Replica
+
+    def gradients(self) -> list[Tensor]:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        parameters = dict.fromkeys(parameter for group in groups for parameter in group["params"])
+        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+class Update:
+    def __init__(
+        self, run: Run, method: StepMethod, optimization: Optimization, batches_per_step: int, lockstep: bool
+    ) -> None:
+        self._run, self._method, self._optimization, self._lockstep = run, method, optimization, lockstep
+        self._world, self._scaler = run.world, optimization.scaler
+        self._parameters = list(run.model.parameters())
+        self.recorder, self.timesheet = Recorder(run.model, run.world), Timesheet(run.world)
+        self.guard = FiniteGuard(run.model, run.settings)
+        self._update_key, self._batch_key = make_key(run.seed, "update"), 0
+        self._step_weight: Number = 0.0
+        self._step_batches: Number = 0.0
+        """The totals of the next step over all ranks, where the order alone does not give them."""
+        self._last_share: tuple[Any, Tensor | None] = None, None
+        self._alternates = "optimizer_idx" in method.extras
+        optimizers = optimization.optimizers
+        self._passes = []
+        for index, group in enumerate([[each] for each in optimizers] if self._alternates else [optimizers]):
+            with self._training_only(group):
+                replica = run.parallel.replicate(run.model, run.world, batches_per_step)
+            run.resources.callback(replica.close)
+            name = f"train_loss/{index}" if self._alternates else "train_loss"
+            self._passes.append(_Pass(index, name, group, replica))
+
+    @property
+    def loss_names(self) -> list[str]:
+        return [each.loss_name for each in self._passes]
+
+    def begin(self, feed: Feed, deal: Deal) -> bool:
+        """Get ready for the rest of an epoch. Returns whether any of it is left."""
+        self._batch_key, step = deal.batch_key(), feed.next_step()
+        # Rounded as they are when they ride with the gradients, so that a resume changes no bit.
+        rounded = functools.partial(torch.tensor, dtype=self._passes[0].replica.cargo_dtype, device="cpu")
+        facts = {"data order": step and step.order_digest}
+        tally = self._world.meetings.meet("the start of an epoch", rounded(feed.next_tally()).tolist(), facts)
+        self._step_weight, self._step_batches = rounded(tally).tolist()
+        return bool(self._step_batches)
+
+    def run(self, feed: Feed) -> tuple[StepFacts, list[Optimizer]]:
+        """Make one step. Returns its facts, now complete, and the optimizers that made an update."""
+        weight = self._step_weight
+        updated: list[Optimizer] = []
+        if self._alternates:
+            turns = list(self._turns(feed))
+            for each in self._passes:
+                with self._training_only(each.optimizers):
+                    facts, tally = self._make_pass(each, turns, feed, weight, updated)
+        else:
+            facts, tally = self._make_pass(self._passes[0], self._turns(feed), feed, weight, updated)
+        if self._scaler and self._scaler._per_optimizer_states:
+            self._scaler.update()
+        if facts.batches is None:
+            facts.batches, facts.ends_epoch = round(float(self._step_batches)), not round(float(tally[1]))
+        self._step_weight, self._step_batches = tally
+        return facts, updated
+
+    def book_waits(self) -> None:
+        self.timesheet.spent_s["ranks"] += sum(each.replica.take_waited_s() for each in self._passes)
+
+    def _turns(self, feed: Feed) -> Iterator[Turn]:
+        while True:
+            self._run.beat("loading a training batch")
+            start_s = time.perf_counter()
+            turn = feed.take()
+            self.timesheet.spent_s["data"] += time.perf_counter() - start_s
+            if turn.position is not None:
+                self.timesheet.samples += turn.indices or max(first_dimensions(turn.batch), default=1)
+            yield turn
+            if turn.closes_step:
+                return
+
+    def _make_pass(
+        self, each: _Pass, turns: Iterable[Turn], feed: Feed, step_weight: Number, updated: list[Optimizer]
+    ) -> tuple[StepFacts, Sequence[Number]]:
+        for parameter in self._parameters:
+            parameter.grad = None
+        self.guard.begin_update()
+        losses: list[tuple[Number, float]] = []
+        for turn in turns:
+            loss = each.replica.forward(functools.partial(self._loss, turn, each.index), turn.closes_step)
+            share = cargo = None
+            if loss is not None:
+                share = self._share(loss, turn.weight, step_weight if feed.needs_tally else turn.step.samples)
+                losses += [(keep(loss), turn.weight)] if turn.weight else []
+            if turn.closes_step:
+                ahead = feed.next_tally() if feed.needs_tally else (0.0, 0.0)
+                cargo = (len(losses), sum(value for value, _ in losses), *ahead)
+            self._run.beat("in the backward pass")
+            sums = each.replica.backward(loss, share, cargo)
+
+        loss_count, loss_sum, *tally = sums
+        # Only a rank that had no loss has to ask whether another had one, and so to wait for the GPU.
+        if (losses or float(loss_count) > 0) and self._apply(each, loss_sum):
+            updated += each.optimizers
+            for value, weight in losses:
+                self.recorder.add(each.loss_name, value, weight)
+        return turn.step, tally
+
+    def _loss(self, turn: Turn, optimizer_idx: int) -> Tensor | None:
+        if turn.position is None:
+            return None
+        run = self._run
+        run.beat("in training_step")
+        if run.logged:
+            self.recorder.take(run.logged)
+        reseed(self._batch_key + 2 * turn.position + 1 + optimizer_idx * _KEYS_BETWEEN_PASSES, self._world.device)
+        loss = self._method(turn.batch, turn.position, 0, optimizer_idx)
+        if run.logged:
+            self.recorder.take(run.logged, lambda: turn.weight)
+        # Weight 0 skips the backward pass, where 0 times NaN is NaN, unless other ranks need its collectives.
+        return _checked(loss) if loss is not None and (turn.weight or self._lockstep) else None
+
+    def _share(self, loss: Tensor, weight: float, step_weight: Number) -> Tensor:
+        """The gradient of the step's loss by this one. DDP divides by the number of ranks."""
+        dtype = torch.float64 if loss.dtype == torch.float64 else torch.float32
+        if isinstance(step_weight, Tensor):
+            share = (step_weight.new_full((), weight * self._world.size) / step_weight.clamp(min=_TINY)).to(dtype)
+        else:
+            value = weight * self._world.size / max(step_weight, _TINY)
+            key, cached = self._last_share
+            share = (
+                cached
+                if key == (value, dtype) and cached is not None
+                else torch.full((), value, dtype=dtype, device=loss.device)
+            )
+            self._last_share = (value, dtype), share
+        return self._scaler.scale(share) if self._scaler else share
+
+    def _apply(self, each: _Pass, loss_sum: Number) -> bool:
+        run, step, gradients = self._run, self._run.status.clock.step + 1, each.gradients()
+        if not gradients:
+            return False
+        run.beat("in the optimizer's update")
+        if self._scaler:
+            # A scaler that has never scaled, as on a rank that has had no batch, cannot unscale.
+            self._scaler.scale(torch.zeros((), device=self._world.device))
+            for optimizer in each.optimizers:
+                self._scaler.unscale_(optimizer)
+        norm = run.parallel.gradient_norm(gradients)
+        if not self.guard.allows(step, loss_sum, keep(norm)):
+            return False
+        reseed(self._update_key + step + each.index * _KEYS_BETWEEN_PASSES, self._world.device)
+        run.call("on_before_update")
+        if max_norm := run.settings.gradient_clip_norm:
+            if run.hooks["on_before_update"]:
+                gradients = each.gradients()
+                norm = run.parallel.gradient_norm(gradients)
+            run.parallel.clip(gradients, norm, max_norm)
+        for optimizer in each.optimizers:
+            self._optimization.update(optimizer)
+        return True
+
+    @contextmanager
+    def _training_only(self, optimizers: list[Optimizer]) -> Iterator[None]:
+        """With alternating updates, freeze what is not these optimizers' own."""
+        own = {
+            parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]
+        }
+        others = [p for p in self._parameters if self._alternates and p.requires_grad and p not in own]
+        for parameter in others:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in others:
+                parameter.requires_grad_(True)
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise UsageTypeError(
+            f"training_step returned a {type(loss).__name__}; expected the loss as a scalar tensor, or None. "
+            "Return the loss alone, and pass other values to self.log."
+        )
+    if loss.numel() != 1:
+        raise UsageError(
+            f"training_step returned a loss of shape {tuple(loss.shape)}; expected a scalar. "
+            "Reduce it before returning, for example with loss.mean()."
+        )
+    if not loss.requires_grad:
+        raise UsageError(
+            "training_step returned a loss that depends on no trainable parameter. Check for detach, no_grad "
+            "and frozen weights. To skip a batch, return None."
+        )
+    return loss.reshape(()) if loss.ndim else loss

@@ -1,0 +1,47 @@
+"""The torchrun that started this rank, and the other ranks that it started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+import psutil
+
+# Read on import, since a process whose parent has died is given another.
+_PARENT_PID = os.getppid()
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_orphan() -> bool:
+    return _under_torchrun() and os.getppid() != _PARENT_PID
+
+
+class Siblings:
+    """The ranks on this machine. NCCL does not notice when one dies, but the process table does."""
+
+    def __init__(self) -> None:
+        self._processes: dict[int, psutil.Process] = {}
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(_PARENT_PID).children() if _under_torchrun() else ():
+                if rank := process.environ().get("RANK"):
+                    self._processes[int(rank)] = process
+
+    def dead(self) -> list[int]:
+        return [rank for rank, process in self._processes.items() if _state(process) == psutil.STATUS_ZOMBIE]
+
+    def wake(self) -> None:
+        """Let stopped ranks run, so that they can leave. torchrun would wait 30 s for them."""
+        for process in self._processes.values():
+            if _state(process) == psutil.STATUS_STOPPED:
+                with contextlib.suppress(psutil.Error):
+                    process.resume()
+
+
+def _state(process: psutil.Process) -> str:
+    try:
+        return process.status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_ZOMBIE

@@ -1,0 +1,79 @@
+"""Real gloo ranks that are started once and then run any number of functions."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import time
+import traceback
+
+import cloudpickle
+
+QUIET_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+class Ranks:
+    """`ranks.run(function)` calls it on every rank and returns the results. A hang is a failure."""
+
+    def __init__(self, size):
+        self.size = size
+        self._processes, self._pipes = [], []
+
+    def run(self, function, *arguments, timeout_s=120):
+        if not self._processes:
+            self._start()
+        deadline = time.monotonic() + timeout_s
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(cloudpickle.dumps((function, arguments)))
+            results, waiting = {}, list(self._pipes)
+            while waiting:
+                ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+                assert ready, f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hung"
+                for pipe in ready:
+                    waiting.remove(pipe)
+                    succeeded, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                    assert succeeded, f"rank {self._pipes.index(pipe)} failed:\n{results[pipe]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, port))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+
+def _serve(pipe, rank, size, port):
+    os.setsid()
+    os.environ.update(QUIET_ENVIRONMENT, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
+    multiprocessing.set_start_method("fork", force=True)
+    with contextlib.suppress(EOFError):
+        while True:
+            message = pipe.recv_bytes()
+            try:
+                function, arguments = cloudpickle.loads(message)
+                reply = cloudpickle.dumps((True, function(*arguments)))
+            except BaseException:
+                reply = cloudpickle.dumps((False, traceback.format_exc()))
+            pipe.send_bytes(reply)
