@@ -18,7 +18,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
+import dtrainer as dt
 from dtrainer.loggers import Logger, MLflowLogger, RunInfo, TensorBoardLogger, WandbLogger, library, relay
 from dtrainer.loggers.relay import Relay
 
@@ -343,3 +345,68 @@ def test_wandb_keeps_one_id_and_every_row(run_dir):
     assert wandb_curve(records, "loss")[:4] == [(1, 4.0), (2, 3.0), (3, 99.0), (3, 2.0)]
     assert wandb_curve(records, "val_acc") == [(2, 0.5), (4, 0.75), (1, 0.25)]
     assert {r.metric.step_metric for r in records if r.metric.glob_name == "*"} == {"step"}
+
+
+class Line(dt.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.net(batch).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class CrashAt(dt.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer):
+        if trainer.step == self.step:
+            raise RuntimeError("the crash")
+
+
+class WriteNote(dt.Callback):
+    def __init__(self, board):
+        self.board = board
+
+    def on_fit_start(self, trainer):
+        self.board.native.add_scalar("began", 1, trainer.step)
+
+
+def test_a_fit_that_crashes_and_resumes_is_one_run_in_every_library(run_dir):
+    def fit(crash_at):
+        dt.seed_everything(0)
+        loader = DataLoader(torch.randn(16, 2), 4)
+        board = TensorBoardLogger()
+        trainer = dt.Trainer(
+            run_dir,
+            max_epochs=2,
+            log_every="1 step",
+            loggers=[board, MLflowLogger(), WandbLogger()],
+            callbacks=[CrashAt(crash_at), WriteNote(board)],
+            progress=False,
+        )
+        trainer.fit(Line(), loader, loader)
+
+    with pytest.raises(RuntimeError, match="the crash"):
+        fit(crash_at=7)
+    fit(crash_at=None)
+
+    rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    client, (run,) = mlflow_runs(run_dir)
+    records = wandb_records(run_dir)
+    for name, steps in {"train_loss": list(range(1, 9)), "val_loss": [4, 8]}.items():
+        curve = [(each["step"], each[name]) for each in rows if name in each]
+        assert [step for step, _ in curve] == steps
+        np.testing.assert_allclose(tensorboard_curve(run_dir / "tensorboard", name), curve, rtol=1e-6)
+        assert sorted(set(mlflow_curve(client, run, name))) == curve
+        assert sorted(set(wandb_curve(records, name))) == curve
+    assert tensorboard_curve(run_dir / "tensorboard", "began") == [(0, 1), (4, 1)]
+    assert run.data.params["trainer.max_epochs"] == "2"
+    assert len({record.run.run_id for record in records if record.HasField("run")}) == 1

@@ -9,7 +9,10 @@ from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
+import dtrainer as dt
 from dtrainer.launch.report import write_report
 from dtrainer.launch.report.curves import BUCKETS, make_curve
 
@@ -216,3 +219,33 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ValueError, match=r"\[report\]"):
         write_report([make_run(tmp_path / "a", [])])
+
+
+class Line(dt.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.net(batch).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_a_trainers_own_folder_fills_every_part(tmp_path):
+    dt.seed_everything(0)
+    model, loader = Line(), DataLoader(torch.randn(16, 2), 4)
+    for epochs in (1, 2):
+        trainer = dt.Trainer(tmp_path, max_epochs=epochs, callbacks=[dt.KeepBest("val_loss")], progress=False)
+        trainer.fit(model, loader, loader)
+    page = Page(write_report([tmp_path]))
+    assert cells(page.root)[0][1:4] == ["8", "2", "step 8"]
+    assert set(marks(page.figures["val_loss val"])) == {"run0-curve", "run0-best", "run0-resumes"}
+    assert "sys/samples_per_s train" in page.figures
+    parts = {text(cell) for cell in page.section("Where the time went").iter("th")}
+    assert {"Computing", "Waiting for data", "Validating", "Saving"} <= parts
+    assert cells(page.section("Launches"))[1][2:4] == ["4", "trainer.max_epochs = 2"]
