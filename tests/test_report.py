@@ -160,10 +160,7 @@ def test_a_live_run_may_have_no_rows_or_a_torn_last_line(tmp_path):
 
 
 def test_extreme_values_are_drawn(tmp_path):
-    rows = [
-        row(step, never=None, huge=(-1) ** step * 1.7e308, wide=10.0 ** (300 - 300 * step))
-        for step in range(3)
-    ]
+    rows = [row(step, never=None, huge=(-1) ** step * 1.7e308, wide=10.0 ** (300 - 300 * step)) for step in range(3)]
     figures = Page(write_report([make_run(tmp_path / "a", rows, best_step=1)])).figures
     assert cells(figures["never train"])[0][1] == "not finite"
     assert cells(figures["huge train"])[0][2:4] == ["-1.7e+308", "1.7e+308"]

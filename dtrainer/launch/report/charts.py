@@ -49,9 +49,7 @@ def draw_chart(runs: Sequence[Run], key: tuple[str, str]) -> str:
         if axes.get_yscale() == "log" and high < 1000 * low:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.set_xlabel("step")
-        axes.set_xlim(
-            0, 1.03 * max(1, *(run.curves[key[0], "step"].last for run in runs if key in run.curves))
-        )
+        axes.set_xlim(0, 1.03 * max(1, *(run.curves[key[0], "step"].last for run in runs if key in run.curves)))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_formatter("{x:g}")

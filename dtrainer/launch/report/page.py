@@ -56,8 +56,7 @@ def render_page(runs: Sequence[Run]) -> str:
     metrics = [key for key in keys if not key[1].startswith("sys/")]
     machine = [key for key in keys if key[1].startswith("sys/") and key != THROUGHPUT]
     hide_unticked = "".join(
-        f'body:has(#show{index}:not(:checked)) [id^="run{index}-"] {{ display: none; }}\n'
-        for index in range(len(runs))
+        f'body:has(#show{index}:not(:checked)) [id^="run{index}-"] {{ display: none; }}\n' for index in range(len(runs))
     )
     head = tag(
         "head",
@@ -92,9 +91,7 @@ def _overview(runs: Sequence[Run]) -> Html:
 
     rows = (
         [
-            tag(
-                "label", tag("input", type="checkbox", id=f"show{index}", checked=""), " ", _name(index, run)
-            ),
+            tag("label", tag("input", type="checkbox", id=f"show{index}", checked=""), " ", _name(index, run)),
             furthest(run, "step"),
             furthest(run, "epoch"),
             MISSING if run.best_step is None else f"step {run.best_step:,}",
@@ -157,9 +154,7 @@ def _all_settings(runs: Sequence[Run]) -> Html | None:
 
 
 def _settings_table(runs: Sequence[Run], names: Sequence[str]) -> Html:
-    columns = {
-        _name(index, run): _settings(run.launches[-1]) for index, run in enumerate(runs) if run.launches
-    }
+    columns = {_name(index, run): _settings(run.launches[-1]) for index, run in enumerate(runs) if run.launches}
     rows = ([name, *(settings.get(name, MISSING) for settings in columns.values())] for name in names)
     return table(["Setting", *columns], rows)
 
