@@ -15,8 +15,9 @@ from dtrainer.batches import count_samples
 from dtrainer.errors import UsageError, UsageTypeError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
+    from dtrainer.callbacks.base import Callback
     from dtrainer.trainer import Trainer
 
 Reduce = Literal["mean", "sum", "min", "max"]
@@ -33,6 +34,11 @@ class Module(nn.Module):
 
     needs_all_ranks: bool = False
     """Set this if the step methods run collectives, so that no rank is ever left without a batch."""
+
+    own_callbacks: Sequence[Callback] = ()
+    """Callbacks that belong to the model. They run before the trainer's, and their state is saved too."""
+    own_datamodule: DataModule | None = None
+    """The data of a call that is given neither loaders nor a datamodule."""
 
     _trainer: Trainer | None = None
     _logged: list[tuple[str, Any, Any, str]] | None = None

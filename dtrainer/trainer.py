@@ -263,7 +263,7 @@ class Trainer:
                     world=world,
                     parallel=self.parallel,
                     run_dir=Path(self.run_dir).expanduser(),
-                    callbacks=self.callbacks,
+                    callbacks=[*model.own_callbacks, *self.callbacks],
                     loggers=self.loggers,
                     progress=Progress(world.is_main, self.progress),
                     resources=resources,

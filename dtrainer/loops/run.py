@@ -120,10 +120,12 @@ class Run:
 
     def loaders(self, datamodule: DataModule | None, **given: Any) -> list[Any]:
         """The loaders that were given, or else those from the datamodule's methods of the same names."""
-        if datamodule is None:
-            return list(given.values())
-        if any(loader is not None for loader in given.values()):
+        has_loaders = any(loader is not None for loader in given.values())
+        if has_loaders and datamodule is not None:
             raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
+        datamodule = self.model.own_datamodule if datamodule is None else datamodule
+        if has_loaders or datamodule is None:
+            return list(given.values())
         if self.world.leads_machine():
             self.reseed("prepare_data")
             with self.world.pulse.excused("in prepare_data"):
