@@ -1,0 +1,104 @@
+# Two pods with a GPU each, for Kubernetes 1.29 or later. Set the image, and then:
+#
+#   kubectl apply -f launch/kubernetes.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: dtrainer
+data:
+  run.yaml: |
+    trainer:
+      max_steps: 2000
+      global_batch_size: 64
+      checkpoint_every: 15 min
+---
+# A pod that is replaced may come back on another machine, so the run folder must follow it.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: dtrainer
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 50Gi
+---
+# Gives each pod a name in DNS: <job>-<index>.<service>.
+apiVersion: v1
+kind: Service
+metadata:
+  name: dtrainer
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    batch.kubernetes.io/job-name: dtrainer
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: dtrainer
+spec:
+  completionMode: Indexed
+  # These two and NODES are the number of pods.
+  completions: 2
+  parallelism: 2
+  # When one pod stops or fails, all do. Each is replaced, up to this many times, and the run resumes.
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
+  # A pod that is still saving holds the run folder, so its replacement waits.
+  podReplacementPolicy: Failed
+  template:
+    spec:
+      subdomain: dtrainer
+      restartPolicy: Never
+      # Longer than TORCH_ELASTIC_SHUTDOWN_TIMEOUT, which is the time that the ranks get to save.
+      terminationGracePeriodSeconds: 300
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+      containers:
+        - name: trainer
+          image: dtrainer:cuda
+          env:
+            - {name: NODES, value: "2"}
+            - {name: RANKS_PER_NODE, value: gpu}
+            - {name: FIRST_POD, value: dtrainer-0.dtrainer}
+            - {name: PORT, value: "29500"}
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "240"}
+          # The image's entry point is torchrun. Kubernetes sets JOB_COMPLETION_INDEX.
+          args:
+            - --nnodes=$(NODES)
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --nproc-per-node=$(RANKS_PER_NODE)
+            - --master-addr=$(FIRST_POD)
+            - --master-port=$(PORT)
+            - -m
+            - dtrainer.launch
+            - --config=config/run.yaml
+            - --trainer.run_dir=runs/gpt
+          workingDir: /workspace
+          resources:
+            requests:
+              cpu: "4"
+              memory: 16Gi
+            limits:
+              memory: 16Gi
+              nvidia.com/gpu: 1
+          volumeMounts:
+            - {name: config, mountPath: /workspace/config}
+            - {name: runs, mountPath: /workspace/runs}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: config
+          configMap:
+            name: dtrainer
+        - name: runs
+          persistentVolumeClaim:
+            claimName: dtrainer
+        # For loader workers and NCCL. It counts towards the memory limit.
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
+            sizeLimit: 4Gi

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Trains under SLURM. Before the time limit it saves and requeues itself, until the run finishes.
+# Submit it with torchrun on the PATH. RUN_DIR must be on storage that all nodes share.
+#
+#   sbatch [sbatch's options] launch/slurm.sh RUN_DIR [dtrainer's options]
+#
+#SBATCH --job-name=dtrainer
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+run_dir=${1:?"Name the run folder: sbatch launch/slurm.sh RUN_DIR [options]"}
+shift
+
+# After a signal torchrun gives the ranks this many seconds to save. Keep it below the lead in --signal.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
+
+newest_checkpoint() {
+  local checkpoints=("$run_dir"/checkpoints/step-*.pt)
+  echo "${checkpoints[-1]}"
+}
+started_from=$(newest_checkpoint)
+
+# SLURM's early signal comes to this shell alone, which then stops the torchrun on each node.
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# When the job is cancelled or preempted, the ranks get their own SIGTERM. The shell must outlast their save.
+trap 'out_of_time=false' TERM
+
+# This shell runs on the first node, which hosts the rendezvous. Each task fills in its own node rank.
+# shellcheck disable=SC2016
+srun --wait=60 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
+  --nnodes="$SLURM_JOB_NUM_NODES" \
+  --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
+  --master-addr="$(hostname)" \
+  --master-port="$((20000 + SLURM_JOB_ID % 10000))" \
+  -m dtrainer.launch "$@" --trainer.run_dir="$run_dir" &
+step=$!
+
+# A trapped signal cuts a wait short, so wait until srun has really gone.
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+wait "$step" && exit 0 || status=$?
+
+# torchrun exits with 1 after a failure and after a clean save alike, so its status cannot decide this.
+if $out_of_time && [[ $(newest_checkpoint) != "$started_from" ]]; then
+  echo "Out of time at $(newest_checkpoint). Requeueing job $SLURM_JOB_ID."
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+echo "Job $SLURM_JOB_ID is not requeued: it failed, was stopped, or saved nothing new before its time limit." >&2
+exit "$status"
