@@ -29,10 +29,10 @@ def _run(arguments: list[str]) -> int:
     try:
         if command in options.COMMANDS:
             job.run(command, arguments)
-        elif command in options.TOOLS:
+        elif command in tools.TOOLS:
             tools.run(command, arguments)
         else:
-            names = ", ".join([*options.COMMANDS, *options.TOOLS])
+            names = ", ".join([*options.COMMANDS, *tools.TOOLS])
             raise UsageError(f"{command!r} is not a command; expected one of {names}. A config goes after --config.")
     except (Mistake, NonFiniteError, RankError, SaveError) as error:
         print_error_once(str(error))

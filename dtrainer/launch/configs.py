@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,44 @@ from dtrainer.errors import UsageError
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_OTHER_BASE = re.compile(r"[-+]?(0[\d_]+|[\d_]+(:[\d.]+)+)")
 
 
-def read_text(path: Path) -> str:
+class _Dumper(yaml.SafeDumper):
+    """Puts the text "1e-3" in quotes, since `load` would read it as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def read(path: Path) -> str:
+    """The text of a config that is fit to parse. A fault is named with its line."""
+    text = _read_text(path)
+    try:
+        settings = load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        advice = " Indent with spaces." if "'\\t'" in problem else ""
+        raise UsageError(f"{path}{line}: {problem}.{advice}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+    if settings is not None and not isinstance(settings, dict):
+        raise UsageError(f"{path} holds no settings; expected the keys model, data and trainer, as in --print_config.")
+    # A section with nothing under it, as when its lines are commented out, changes nothing.
+    settings = {key: value for key, value in (settings or {}).items() if value is not None}
+    if not isinstance(settings.get("trainer", {}), dict):
+        raise UsageError(f"{path}: trainer holds no settings; expected indented lines such as max_steps: 100.")
+    if "config" in settings:
+        raise UsageError(f"{path} has the key config, and one config cannot include another. Pass --config twice.")
+    return dump(settings)
+
+
+def dump(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -61,34 +97,23 @@ def _check_size(text: str) -> None:
 def _check_nodes(node: yaml.Node | None, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise _fault(node, f"it is nested deeper than {MAX_DEPTH} levels, the limit for a config")
-    if isinstance(node, yaml.SequenceNode):
+    if isinstance(node, yaml.ScalarNode):
+        if node.tag.endswith((":int", ":float")) and _OTHER_BASE.fullmatch(node.value):
+            raise _fault(node, f"YAML would read {node.value} in base 8 or 60. Write a plain number, or quote it")
+    elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _check_nodes(item, depth + 1)
     elif isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or (depth < 2 and not key.tag.endswith((":str", ":merge"))):
+                raise _fault(key, "a key is not the name of a setting")
             # YAML loaders keep the last one in silence, and a second "trainer:" would drop the whole first.
-            if str(key.value) in seen:
+            if key.value in seen:
                 raise _fault(key, f"the key {key.value} is given twice. Keep one")
-            seen.add(str(key.value))
+            seen.add(key.value)
             _check_nodes(value, depth + 1)
 
 
 def _fault(where: Any, problem: str) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
-
-
-def check_file(path: Path, text: str) -> dict[str, Any]:
-    """The file's settings. A fault is named with its line."""
-    try:
-        settings = load(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(part for part in (error.context, error.problem) if part)
-        advice = " Indent with spaces." if "'\\t'" in problem else ""
-        raise UsageError(f"{path}{line}: {problem}.{advice}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
-    if settings is not None and not isinstance(settings, dict):
-        raise UsageError(f"{path} holds no settings; expected the keys model, data and trainer, as in --print_config.")
-    return {key: value for key, value in (settings or {}).items() if value is not None or key == "data"}

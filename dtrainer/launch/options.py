@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import io
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,99 +13,147 @@ from typing import Any, NoReturn
 import jsonargparse
 import yaml
 from jsonargparse import Namespace
-from torch import nn
 
 import dtrainer as dt
-import dtrainer.loggers
-from dtrainer.errors import UsageError
-from dtrainer.launch import configs, default_recipe
-from dtrainer.launch.console import is_first_rank, say
+import dtrainer.loggers  # so that a logger's bare name is enough
+from dtrainer.errors import Mistake, UsageError
+from dtrainer.launch import configs, default_recipe, messages
 
 COMMANDS = {
-    "fit": "Train, or go on training. This is the default command.",
+    "fit": "Train, or go on training. The default command.",
     "validate": "Run validation_step, and print its metrics as JSON.",
     "test": "Run test_step, and print its metrics as JSON.",
-    "predict": "Run predict_step, and write each batch's output as a line of JSON.",
+    "predict": "Run predict_step, and write its outputs as lines of JSON.",
 }
-TOOLS = {
-    "report": "Write report.html, with the curves of one run or several.",
-    "inspect": "Describe a checkpoint.",
-    "export": "Write a checkpoint's weights as a safetensors file.",
-    "doctor": "Check this machine and, under torchrun, the links between the ranks.",
-}
-SECTIONS = ("model", "data", "trainer")
+_SHORT_USAGE = "%(prog)s [--config FILE] [--model CLASS] [--data CLASS] [options]"
+_DEFAULTS = {"trainer.parallel": {"class_path": "dtrainer.DDP"}}
 
 jsonargparse.set_loader("dtrainer", configs.load, exceptions=(yaml.YAMLError,))
+jsonargparse.set_dumper("dtrainer", configs.dump)
 
 
-class OtherDataModule(abc.ABC):  # noqa: B024
-    """Stands for LightningDataModule, which is not imported."""
+def is_lightning(kind: type, name: str) -> bool:
+    """Whether the class derives from `Lightning<name>`. Importing Lightning to ask would take seconds."""
+    return any(base.__name__ == f"Lightning{name}" for base in kind.__mro__)
 
+
+class _OursOrLightnings(abc.ABC):
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
-        return is_lightning(other)
+        return issubclass(other, getattr(dt, cls.__name__)) or is_lightning(other, cls.__name__)
+
+    @abc.abstractmethod
+    def _is_only_a_type(self) -> None: ...
 
 
-def is_lightning(kind: type) -> bool:
-    return any(base.__name__ in ("LightningModule", "LightningDataModule") for base in kind.__mro__)
+class Module(_OursOrLightnings):
+    """A dt.Module or a LightningModule."""
 
 
-class Parser(jsonargparse.ArgumentParser):
+class DataModule(_OursOrLightnings):
+    """A dt.DataModule or a LightningDataModule."""
+
+
+class _Parser(jsonargparse.ArgumentParser):
+    files: dict[Path, str]
+    """The configs that were read. A pipe can be read only once."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:
+        if not self.exit_on_error:  # jsonargparse's own parsers for the classes
             super().error(message, ex)
-        raise UsageError(f"{message}\nSee {self.prog} --help.") from None
+        if isinstance(fault := messages.fault_in_import(ex), Mistake):
+            raise fault from None
+        if fault:
+            raise ImportError(f"Importing a class failed with the {type(fault).__name__} above.") from fault
+        names = [name for action in self._actions for name in action.option_strings if not name.endswith("+")]
+        raise UsageError(messages.explain(message, names)) from None
 
     def parse_path(self, path: Any, **options: Any) -> Namespace:  # type: ignore[override]
         path = Path(path).expanduser()
         if path not in self.files:
-            self.files[path] = _read_config(path)
-        return self.parse_string(self.files[path], path, **options)
+            self.files[path] = configs.read(path)
+        try:
+            config = self.parse_string(self.files[path], path, **options)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+        if path.name == "config.yaml" and path.with_name("launches.jsonl").exists():
+            config["trainer.run_dir"] = str(path.parent)
+        return config
 
-    files: dict[Path, str]
+
+class _Preview(_Parser):
+    """Reads the options only to learn which classes they name."""
+
+    def validate(self, *arguments: Any, **options: Any) -> None:
+        pass
 
 
-def parse(command: str, arguments: Sequence[str]) -> tuple[Parser, Namespace]:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    files: dict[Path, str] = {}
-    asks_for_config = [argument for argument in arguments if argument == "--print_config"]
-    arguments = [argument for argument in arguments if argument != "--print_config"]
-    with contextlib.redirect_stdout(sys.stdout if is_first_rank() else io.StringIO()):
-        # The defaults depend on the model, which only a first reading can tell.
-        first = _make_parser(command, files, default_recipe.CLASSES).parse_args(arguments)
-        is_recipe = default_recipe.is_chosen(first)
-        parser = _make_parser(command, files, default_recipe.defaults(first) if is_recipe else {})
-        config = parser.parse_args(arguments)
-        if is_recipe:
+class Options:
+    """What the command line and its configs ask for."""
+
+    def __init__(self, command: str, arguments: Sequence[str]) -> None:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        self.command, self._arguments = command, list(arguments)
+        self._files: dict[Path, str] = {}
+        # The defaults and the help depend on the model, which only a first reading can tell.
+        self.preview = self._make_parser(_Preview, default_recipe.CLASSES).parse_args(self._arguments)
+        self.is_recipe = default_recipe.is_chosen(self.preview)
+        self.parser = self._make_parser(_Parser, default_recipe.defaults(self.preview) if self.is_recipe else {})
+
+    def resolve(self) -> Namespace:
+        config = self.parser.parse_args(self._arguments)
+        if config.model is None:
+            raise UsageError("model is null. Name a class, or leave it out to train the built-in recipe.")
+        if self.is_recipe:
             default_recipe.add_callbacks(config)
-            config = parser.parse_object(config)
-        config.print_config = bool(asks_for_config)
-    return parser, config
+            config = self.parser.parse_object(config)
+        return config
 
+    def help(self) -> str:
+        """With the arguments of the chosen classes, which jsonargparse would show only one class at a time."""
+        texts = [self.parser.format_help()]
+        for section in ("model", "data"):
+            path = self.preview.get(f"{section}.class_path")
+            if path and (self.is_recipe or path != default_recipe.CLASSES[section]["class_path"]):
+                lister = jsonargparse.ArgumentParser(usage="", add_help=False)
+                chosen = pkgutil.resolve_name(path)
+                add = lister.add_class_arguments if isinstance(chosen, type) else lister.add_function_arguments
+                add(chosen, section, as_group=False, fail_untyped=False)
+                texts.append(f"options of --{section} {path}:{lister.format_help().partition('options:')[2]}")
+        return "\n".join(texts)
 
-def _make_parser(command: str, files: dict[Path, str], defaults: dict[str, Any]) -> Parser:
-    parser = Parser(
-        prog=f"dtrainer {command}",
-        description=COMMANDS[command],
-        parser_mode="dtrainer",
-        allow_abbrev=False,
-        print_config=None,
-    )
-    parser.files = files
-    parser.add_argument("--config", action="config", help="A YAML file of settings. Later files and options win.")
-    parser.add_argument("--dry_run", action="store_true", help="Check the settings, build the classes, and stop.")
-    if command != "fit":
-        parser.add_argument("--checkpoint", type=str)
-    if command == "predict":
-        parser.add_argument("--output", type=str)
-    parser.add_subclass_arguments(nn.Module, "model", fail_untyped=False)
-    parser.add_subclass_arguments((dt.DataModule, OtherDataModule), "data", fail_untyped=False)
-    parser.add_class_arguments(dt.Trainer, "trainer", fail_untyped=False)
-    parser.set_defaults(defaults)
-    return parser
-
-
-def _read_config(path: Path) -> str:
-    settings = configs.check_file(path, configs.read_text(path))
-    return yaml.safe_dump(settings)
+    def _make_parser(self, kind: type[_Parser], defaults: dict[str, Any]) -> _Parser:
+        parser = kind(
+            prog=f"dtrainer {self.command}",
+            usage=_SHORT_USAGE,
+            description=COMMANDS[self.command],
+            parser_mode="dtrainer",
+            allow_abbrev=False,
+            add_help=False,
+            print_config=None,
+        )
+        parser.files = self._files
+        add = parser.add_argument
+        add("-h", "--help", action="store_true", help="Show this, with the options of the chosen model and data.")
+        add("--config", action="config", help="A YAML file of settings. Later files and options win.")
+        add("--print_config", action="store_true", help="Print all settings as YAML, and stop.")
+        add("--dry_run", action="store_true", help="Check the settings, build the classes, print the device, and stop.")
+        if self.command != "fit":
+            add(
+                "--checkpoint",
+                type=str,
+                help='"best", "last", a path, or "none" for the model as it is built. '
+                'By default "last" if there is a run_dir.',
+            )
+        if self.command == "predict":
+            add("--output", type=str, help="The file to write. By default predictions.jsonl in the run folder.")
+        add("--model", type=Module, metavar="CLASS", help="Such as models.Net. --model.NAME sets its arguments.")
+        add("--data", type=DataModule, metavar="CLASS", help="Such as data.Digits. --data.NAME sets its arguments.")
+        parser.add_class_arguments(dt.Trainer, "trainer", fail_untyped=False)
+        for action in parser._actions:
+            if action.dest in ("model", "data"):
+                # Most Lightning code has no annotations.
+                action.sub_add_kwargs = {"fail_untyped": False}  # type: ignore[attr-defined]
+        parser.set_defaults({**_DEFAULTS, **defaults})
+        return parser
