@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -38,7 +39,7 @@ class Module(nn.Module):
     own_callbacks: Sequence[Callback] = ()
     """Callbacks that belong to the model. They run before the trainer's, and their state is saved too."""
     own_datamodule: DataModule | None = None
-    """The data of a call that is given neither loaders nor a datamodule."""
+    """Supplies the loaders that a call is not given."""
 
     _trainer: Trainer | None = None
     _logged: list[tuple[str, Any, Any, str]] | None = None
@@ -89,6 +90,16 @@ class Module(nn.Module):
         tensor = next(itertools.chain(self.parameters(), self.buffers()), None)
         return torch.device("cpu") if tensor is None else tensor.device
 
+    def _joining(self, trainer: Trainer, call: str, datamodule: DataModule | None) -> AbstractContextManager[None]:
+        """For adapters: held for the whole of a call of "fit", "validate", "test" or "predict"."""
+        return nullcontext()
+
+    def _on_evaluation_start(self) -> None:
+        """For adapters: before the first loader of an evaluation or a prediction."""
+
+    def _on_evaluation_end(self) -> None:
+        """For adapters: after the last loader. What it logs gets no loader's suffix."""
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle of the model leaves the trainer behind."""
         return {**super().__getstate__(), "_trainer": None, "_logged": None}
@@ -115,6 +126,10 @@ class DataModule:
 
     def predict_dataloader(self) -> Any:
         return None
+
+    def _joining(self, trainer: Trainer, call: str, datamodule: DataModule | None) -> AbstractContextManager[None]:
+        """As the module's."""
+        return nullcontext()
 
 
 @dataclass(frozen=True)

@@ -128,10 +128,9 @@ class Trainer:
         datamodule: DataModule | None = None,
     ) -> None:
         """Train, or go on training from the newest checkpoint in `run_dir`."""
-        with self._call(model, datamodule) as run:
+        with self._call("fit", model, datamodule) as run:
             if self._must_name_folder and 0 not in (self.max_epochs, self.max_steps):
                 run.progress.say(f"To resume this run, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
-            self._status.fitting = True
             resume = self.resume if isinstance(self.resume, str) else Path(self.resume)
             launching.fit(run, train_dataloader, val_dataloaders, datamodule, resume)
 
@@ -144,7 +143,7 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> dict[str, float]:
         """Run `validation_step`, and return its metrics on every rank. `checkpoint` is "best", "last" or a path."""
-        with self._call(model, datamodule) as run:
+        with self._call("validate", model, datamodule) as run:
             return standalone.evaluate_alone(run, "val", dataloaders, datamodule, _checkpoint(checkpoint))
 
     def test(
@@ -156,7 +155,7 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> dict[str, float]:
         """As `validate`, with `test_step`."""
-        with self._call(model, datamodule) as run:
+        with self._call("test", model, datamodule) as run:
             return standalone.evaluate_alone(run, "test", dataloaders, datamodule, _checkpoint(checkpoint))
 
     def predict(
@@ -172,7 +171,7 @@ class Trainer:
 
         With `on_output`, rank 0 calls `on_output(output, dataloader_idx)` as they come, and none is kept.
         """
-        with self._call(model, datamodule) as run:
+        with self._call("predict", model, datamodule) as run:
             return standalone.predict_alone(run, dataloaders, datamodule, _checkpoint(checkpoint), on_output)
 
     def stop(self) -> None:
@@ -206,7 +205,7 @@ class Trainer:
     @property
     def fitting(self) -> bool:
         """Whether the call in progress is `fit`."""
-        return self._status.fitting
+        return self._status.call == "fit"
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -245,12 +244,12 @@ class Trainer:
         return Settings.read(self)
 
     @contextmanager
-    def _call(self, model: Module, datamodule: DataModule | None) -> Iterator[Run]:
+    def _call(self, call: str, model: Module, datamodule: DataModule | None) -> Iterator[Run]:
         status, settings, world = self._status, self._read_settings(), self.world
         _check_kind("model", model, Module)
         if datamodule is not None:
             _check_kind("datamodule", datamodule, DataModule)
-        if status.busy:
+        if status.call:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
         world.timeout_s = settings.timeout
         try:
@@ -268,11 +267,13 @@ class Trainer:
                     progress=Progress(world.is_main, self.progress),
                     resources=resources,
                 )
-                status.model, status.busy = model, True
+                status.model, status.call = model, call
                 model._trainer, model._logged = self, run.logged
+                for member in (model, datamodule) if datamodule is not None else (model,):
+                    resources.enter_context(member._joining(self, call, datamodule))
                 yield run
         finally:
-            status.busy = status.fitting = False
+            status.call = None
             model._logged = None
 
 

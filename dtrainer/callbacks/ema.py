@@ -24,7 +24,7 @@ class EMA(Callback):
     def __init__(self, decay: float = 0.999) -> None:
         if not isinstance(decay, Real) or not 0 <= decay < 1:
             raise UsageError(f"decay is {decay!r}; expected a number from 0 to below 1, such as 0.999.")
-        self.decay = decay
+        self.decay: float = float(decay)
         self.reset()
 
     def reset(self) -> None:

@@ -42,7 +42,8 @@ class Transfer:
             item.record_stream(torch.cuda.current_stream(self._device))
             return item
         # The tensors inside another object cannot all be found, so it moves on the step's own stream.
-        return item.to(self._device, **({"non_blocking": True} if _can_overlap(type(item)) else {}))
+        kind: type = type(item)
+        return item.to(self._device, **({"non_blocking": True} if _can_overlap(kind) else {}))
 
 
 def _is_dense(item: Any) -> bool:

@@ -97,7 +97,7 @@ class Progress:
         if not self._shows:
             return
         step = row["step"]
-        if row["phase"] != "train":
+        if "sys/samples_per_s" not in row:
             self.say(f"{row['phase']:<5} step {step}  epoch {row['epoch']}  {_figures(row)}".rstrip())
             return
         speed = f"{tqdm.format_sizeof(row['sys/samples_per_s'])} samples/s"

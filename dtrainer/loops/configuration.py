@@ -59,8 +59,8 @@ def describe(optimizers: list[Optimizer], schedules: list[Schedule]) -> Iterator
             }
             yield from ((f"{owner}'s {name}{where}", value) for name, value in _plain_items(settings))
     for index, schedule in enumerate(schedules):
-        settings = _plain_items(schedule.scheduler.state_dict())
-        yield from ((f"Schedule {index}'s {name}", value) for name, value in settings if name[0] != "_")
+        items = _plain_items(schedule.scheduler.state_dict())
+        yield from ((f"Schedule {index}'s {name}", value) for name, value in items if name[0] != "_")
 
 
 def _plain_items(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -80,6 +80,7 @@ class Evaluation:
         run = self._run
         values: dict[str, float] = {}
         counts: list[int] = []
+        run.model._on_evaluation_start()
         for index, ((suffix, source), deal) in enumerate(zip(self._sources.items(), deals, strict=True)):
             recorder, rounds = Recorder(run.model, run.world), Rounds(run, self._method, source, deal, index)
             run.beat("in the module's on_validation_start")
@@ -95,27 +96,26 @@ class Evaluation:
                 return None, counts
             counts.append(count)
             tally.reach(sum(counts))
-            values |= self._reduce(recorder, suffix, values)
+            own = recorder.reduce("a validation's row")
+            values |= {name + suffix: value for name, value in own.items()}
+            # The module logs plain names, so it may read this loader's values under those too.
+            late = self._after_hook(run.model.on_validation_end, values | own)
+            values |= {name + suffix: value for name, value in late.items()}
+            if index == len(deals) - 1:
+                values |= self._after_hook(run.model._on_evaluation_end, values | own | late)
+            recorder.clear()
         return values, counts
 
-    def _reduce(self, recorder: Recorder, suffix: str, earlier: dict[str, float]) -> dict[str, float]:
+    def _after_hook(self, hook: Callable[[], None], visible: dict[str, float]) -> dict[str, float]:
+        """Call one of the module's hooks with more in `trainer.metrics`, and reduce what it logs."""
         run, status = self._run, self._run.status
-        own = recorder.reduce("a validation's row")
-        recorder.clear(keep_objects=True)
-        # The module logs plain names, so it may read this loader's values under those too.
-        lasting = status.metrics
-        status.metrics = lasting | earlier | {name + suffix: value for name, value in own.items()} | own
+        lasting, status.metrics = status.metrics, status.metrics | visible
         try:
             run.beat("in the module's on_validation_end")
-            run.model.on_validation_end()
+            hook()
         finally:
             status.metrics = lasting
-        late = Recorder(run.model, run.world)
-        late.take(run.logged)
-        own |= late.reduce("a validation's row")
-        recorder.clear()
-        late.clear()
-        return {name + suffix: value for name, value in own.items()}
+        return run.reduce_logged("a validation's row")
 
     def _weigh(self, turn: Turn) -> float:
         if turn.indices is not None and not own_batch_weight(self._run.model):

@@ -95,6 +95,7 @@ class FitLoop:
             self._end_epoch()
         if eventful:
             self._meetings.meet("the end of a step")
+        self._update.recorder.take(self._run.logged)
         self._saver.poll()
         wanted = self._meetings.save or self._is_due("save", self._settings.checkpoint_every)
         if wanted and not self._is_leaving():
@@ -151,8 +152,13 @@ class FitLoop:
         self._run.call("on_metrics", row)
 
     def _end_epoch(self) -> None:
+        run = self._run
         self._optimization.step_schedules("epoch", self._optimization.optimizers)
-        self._run.call("on_epoch_end")
+        self._update.recorder.take(run.logged)
+        run.call("on_epoch_end")
+        # The epoch's training row is written, and what is logged now must not be booked to the next epoch.
+        if values := run.reduce_logged("the end of an epoch"):
+            self._react_to(run.write_row("train", values))
         self._clock.in_epoch = False
 
     def _close_used_up_epoch(self) -> None:

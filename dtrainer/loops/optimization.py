@@ -47,7 +47,7 @@ class Optimization:
 
     def step_plateaus(self, row: Mapping[str, Any]) -> None:
         for schedule, scores in zip(self.schedules, self._scores, strict=True):
-            if schedule.monitor in row:
+            if schedule.monitor and schedule.monitor in row:
                 scores.append(row[schedule.monitor])
                 schedule.scheduler.step(scores[-1])
 

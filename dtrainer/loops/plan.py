@@ -23,11 +23,12 @@ class Plan:
         self.stream_state: dict[str, Any] | None = None
         """Where this rank's stream was after the last step."""
         self.batches_per_step = self._saved_step_size(saved) or self._configured_step_size()
-        if saved and run.status.clock.in_epoch and not run.status.clock.exhausted and run.status.clock.batches:
+        self.total_steps, self.why_no_total = self._count_steps()
+        clock = run.status.clock
+        if saved and clock.in_epoch and not clock.exhausted and clock.batches:
             self._check_same_data(saved["plan"])
             self.stream_state = saved["ranks"][run.world.rank if source.sharded else 0]["stream"]
         self._check_cadences(validates)
-        self.total_steps, self.why_no_total = self._count_steps()
         # An estimate from a stream's stated length drifts as epochs end, and the schedule must not.
         if saved and self._basis() == saved["plan"]["basis"]:
             self.total_steps = saved["plan"]["total_steps"]

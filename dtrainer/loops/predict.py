@@ -25,6 +25,7 @@ def predict(run: Run, sources: Mapping[str, Source], deliver: Callable[[Any, int
     deal = Deal(run.seed, 0, world.rank, world.size, world.size)
     total = total_batches(sources.values(), [deal] * len(sources))
     with evaluating(run), run.progress.evaluation("Predict", total, stays=True) as tally:
+        run.model._on_evaluation_start()
         for index, source in enumerate(sources.values()):
             rounds = Rounds(run, method, source, deal, index)
             with closing(rounds.outputs()) as outputs:
@@ -42,6 +43,7 @@ def predict(run: Run, sources: Mapping[str, Source], deliver: Callable[[Any, int
                         deliver(by_position[position], index)
                         tally.reach(tally.count + 1)
             rounds.finish()
+        run.model._on_evaluation_end()
 
 
 def _to_host(output: Any) -> Any:

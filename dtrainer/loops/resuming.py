@@ -97,7 +97,8 @@ def is_kept(row: Row, clock: Clock, settings: Settings) -> bool:
     if row["step"] != clock.step:
         return row["step"] < clock.step
     if row["phase"] == "train":
-        return clock.logged_step == clock.step
+        # A row without `lr` holds what was logged in on_epoch_end.
+        return clock.logged_step == clock.step and ("lr" in row or not clock.in_epoch)
     validates_now = clock.validation_due or clock.stopped or budget_is_spent(clock, settings)
     return row["phase"] != "val" or clock.validated_step == clock.step or not validates_now
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from dtrainer.loggers.base import Logger, RunInfo
 from dtrainer.loggers.files import MetricsFiles, Row
 from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.relay import Relay
+from dtrainer.metrics.recorder import Recorder
 from dtrainer.module import DataModule, Module
 from dtrainer.parallel import DDP
 from dtrainer.seeding import last_seed, make_key, reseed
@@ -45,8 +47,8 @@ class Status:
     why_no_total: str = "fit has not begun"
     seed: int | None = None
     """Of the last `fit`."""
-    busy: bool = False
-    fitting: bool = False
+    call: str | None = None
+    """The trainer's method that is running."""
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
@@ -119,26 +121,25 @@ class Run:
         self.world.meetings.meet(f"the start of {call}", facts=facts)
 
     def loaders(self, datamodule: DataModule | None, **given: Any) -> list[Any]:
-        """The loaders that were given, or else those from the datamodule's methods of the same names."""
-        has_loaders = any(loader is not None for loader in given.values())
-        if has_loaders and datamodule is not None:
+        """Each loader as it was given, or else from the datamodule's method of its name, or the model's own."""
+        if datamodule is not None and any(loader is not None for loader in given.values()):
             raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
-        datamodule = self.model.own_datamodule if datamodule is None else datamodule
-        if has_loaders or datamodule is None:
-            return list(given.values())
-        if self.world.leads_machine():
+        owners = [owner for owner in (datamodule, self.model.own_datamodule) if owner is not None]
+        if owners and self.world.leads_machine():
             self.reseed("prepare_data")
             with self.world.pulse.excused("in prepare_data"):
-                datamodule.prepare_data()
+                for owner in owners:
+                    owner.prepare_data()
         self.world.barrier()
         self.beat("in the datamodule's setup")
         self.reseed("setup")
-        datamodule.setup()
-        loaders = []
-        for method in given:
-            self.reseed(method)
-            loaders.append(getattr(datamodule, method)())
-        return loaders
+        for owner in owners:
+            owner.setup()
+        for owner, method in itertools.product(owners, given):
+            if given[method] is None:
+                self.reseed(method)
+                given[method] = getattr(owner, method)()
+        return list(given.values())
 
     def open_sources(self, name: str, loaders: Mapping[str, Any]) -> dict[str, Source]:
         self.world.meetings.meet(f"opening {name}", facts={f"the keys of {name}": list(loaders)})
@@ -172,6 +173,14 @@ class Run:
             self._relays.append(Relay(logger, info))
             self.resources.callback(self._relays[-1].close)
         return info
+
+    def reduce_logged(self, place: str) -> dict[str, float]:
+        """Reduce what a hook has just logged, apart from any row in the making."""
+        recorder = Recorder(self.model, self.world)
+        recorder.take(self.logged)
+        values = recorder.reduce(place)
+        recorder.clear()
+        return values
 
     def write_row(self, phase: str, values: dict[str, float]) -> Row:
         clock = self.status.clock

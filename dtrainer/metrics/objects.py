@@ -87,7 +87,7 @@ def _merge(metric: Any, parts: list[dict[str, Any]]) -> dict[str, Any]:
     parts = [part for part in parts if part["updates"]] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    merged = {}
+    merged: dict[str, Any] = {}
     for name, reduction in metric._reductions.items():
         values = [part["values"][name] for part in parts]
         if isinstance(values[0], list):

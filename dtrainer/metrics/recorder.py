@@ -60,12 +60,11 @@ class Recorder:
             values, _, _ = self._exchange(place)
         return {**values, **self._compute_objects()} if has_objects else values
 
-    def clear(self, keep_objects: bool = False) -> None:
+    def clear(self) -> None:
         self._series = {name: Series(series.reduce) for name, series in self._series.items()}
-        if not keep_objects:
-            for metric in self._logged_objects():
-                metric.reset()
-            self._objects, self._inherited = {}, []
+        for metric in self._logged_objects():
+            metric.reset()
+        self._objects, self._inherited = {}, []
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -61,7 +61,7 @@ class DDP:
 
     def _broadcast(self, tensors: Iterable[Tensor], world: World) -> None:
         if world.size > 1 and (data := [tensor.data for tensor in tensors]):
-            dist._broadcast_coalesced(dist.group.WORLD, data, _BROADCAST_BYTES, 0)
+            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), data, _BROADCAST_BYTES, 0)
 
     def bind(self, model: nn.Module, name: str, why: str, settings: Settings, world: World) -> StepMethod:
         return StepMethod(model, name, why, settings, world.device)

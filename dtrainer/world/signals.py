@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # One Ctrl-C may arrive twice, from the terminal and through a launcher.
 _ECHO_S = 1.0
+_WORKER_GRACE_S = 60
 
 
 class Signals:
@@ -51,7 +52,8 @@ class Signals:
         for number in _drain() if self.catching else b"":
             if number in STOP_SIGNALS:
                 self.received = self.received or number
-            if number == signal.SIGINT:
+            # torchrun passes a second Ctrl-C on as SIGTERM.
+            if number == signal.SIGINT or (number == signal.SIGTERM and self._first_interrupt_s):
                 self._first_interrupt_s = self._first_interrupt_s or time.monotonic()
                 self.impatient = time.monotonic() - self._first_interrupt_s > _ECHO_S
 
@@ -93,10 +95,14 @@ def held_back() -> Iterator[None]:
 
 
 def detach() -> None:
-    """Leave the rank's process group, all of which torchrun signals, and drop what was sent to it."""
+    """Let a loader's worker outlive a stop signal, so that its rank can finish the step and save."""
+    # torchrun signals the rank's process group, which would include the programs that a worker runs.
     os.setpgid(0, 0)
-    for number in signal.sigpending() & set(STOP_SIGNALS):
-        signal.sigwait([number])
+    # SLURM signals every process. To ignore that for good would hang an exit that waits for the worker.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: signal.alarm(_WORKER_GRACE_S))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
