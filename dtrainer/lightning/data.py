@@ -1,0 +1,71 @@
+"""The data hooks of a LightningDataModule, or of a LightningModule, as a `dt.DataModule`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from dtrainer.errors import UsageError
+from dtrainer.lightning.standin import TrainerStandIn
+from dtrainer.lightning.support import base_class, defines
+from dtrainer.module import DataModule
+
+if TYPE_CHECKING:
+    from dtrainer.trainer import Trainer
+
+
+class AdaptedData(DataModule):
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    @contextmanager
+    def _joining(self, trainer: Trainer, call: str, datamodule: DataModule | None) -> Iterator[None]:
+        original, before = self._original, self._original.trainer
+        original.trainer = TrainerStandIn(trainer, call, original)
+        try:
+            yield
+            original.teardown(call)
+        except BaseException as error:
+            original.on_exception(error)
+            raise
+        finally:
+            original.trainer = before
+
+    def prepare_data(self) -> None:
+        if self._original.prepare_data_per_node or self._original.trainer.is_global_zero:
+            self._original.prepare_data()
+
+    def setup(self) -> None:
+        original = self._original
+        original.setup(original.trainer._stage)
+        if base_class(original, "LightningModule"):
+            original.configure_model()
+        elif original.trainer.training and original.state_dict():
+            raise UsageError(
+                f"{type(original).__name__}.state_dict returns state, which dtrainer does not save. Remove it: "
+                "the trainer itself resumes at the same place in the data, and seeds setup alike each time."
+            )
+
+    def train_dataloader(self) -> Any:
+        return self._loaders("train_dataloader")
+
+    def val_dataloader(self) -> Any:
+        return self._loaders("val_dataloader")
+
+    def test_dataloader(self) -> Any:
+        return self._loaders("test_dataloader")
+
+    def predict_dataloader(self) -> Any:
+        return self._loaders("predict_dataloader")
+
+    def _loaders(self, hook: str) -> Any:
+        loaders = getattr(self._original, hook)() if defines(self._original, hook) else None
+        if hook != "train_dataloader" and isinstance(loaders, list | tuple):
+            # To Lightning an empty list is no loader, and a list of one adds nothing to the metrics' names.
+            if len(loaders) == 1 and isinstance(loaders[0], DataLoader):
+                return loaders[0]
+            return loaders or None
+        return loaders

@@ -1,0 +1,97 @@
+"""Every form that Lightning's `configure_optimizers` may return, as an optimizer and its schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from dtrainer.errors import UsageError, UsageTypeError, listing
+from dtrainer.lightning.support import defines
+from dtrainer.module import Schedule
+
+_OPTIONS = ("scheduler", "interval", "frequency", "monitor", "strict", "name", "reduce_on_plateau")
+
+
+class PacedScheduler:
+    """A scheduler with Lightning's options. It steps at every `frequency`-th tick, through the module's hook."""
+
+    def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
+        _check_keys("A scheduler's dict", options, _OPTIONS)
+        self._module, self.scheduler, self.name = module, options["scheduler"], options.get("name")
+        self.interval, self.frequency = options.get("interval", "epoch"), options.get("frequency", 1)
+        self.monitor, self.strict = options.get("monitor"), options.get("strict", True)
+        self.reduce_on_plateau = options.get("reduce_on_plateau", isinstance(self.scheduler, ReduceLROnPlateau))
+        self._ticks = 0
+        self.scores: dict[int, float] = {}
+        """What a plateau scheduler saw, by tick, so that one made anew at a resume can go through it again."""
+        kind = type(self.scheduler).__name__
+        if not hasattr(self.scheduler, "optimizer"):
+            raise UsageTypeError(f"configure_optimizers returned a {kind} as a scheduler; expected one like StepLR.")
+        if self.interval not in ("step", "epoch") or not isinstance(self.frequency, int) or self.frequency < 1:
+            raise UsageError(
+                f'{kind} has interval {self.interval!r} and frequency {self.frequency!r}; expected "step" or '
+                '"epoch", and a whole number from 1.'
+            )
+        if self.reduce_on_plateau and not self.monitor:
+            raise UsageError(f'{kind} follows a metric. Add "monitor": "val_loss" beside it.')
+        self.optimizer = self.scheduler.optimizer
+
+    def as_schedule(self) -> Schedule:
+        is_plain = self.frequency == 1 and not self.reduce_on_plateau and not defines(self._module, "lr_scheduler_step")
+        return Schedule(self.scheduler if is_plain else self, every=self.interval)
+
+    def step(self) -> None:
+        self._ticks += 1
+        if self._ticks % self.frequency == 0 and (not self.reduce_on_plateau or self._ticks in self.scores):
+            self._module.lr_scheduler_step(self.scheduler, self.scores.get(self._ticks))
+
+    def follow(self, metrics: Mapping[str, float]) -> None:
+        """Make the plateau's step for the last tick, now that the metrics which came after it are known."""
+        if not self.reduce_on_plateau or not self._ticks or self._ticks % self.frequency or self._ticks in self.scores:
+            return
+        if self.monitor in metrics:
+            self.scores[self._ticks] = metrics[self.monitor]
+            self._module.lr_scheduler_step(self.scheduler, metrics[self.monitor])
+        elif self.strict:
+            names = listing(sorted(name for name in metrics if not name.startswith("sys/")), 40)
+            raise UsageError(
+                f"{type(self.scheduler).__name__} monitors {self.monitor!r}, which no row has held yet. Rows have "
+                f'held: {names or "nothing"}. Correct the name, log or validate sooner, or add "strict": False.'
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self.scheduler.state_dict(), "_ticks": self._ticks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ticks = state["_ticks"]
+        self.scheduler.load_state_dict({name: value for name, value in state.items() if name != "_ticks"})
+
+
+def configure(module: Any) -> tuple[Optimizer, list[PacedScheduler]]:
+    if not defines(module, "configure_optimizers"):
+        raise UsageTypeError(f"{type(module).__name__} has no configure_optimizers, which fit needs. Define it.")
+    returned = module.configure_optimizers()
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    optimizers, schedulers, monitor = items, [], None
+    if len(items) == 2 and isinstance(items[0], list):
+        optimizers, schedulers = items[0], items[1] if isinstance(items[1], list) else [items[1]]
+    elif len(items) == 1 and isinstance(config := items[0], Mapping):
+        _check_keys("The dict from configure_optimizers", config, ("optimizer", "lr_scheduler", "monitor"))
+        optimizers, schedulers, monitor = [config["optimizer"]], [config.get("lr_scheduler")], config.get("monitor")
+    if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
+        raise UsageTypeError(
+            f"configure_optimizers returned {listing(type(each).__name__ for each in optimizers) or 'nothing'}; "
+            "expected one optimizer, as Lightning's automatic optimization does. For several, write a dt.Module."
+        )
+    options = [each if isinstance(each, Mapping) else {"scheduler": each} for each in schedulers if each is not None]
+    return optimizers[0], [PacedScheduler(module, {"monitor": monitor, **each}) for each in options]
+
+
+def _check_keys(what: str, config: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    if known[0] not in config or any(key not in known for key in config):
+        raise UsageError(
+            f"{what} has the keys {listing(config)}; expected {known[0]}, and any of {listing(known[1:])}."
+        )

@@ -1,0 +1,446 @@
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import dtrainer as dt
+from dtrainer.lightning import adapt
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
+
+
+def loader(samples, seed, **options):
+    x = torch.randn(samples, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    return DataLoader(TensorDataset(x, x[:, :3].argmax(1)), batch_size=4, **options)
+
+
+class Plain(L.LightningModule):
+    def __init__(self, lr=0.1, dropout=0.0):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
+        self.scale = nn.Parameter(torch.ones(()))
+        self.double()
+
+    def forward(self, x):
+        return self.scale * self.net(x)
+
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+
+class Full(Plain):
+    """Its weights depend on the counters, on both kinds of scheduler and on a metric of the whole epoch."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__(dropout=dropout)
+        self.train_acc = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.val_scores = torchmetrics.MetricCollection(
+            {
+                "acc": torchmetrics.Accuracy("multiclass", num_classes=3),
+                "f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
+            },
+            prefix="val_",
+        )
+
+    def training_step(self, batch, index):
+        x, y = batch
+        logits = self(x)
+        loss = F.cross_entropy(logits, y) * (1 + 0.1 * self.current_epoch + 0.01 * self.global_step)
+        self.train_acc(logits, y)
+        self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True, sync_dist=True)
+        self.log("train_acc", self.train_acc, on_step=False, on_epoch=True)
+        self.log("seen", float(len(x)), on_step=False, on_epoch=True, reduce_fx=torch.sum)
+        return {"loss": loss, "logits": logits}
+
+    def validation_step(self, batch, batch_idx):
+        x, y = batch
+        self.val_scores.update(self(x), y)
+        self.log("val_loss", F.cross_entropy(self(x), y), batch_size=len(x))
+        self.log("val_most", x.max(), reduce_fx="max")
+        self.log_dict(self.val_scores)
+
+    def on_validation_epoch_end(self):
+        self.log("val_error", 1 - self.val_scores["acc"].compute())
+
+    def on_before_optimizer_step(self, optimizer):
+        self.scale.grad *= 0.5
+
+    def on_train_epoch_end(self):
+        self.log("gap", self.trainer.callback_metrics["val_loss"] - self.trainer.callback_metrics["train_loss"])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        cosine = lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches + 2)
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return [optimizer], [{"scheduler": cosine, "interval": "step"}, {"scheduler": plateau, "monitor": "train_loss"}]
+
+
+def variant(base=Plain, **members):
+    return type("Variant", (base,), members)()
+
+
+def trainer_in(folder, **options):
+    return dt.Trainer(folder, **{"device": "cpu", "progress": False, "max_epochs": 3, **options})
+
+
+def real_trainer(**options):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(**{"accelerator": "cpu", "precision": "64-true", "max_epochs": 3, **quiet, **options})
+
+
+def assert_same_weights(ours, theirs, atol=1e-10):
+    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=atol)
+
+
+def rows(folder):
+    found = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{name: value for name, value in row.items() if name != "time" and name[:4] != "sys/"} for row in found]
+
+
+@pytest.mark.parametrize(("samples", "accumulation"), [(22, 1), (24, 2)])
+def test_weights_and_metrics_agree_with_lightning(tmp_path, samples, accumulation):
+    ours, theirs = Full(), Full()
+    real = real_trainer(accumulate_grad_batches=accumulation, gradient_clip_val=0.5)
+    real.fit(theirs, loader(samples, 0), loader(10, 1))
+    trainer = trainer_in(tmp_path, accumulate_grad_batches=accumulation, gradient_clip_norm=0.5, log_every="2 steps")
+    trainer.fit(adapt(ours), loader(samples, 0), loader(10, 1))
+
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+    assert not torch.allclose(ours.scale, Full().scale)
+    names = ["train_loss_epoch", "train_acc", "seen", "gap", "val_loss", "val_most", "val_acc", "val_f1", "val_error"]
+    assert {name: trainer.metrics[name] for name in names} == pytest.approx(
+        {name: real.callback_metrics[name].item() for name in names}, abs=1e-6
+    )
+    assert [(row["epoch"], row["seen"]) for row in rows(tmp_path) if "seen" in row] == [(n, samples) for n in (1, 2, 3)]
+
+
+def halving(optimizer):
+    return lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+
+def plateau(optimizer):
+    return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+
+
+FORMS = {
+    "a list": lambda o: [o],
+    "a tuple": lambda o: (o,),
+    "two lists": lambda o: ([o], [halving(o)]),
+    "a list and a scheduler": lambda o: ([o], halving(o)),
+    "a dict": lambda o: {"optimizer": o},
+    "a bare scheduler": lambda o: {"optimizer": o, "lr_scheduler": halving(o)},
+    "a list of dicts": lambda o: [{"optimizer": o, "lr_scheduler": {"scheduler": halving(o), "name": "rate"}}],
+    "every second epoch": lambda o: ([o], [{"scheduler": halving(o), "frequency": 2}]),
+    "every second step": lambda o: ([o], [{"scheduler": halving(o), "interval": "step", "frequency": 2}]),
+    "a monitor outside": lambda o: {"optimizer": o, "lr_scheduler": plateau(o), "monitor": "val_loss"},
+    "a plateau in steps": lambda o: (
+        [o],
+        [{"scheduler": plateau(o), "monitor": "val_loss", "interval": "step", "frequency": 4}],
+    ),
+    "not strict": lambda o: ([o], [{"scheduler": plateau(o), "monitor": "absent", "strict": False}]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_configure_optimizers_agrees_with_lightning(tmp_path, form):
+    ours, theirs = (
+        variant(configure_optimizers=lambda self: FORMS[form](Plain.configure_optimizers(self))) for _ in range(2)
+    )
+    real_trainer().fit(theirs, loader(16, 0), loader(4, 1))
+    trainer_in(tmp_path).fit(adapt(ours), loader(16, 0), loader(4, 1))
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_modules_own_scheduler_step_is_used(tmp_path):
+    def lr_scheduler_step(self, scheduler, metric):
+        assert scheduler is self.lr_schedulers()
+        self.optimizers().param_groups[0]["lr"] *= 0.1
+
+    module = variant(
+        configure_optimizers=lambda self: FORMS["two lists"](Plain.configure_optimizers(self)),
+        lr_scheduler_step=lr_scheduler_step,
+    )
+    trainer_in(tmp_path).fit(adapt(module), loader(4, 0))
+    assert [row["lr"] for row in rows(tmp_path)] == pytest.approx([0.1, 0.01, 0.001])
+
+
+def spy(calls):
+    """A module with loaders of its own, which notes each hook with its indices, the counters and the stage."""
+
+    def noting(name):
+        def hook(self, *arguments, **named):
+            indices = [each for each in (*arguments, *named.values()) if isinstance(each, int | str)]
+            flags = ("training", "sanity_checking", "validating", "testing", "predicting")
+            stage = [flag for flag in flags if getattr(self.trainer, flag)] if "batch" in name else None
+            counters = None if name in ("on_train_end", "on_fit_end") else (self.current_epoch, self.global_step)
+            calls.append((name, indices, stage, counters))
+
+        return hook
+
+    names = ["prepare_data", "setup", "configure_model", "teardown", "on_fit_start", "on_fit_end"]
+    names += ["on_before_backward", "on_before_optimizer_step"]
+    for phase in ("train", "validation", "test", "predict"):
+        names += [f"on_{phase}{scope}_{edge}" for scope in ("", "_epoch", "_batch") for edge in ("start", "end")]
+    return variant(
+        **{name: noting(name) for name in names},
+        test_step=Plain.validation_step,
+        predict_step=lambda self, batch: self(batch[0]),
+        on_after_batch_transfer=lambda self, batch, index: [2 * batch[0], batch[1]],
+        train_dataloader=lambda self: loader(16, 0),
+        val_dataloader=lambda self: [loader(8, 1)],
+        test_dataloader=lambda self: loader(4, 2),
+        predict_dataloader=lambda self: loader(4, 3),
+    )
+
+
+def test_hooks_come_in_lightnings_order_with_its_counters(tmp_path):
+    calls, results = ([], []), []
+    options = {"max_epochs": 2, "accumulate_grad_batches": 2}
+    runs = [(real_trainer(**options), spy(calls[0])), (trainer_in(tmp_path, **options), adapt(spy(calls[1])))]
+    for trainer, module in runs:
+        trainer.fit(module)
+        trainer.validate(module)
+        trainer.test(module)
+        results.append(trainer.predict(module))
+    assert calls[1] == calls[0]
+    torch.testing.assert_close(results[1], results[0], rtol=0, atol=1e-10)
+
+
+def test_the_end_of_validation_comes_once_for_several_loaders(tmp_path):
+    class Several(Plain):
+        ends = 0
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.log("index", float(dataloader_idx))
+            self.log(f"own_{dataloader_idx}", 5.0 + dataloader_idx, add_dataloader_idx=False)
+
+        def on_validation_epoch_end(self):
+            self.ends += 1
+            self.log("ends", float(self.ends))
+
+    metrics = trainer_in(tmp_path).validate(adapt(Several()), [loader(4, 0), loader(4, 1)])
+    assert metrics == {"index/0": 0, "index/1": 1, "own_0/0": 5, "own_1/1": 6, "own_0": 5, "own_1": 6, "ends": 1}
+
+
+class Data(L.LightningDataModule):
+    def setup(self, stage):
+        self.stage, self.samples = stage, 22
+
+    def train_dataloader(self):
+        return loader(self.samples, 0, shuffle=True)
+
+    def val_dataloader(self):
+        return loader(9, 1)
+
+
+class Interrupt(dt.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer):
+        if trainer.step == self.step:
+            raise InterruptedError
+
+
+def fit_full(folder, interrupt_at=None):
+    module = Full(dropout=0.3)
+    trainer = trainer_in(
+        folder,
+        max_epochs=4,
+        global_batch_size=8,
+        log_every="2 steps",
+        checkpoint_every="1 step",
+        callbacks=[Interrupt(interrupt_at)],
+    )
+    trainer.fit(adapt(module), datamodule=adapt(Data()))
+    return module.state_dict()
+
+
+def fit_full_in_two_launches(folder):
+    with pytest.raises(InterruptedError):
+        fit_full(folder, interrupt_at=9)
+    return fit_full(folder)
+
+
+def test_two_ranks_and_a_resume_give_the_same_numbers(tmp_path, two_ranks):
+    alone = fit_full(tmp_path / "alone")
+    assert_same_weights(fit_full_in_two_launches(tmp_path / "alone-resumed"), alone, atol=0)
+    assert rows(tmp_path / "alone-resumed") == rows(tmp_path / "alone")
+
+    pair = two_ranks.run(fit_full, tmp_path / "pair")[1]
+    assert_same_weights(pair, alone)
+    assert rows(tmp_path / "pair") == [pytest.approx(row, abs=1e-6) for row in rows(tmp_path / "alone")]
+    assert_same_weights(two_ranks.run(fit_full_in_two_launches, tmp_path / "pair-resumed")[1], pair, atol=0)
+    assert rows(tmp_path / "pair-resumed") == rows(tmp_path / "pair")
+
+
+def test_a_plateau_keeps_its_cuts_when_a_longer_run_makes_the_schedules_anew(tmp_path):
+    for folder, budgets in (("whole", [5]), ("extended", [3, 5])):
+        for epochs in budgets:
+            module = variant(
+                configure_optimizers=lambda self: FORMS["a monitor outside"](Plain.configure_optimizers(self))
+            )
+            trainer_in(tmp_path / folder, max_epochs=epochs).fit(adapt(module), loader(4, 0), loader(4, 1))
+        rates = [row["lr"] for row in rows(tmp_path / folder) if "lr" in row]
+        assert rates == [0.1, 0.1, 0.05, 0.025, 0.0125]
+
+
+class Shrinking(Plain):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert not outputs["loss"].requires_grad
+        self.scale.data *= 0.9
+
+    def on_train_end(self):
+        self.everyone = self.all_gather(self.global_rank + 1).tolist()
+
+
+def test_a_batch_hook_that_changes_weights_keeps_the_ranks_equal(tmp_path, two_ranks):
+    def fit():
+        module = Shrinking()
+        trainer_in(tmp_path).fit(adapt(module), loader(12, 0))
+        return module.state_dict(), module.everyone
+
+    (first, everyone), (second, _) = two_ranks.run(fit)
+    assert_same_weights(first, second, atol=0)
+    assert everyone == [1, 2]
+
+
+def test_checkpoints_keep_the_modules_own_keys(tmp_path):
+    module = Plain(lr=0.05)
+    trainer_in(tmp_path, callbacks=[dt.EMA(0.5)]).fit(adapt(module), loader(8, 0))
+    saved = torch.load(tmp_path / "checkpoints/last.pt", weights_only=True)
+    assert_same_weights(saved["model"], module.state_dict(), atol=0)
+    assert saved["callbacks"]["EMA"]["averages"].keys() == module.state_dict().keys()
+    assert saved["callbacks"]["LightningHooks"]["hparams"] == {"lr": 0.05, "dropout": 0.0}
+
+
+def test_layers_built_in_setup_are_trained_and_resumed(tmp_path):
+    class Late(Plain):
+        def setup(self, stage):
+            self.net[-1] = nn.Linear(8, self.trainer.datamodule.samples).double()
+
+    data = Data()
+    first, second = Late(), Late()
+    trainer_in(tmp_path, max_epochs=1).fit(adapt(first), datamodule=adapt(data))
+    trainer_in(tmp_path).validate(adapt(second), datamodule=adapt(data), checkpoint="last")
+    assert_same_weights(second.state_dict(), first.state_dict(), atol=0)
+    assert (data.stage, data.trainer) == ("validate", None)
+
+
+def test_the_module_can_be_copied_in_a_hook_and_is_left_as_it_was(tmp_path):
+    copies = []
+
+    def on_train_start(self):
+        copies.append(copy.deepcopy(self))
+        pickle.dumps(self.trainer.datamodule)
+
+    module = variant(on_train_start=on_train_start)
+    attributes = set(vars(module))
+    trainer_in(tmp_path).fit(adapt(module), datamodule=adapt(Data()))
+    assert_same_weights(copies[0].state_dict(), Plain().state_dict(), atol=0)
+    assert set(vars(module)) == attributes
+    assert "val_loss" in real_trainer().validate(module, loader(4, 0), verbose=False)[0]
+
+
+def test_should_stop_finishes_the_run(tmp_path):
+    module = variant(on_validation_end=lambda self: setattr(self.trainer, "should_stop", self.current_epoch == 1))
+    trainer = trainer_in(tmp_path, max_epochs=9)
+    trainer.fit(adapt(module), loader(8, 0), loader(4, 1))
+    assert (trainer.step, trainer.finished) == (4, True)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        *("backward", "optimizer_step", "optimizer_zero_grad", "configure_callbacks", "configure_gradient_clipping"),
+        *("on_after_backward", "on_before_zero_grad", "on_save_checkpoint", "on_load_checkpoint"),
+        *("transfer_batch_to_device", "on_validation_model_eval", "validation_epoch_end", "automatic_optimization"),
+    ],
+)
+def test_an_unsupported_hook_is_refused_by_name(hook):
+    module = variant(**{hook: False if hook == "automatic_optimization" else lambda self: None})
+    with pytest.raises(ValueError, match=f"Variant has what dtrainer does not support: {hook} "):
+        adapt(module)
+
+
+def test_other_objects_are_refused():
+    with pytest.raises(TypeError, match="the class Plain; expected an instance"):
+        adapt(Plain)
+    with pytest.raises(ValueError, match=r"on_after_batch_transfer \(define it on the LightningModule"):
+        adapt(variant(Data, on_after_batch_transfer=lambda self, batch, index: batch))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"on_fit_start": lambda self: self.trainer.fit_loop}, "self.trainer.fit_loop is Lightning's.*global_step"),
+        ({"on_fit_start": lambda self: setattr(self.trainer, "max_epochs", 1)}, "max_epochs cannot be set"),
+        ({"on_fit_start": lambda self: self.log("x", 1, reduce_fx=torch.median)}, "reduce_fx=.*median"),
+        ({"on_fit_start": lambda self: self.log("x", 1, enable_graph=True)}, "enable_graph"),
+        ({"on_train_batch_start": lambda self, batch, index: -1}, "returned -1"),
+        ({"training_step": lambda self, batch: {"cost": 1}}, "a dict with cost; expected loss"),
+        ({"configure_optimizers": lambda self: [Plain.configure_optimizers(self)] * 2}, "SGD, SGD; expected one"),
+        ({"configure_optimizers": lambda self: {"optimizer": None, "scheduler": None}}, "keys optimizer, scheduler"),
+        (
+            {"configure_optimizers": lambda self: FORMS["a monitor outside"](Plain.configure_optimizers(self))},
+            "monitors 'val_loss'.*train_loss",
+        ),
+    ],
+)
+def test_what_shows_only_in_a_run_is_refused_there(tmp_path, members, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        trainer_in(tmp_path).fit(adapt(variant(**members)), loader(4, 0))
+
+
+def test_a_datamodules_state_is_refused_unless_it_is_empty(tmp_path):
+    trainer_in(tmp_path / "a").fit(adapt(Plain()), datamodule=adapt(variant(Data, state_dict=lambda self: {})))
+    with pytest.raises(ValueError, match="state_dict returns state"):
+        trainer_in(tmp_path / "b").fit(adapt(Plain()), datamodule=adapt(variant(Data, state_dict=lambda self: {1: 2})))
+
+
+def test_the_command_line_adapts_a_module_of_the_older_package(tmp_path):
+    (tmp_path / "older.py").write_text(
+        """
+import sys
+import dtrainer.lightning
+assert not {"lightning", "pytorch_lightning"} & set(sys.modules), "dtrainer imported Lightning"
+import pytorch_lightning as pl, torch
+
+class Model(pl.LightningModule):
+    def __init__(self, lr: float = 1.0):
+        super().__init__()
+        self.save_hyperparameters()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, batch, batch_idx):
+        return self.weight * batch.mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+class Data(pl.LightningDataModule):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(3))
+"""
+    )
+    options = "--model older.Model --model.lr 0.5 --data older.Data --trainer.max_epochs 1 --trainer.run_dir run"
+    command = [sys.executable, "-m", "dtrainer.launch", *options.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert torch.load(tmp_path / "run/checkpoints/last.pt", weights_only=True)["model"] == {"weight": -1.5}
