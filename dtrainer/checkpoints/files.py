@@ -26,7 +26,7 @@ class DamagedError(UsageError):
 def write(state: dict[str, Any], path: Path, beat: Callable[[], None]) -> None:
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file, config.patch({"save.compute_crc32": True}):
+        with partial.open("wb") as file, config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
             sink = _Sink(file, beat)
             try:
                 torch.save(state, sink)  # type: ignore[arg-type]

@@ -5,8 +5,11 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
+import multiprocessing.resource_tracker
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +40,9 @@ def copy_loader(loader: DataLoader[Any], device: torch.device) -> DataLoader[Any
 def start(loader: Any) -> Iterator[Any]:
     if not getattr(loader, "num_workers", 0) or not isinstance(loader, DataLoader):
         return iter(loader)
+    if (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
+        # These workers need the tracker, and starting it lets the signals through again.
+        multiprocessing.resource_tracker.ensure_running()
     with signals.held_back():
         return iter(loader)
 
@@ -57,11 +63,19 @@ def shut_down(iterator: Any) -> None:
 
 def _start_worker(users_init: Callable[[int], None] | None, worker_id: int) -> None:
     signals.detach()
+    # Out of the rank's process group, a worker would outlive a rank that is killed.
+    threading.Thread(target=_end_with_rank, name="dtrainer-worker", daemon=True).start()
     if sys.platform == "linux":
-        # Out of the rank's process group, a worker would outlive a rank that is killed.
+        # This also ends one that is stuck in C. It misses a rank that is dead already, or is not the parent.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if users_init:
         users_init(worker_id)
+
+
+def _end_with_rank() -> None:
+    if rank := multiprocessing.parent_process():
+        rank.join()
+        os._exit(1)
 
 
 class Seeded:

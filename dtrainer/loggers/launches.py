@@ -21,10 +21,14 @@ _NAME = "launches.jsonl"
 
 
 def run_id(run_dir: Path) -> str:
-    """The first launch's id, or a new one."""
-    with contextlib.suppress(OSError, ValueError, LookupError):
-        return json.loads(_read(run_dir)[0])["run_id"]
-    return uuid.uuid4().hex
+    """The folder's id, which the first call that logs there draws. Outside loggers know the run by it."""
+    path = run_dir / ".run_id"
+    with contextlib.suppress(OSError):
+        return path.read_text(encoding="utf-8").strip()
+    fresh = uuid.uuid4().hex
+    with contextlib.suppress(OSError), replacing(path) as file:
+        file.write(fresh)
+    return fresh
 
 
 def record(run_dir: Path, launch: Mapping[str, Any]) -> None:

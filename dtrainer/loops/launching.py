@@ -61,7 +61,7 @@ class _Launch:
         self._run, status = run, run.status
         method = run.parallel.bind(run.model, "training_step", "fit", run.settings, run.world)
         saved = resuming.find_checkpoint(run, resume)
-        run.choose_seed(saved and saved["seed"])
+        run.choose_seed(saved["seed"] if saved else None)
         status.seed = run.seed
         if saved:
             run.use_clock(resuming.saved_clock(saved, run.settings))
@@ -130,14 +130,18 @@ class _Launch:
             saved = f"saved step {clock.step} in {run.run_dir}" if clock.step else "had nothing to save"
             run.progress.say(f"Stopped by {why}, and {saved}. Run again with this run_dir to resume.")
         # torchrun ends all ranks when one exits with a signal's status, so rank 0 must have had its say.
+        if run.world.meetings.signal:
+            with run.world.pulse.excused("closing the loggers"):
+                run.resources.close()
         run.world.barrier()
 
     def _open_folder(self) -> None:
         run, clock = self._run, self._run.status.clock
-        info = run.open_logs(lambda row: resuming.is_kept(row, clock, run.settings), clock.step)
-        launch = {"run_id": info.run_id, "step": clock.step, "world_size": run.world.size}
         try:
+            # First, since the half of a file that a kill left may be what fills the disk.
             run.store.set_faults_aside()
+            info = run.open_logs(lambda row: resuming.is_kept(row, clock, run.settings), clock.step)
+            launch = {"run_id": info.run_id, "step": clock.step, "world_size": run.world.size}
             run.store.tidy(rankings(run), run.settings.keep_checkpoints)
             launches.record(
                 run.run_dir,

@@ -7,8 +7,16 @@ import os
 
 import psutil
 
-# Read on import, since a process whose parent has died is given another.
-_PARENT_PID = os.getppid()
+# Read at once, since a process whose parent has died is given another.
+_parent_pid = os.getppid()
+
+
+def _note_parent() -> None:
+    global _parent_pid
+    _parent_pid = os.getppid()
+
+
+os.register_at_fork(after_in_child=_note_parent)
 
 
 def _under_torchrun() -> bool:
@@ -16,7 +24,7 @@ def _under_torchrun() -> bool:
 
 
 def is_orphan() -> bool:
-    return _under_torchrun() and os.getppid() != _PARENT_PID
+    return _under_torchrun() and os.getppid() != _parent_pid
 
 
 class Siblings:
@@ -25,7 +33,7 @@ class Siblings:
     def __init__(self) -> None:
         self._processes: dict[int, psutil.Process] = {}
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(_PARENT_PID).children() if _under_torchrun() else ():
+            for process in psutil.Process(_parent_pid).children() if _under_torchrun() else ():
                 if rank := process.environ().get("RANK"):
                     self._processes[int(rank)] = process
 

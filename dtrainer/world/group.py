@@ -38,7 +38,8 @@ class Group:
 
     def collectives_begun(self) -> int:
         """A rank that others wait for has begun fewer collectives than they have."""
-        return sum(group._get_sequence_number_for_group() for group in (self.data, self.control))
+        groups = self.data, self.control
+        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined, misc]
 
 
 _group: Group | None = None
@@ -77,7 +78,7 @@ def join(device: torch.device, timeout_s: float) -> Group | None:
     control = dist.new_group(backend="gloo", timeout=_BACKEND_TIMEOUT)
     assert dist.group.WORLD is not None
     # A connection of its own, since a store serves one request at a time and the caller may block in one.
-    _group = Group(dist.group.WORLD, control, store.clone(), lasting)
+    _group = Group(dist.group.WORLD, control, store.clone(), lasting)  # type: ignore[attr-defined]
     return _group
 
 

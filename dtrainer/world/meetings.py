@@ -70,7 +70,7 @@ class Meetings:
         }
         # The sums of a number and of its square show every rank whether all sent the same one.
         tag = zlib.crc32(repr(facts).encode()) % 2**18
-        header = [tag, tag * tag, self.wants_stop, wants_save]
+        header: list[float] = [tag, tag * tag, self.wants_stop, wants_save]
         header += [elapsed_s, self._pace(elapsed_s)] if is_main else [0, 0]
         header += [self._signals.received == number for number in STOP_SIGNALS]
         message = self.all_reduce([*header, *sums[:_ROOM], *[0] * (_ROOM - len(sums))])

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 
 import psutil
 
 _COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_LEAST_BUSY_SHARE = 0.05
+"""Of one core. A process that only waits uses less."""
 
 
 class Pulse:
@@ -19,7 +22,7 @@ class Pulse:
         self._beats = 0
         self._excused = False
         self._thread_id = threading.get_ident()
-        self._seen_beats, self._seen_cpu_s = 0, 0.0
+        self._seen_beats, self._seen_cpu_s, self._seen_at_s = 0, 0.0, 0.0
 
     def beat(self, doing: str | None = None) -> None:
         self._beats += 1
@@ -47,14 +50,17 @@ class Pulse:
 
     def _is_compiling(self) -> bool:
         """The compiler gives no beats. It is at work if it is on a stack and uses processor time."""
+        elapsed_s = time.monotonic() - self._seen_at_s
+        if elapsed_s < 1:
+            return False
         frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
         if not any(frame.f_code.co_filename.endswith(_COMPILER_FILES) for frame in frames):
             return False
-        cpu_s, process = 0.0, psutil.Process()
+        # Less this thread's own time, or looking would count as work.
+        cpu_s, process = -time.thread_time(), psutil.Process()
         for member in (process, *process.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 cpu_s += sum(member.cpu_times()[:4])
-        if abs(cpu_s - self._seen_cpu_s) < 0.1:
-            return False
-        self._seen_cpu_s = cpu_s
-        return True
+        used_s = abs(cpu_s - self._seen_cpu_s)
+        self._seen_cpu_s, self._seen_at_s = cpu_s, time.monotonic()
+        return used_s > _LEAST_BUSY_SHARE * min(elapsed_s, 2)

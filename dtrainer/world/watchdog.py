@@ -18,7 +18,7 @@ from typing import NoReturn
 from dtrainer.clock import Clock
 from dtrainer.errors import name_ranks
 from dtrainer.world import family
-from dtrainer.world.blame import Status, find_lost, find_stall
+from dtrainer.world.blame import History, Status, find_lost, find_stall
 from dtrainer.world.group import Group
 from dtrainer.world.pulse import Pulse
 from dtrainer.world.signals import Signals
@@ -26,7 +26,8 @@ from dtrainer.world.signals import Signals
 _TICK_S = 0.25
 _GRACE_S = 3.0
 """How long a rank gets to leave by itself once the job is known to be lost."""
-_ORPHAN_GRACE_S = 15.0
+_LONG_GRACE_S = 15.0
+"""The same for a rank that is still at work, perhaps on a save."""
 
 
 class Watchdog:
@@ -42,7 +43,7 @@ class Watchdog:
         self._alarm_heard = threading.Event()
         self._store_lost = self._inquiring = False
         self._statuses: list[Status] = []
-        self._first_seen_s: dict[int, tuple[float, float]] = {}
+        self._history = History()
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=job, name="dtrainer-watchdog", daemon=True) for job in (self._courier, self._judge)
@@ -61,13 +62,14 @@ class Watchdog:
 
     def explain_lost_connection(self) -> str:
         """Find out which rank went away."""
-        self._inquiring = True
-        self._alarm_heard.wait(_GRACE_S + _TICK_S)
-        self._own_alarm = self._alarm or self._own_alarm or find_lost(self._statuses) or self._lost_store()
+        self._inquiring, deadline_s = True, time.monotonic() + 2 * _GRACE_S
+        while not (self._alarm or self._own_alarm or self._store_lost) and time.monotonic() < deadline_s:
+            time.sleep(_TICK_S / 5)
+        self._own_alarm = self._alarm or self._own_alarm or self._lost_store()
         return self._own_alarm
 
     def _judge(self) -> None:
-        siblings = None
+        siblings, alarmed_s = None, 0.0
         while not self._closing.wait(_TICK_S):
             # Counted in ticks, so that a job which is suspended as a whole is not taken for stalled.
             self._now_s += _TICK_S
@@ -78,14 +80,15 @@ class Watchdog:
                 self._exit("interrupted again, so leaving without a save.", 128 + signal.SIGINT)
             if family.is_orphan():
                 self._signals.received = self._signals.received or signal.SIGTERM
-                if self._idle_s > _ORPHAN_GRACE_S or not self._signals.catching:
+                if self._idle_s > _LONG_GRACE_S or not self._signals.catching:
                     self._exit("torchrun has gone, so this rank ends too.")
             siblings = siblings or family.Siblings()
             if self._inquiring or self._idle_s > _GRACE_S / 2:
                 self._own_alarm = self._own_alarm or self._find_fault(siblings)
-            if self._inquiring:
+            if self._inquiring or not (self._alarm or self._own_alarm):
                 continue
-            if (self._alarm or self._own_alarm) and self._idle_s > min(_GRACE_S, self._timeout_s):
+            alarmed_s += _TICK_S
+            if self._idle_s > min(_GRACE_S, self._timeout_s) or alarmed_s > _LONG_GRACE_S:
                 self._alarm_heard.wait(1.0)
                 siblings.wake()
                 self._exit(self._alarm or self._own_alarm)
@@ -93,6 +96,8 @@ class Watchdog:
     def _find_fault(self, siblings: family.Siblings) -> str | None:
         if dead := siblings.dead():
             return f"{name_ranks(dead)} died or left the job after step {self.clock.step}."
+        if self._inquiring:
+            return find_lost(self._statuses)
         if self._idle_s <= self._timeout_s:
             return None
         if self._store_lost or self._unheard_s > max(self._timeout_s / 2, _GRACE_S):
@@ -102,7 +107,7 @@ class Watchdog:
     def _lost_store(self) -> str:
         return (
             f"rank {self._rank} lost contact with the other ranks after step {self.clock.step}: "
-            "the machine of rank 0 is gone, or the link to it is cut."
+            "rank 0 or its machine is gone or frozen, or the link to it is cut."
         )
 
     def _exit(self, message: str | None, status: int = 1) -> NoReturn:
@@ -147,13 +152,7 @@ class Watchdog:
             self._group.store.compare_set(f"alarm/{self._call}", "", self._own_alarm[:20_000])
 
     def _read_statuses(self) -> list[Status]:
-        statuses = []
-        for rank, text in enumerate(self._group.store.multi_get([f"status/{r}" for r in range(self._size)])):
-            status = Status(**json.loads(text)) if text else Status(rank)
-            heartbeat, since_s = self._first_seen_s.get(rank, (None, 0.0))
-            if heartbeat != status.heartbeat:
-                since_s = self._now_s
-            self._first_seen_s[rank] = status.heartbeat, since_s
-            status.silent_s = self._now_s - since_s
-            statuses.append(status)
+        texts = self._group.store.multi_get([f"status/{rank}" for rank in range(self._size)])
+        statuses = [Status(**json.loads(text)) if text else Status(rank) for rank, text in enumerate(texts)]
+        self._history.amend(statuses, self._now_s)
         return statuses

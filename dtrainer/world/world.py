@@ -120,7 +120,7 @@ class World:
             yield
             return
         self._begin_call()
-        watchdog = self._group and Watchdog(self._group, self.pulse, self.signals, self.timeout_s)
+        watchdog = Watchdog(self._group, self.pulse, self.signals, self.timeout_s) if self._group else None
         self._watching, self._watchdog = True, watchdog
         try:
             yield
