@@ -1,0 +1,113 @@
+import json
+import math
+import tracemalloc
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from dtrainer.errors import UsageError
+from dtrainer.launch import main
+from dtrainer.recipes.gpt import GPT, Text
+
+SMALL = ["--model.width", "32", "--model.layers", "1", "--model.context", "16", "--trainer.run_dir", "run"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def rows(phase):
+    return [row for row in map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()) if row["phase"] == phase]
+
+
+def test_it_learns_keeps_the_best_and_can_be_tested_and_sampled(capsys):
+    assert main([*SMALL, "--trainer.max_steps", "200", "--model.lr", "1e-2", "--trainer.validate_every=100steps"]) == 0
+    captured = capsys.readouterr()
+    assert "built-in recipe" in captured.err and captured.out.startswith("The ")
+
+    # What knowing each byte's frequency would score.
+    data = Text(context=16)
+    counts = np.unique(np.concatenate([block[1:] for block in data.val]), return_counts=True)[1]
+    entropy = -(counts / counts.sum() * np.log(counts / counts.sum())).sum()
+    best = min(rows("val"), key=lambda row: row["val_loss"])
+    assert best["val_loss"] < entropy - 0.3 < math.log(256) - 2
+    assert torch.load("run/checkpoints/best.pt")["step"] == best["step"]
+    rates = [row["lr"] for row in rows("train")]
+    assert (rates[0], rates[1], rates[-1]) == pytest.approx((5e-3, 1e-2, 1e-3), rel=0.01)
+
+    assert main(["test", "--config", "run/config.yaml", "--checkpoint", "best"]) == 0
+    assert json.loads(capsys.readouterr().out)["test_loss"] < math.log(256) - 2
+    assert main(["predict", "--config", "run/config.yaml", "--data.prompts", "[Où]"]) == 0
+    assert json.loads(Path("run/predictions.jsonl").read_text())["output"][0].startswith("Où")
+
+
+def test_any_bytes_train_and_the_sample_has_no_control_characters(capsys):
+    Path("escapes.bin").write_bytes(b"\x1b[2J\x07\r\x00\xff" * 200)
+    assert main([*SMALL, "--data.path", "escapes.bin", "--trainer.max_epochs", "2"]) == 0
+    sample = capsys.readouterr().out
+    assert "\ufffd" in sample
+    assert {c for c in sample if unicodedata.category(c).startswith("C")} <= {"\n", "\t"}
+    assert rows("val")[-1]["epoch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "max_steps", "callbacks"),
+    [
+        ("", 800, ["KeepBest", "PrintSample"]),
+        ("--trainer.max_epochs 9", None, ["KeepBest", "PrintSample"]),
+        ("--trainer.max_epochs 9 --trainer.max_steps 5", 5, ["KeepBest", "PrintSample"]),
+        ("--trainer.callbacks [EMA]", 800, ["EMA", "KeepBest", "PrintSample"]),
+        ("--trainer.callbacks+=KeepBest --trainer.callbacks.monitor lr", 800, ["KeepBest", "PrintSample"]),
+        ("--trainer.validate_every null", 800, ["PrintSample"]),
+    ],
+)
+def test_the_users_options_combine_with_the_defaults(capsys, options, max_steps, callbacks):
+    assert main([*options.split(), "--print_config"]) == 0
+    trainer = yaml.safe_load(capsys.readouterr().out)["trainer"]
+    assert trainer["max_steps"] == max_steps
+    assert [callback["class_path"].rpartition(".")[2] for callback in trainer["callbacks"]] == callbacks
+
+
+def test_each_byte_is_a_target_in_exactly_one_part():
+    Path("bytes").write_bytes(bytes(range(201)))
+    data = Text(Path("bytes"), context=5)
+    parts = [[byte for block in part for byte in block[1:].tolist()] for part in (data.train, data.val, data.test)]
+    assert parts == [list(range(1, 181)), list(range(181, 191)), list(range(191, 201))]
+
+
+def test_a_large_file_is_not_read_into_memory():
+    with open("large", "wb") as file:
+        file.truncate(2**33)
+    tracemalloc.start()
+    try:
+        data = Text(Path("large"))
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+    assert (len(data.train), len(data.val)) == (2**27 - 1 - 2048, 1024)
+    assert data.test[1023].tolist() == [0] * 65
+
+
+@pytest.mark.parametrize(("content", "expected"), [(b"", "empty file"), (b"x" * 192, "takes 193 bytes")])
+def test_a_file_that_is_too_short_is_refused(content, expected):
+    Path("short").write_bytes(content)
+    with pytest.raises(UsageError, match=expected):
+        Text(Path("short"))
+
+
+def test_a_position_sees_nothing_after_it():
+    model, tokens = GPT(width=16, context=8), torch.arange(8).repeat(2, 1)
+    tokens[1, 5] = 200
+    first, second = model(tokens)
+    assert torch.isclose(first, second, atol=1e-6).all(1).tolist() == [True] * 5 + [False] * 3
+
+
+def test_at_gpt2s_size_it_has_gpt2s_parameters():
+    with torch.device("meta"):
+        model = GPT(layers=12, heads=12, width=768, context=1024, vocab_size=50257)
+    assert sum(p.numel() for p in model.parameters()) == 124_439_808
