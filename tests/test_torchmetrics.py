@@ -1,0 +1,80 @@
+"""torchmetrics objects give, on any ranks, what one process gets from all the samples."""
+
+import pytest
+import torch
+import torchmetrics as tm
+from torch.utils.data import DataLoader, TensorDataset
+from toys import Scalar, column, fit_until, trainer
+
+GENERATOR = torch.Generator().manual_seed(0)
+SCORES, LABELS = torch.randn(41, 3, generator=GENERATOR).softmax(1), torch.randint(3, (41,), generator=GENERATOR)
+CLASSES = {"task": "multiclass", "num_classes": 3}
+
+
+def loader(count, batch_size=4):
+    return DataLoader(TensorDataset(SCORES[:count], LABELS[:count]), batch_size)
+
+
+class Measured(Scalar):
+    def __init__(self):
+        super().__init__()
+        self.auroc, self.pearson = tm.AUROC(**CLASSES), tm.PearsonCorrCoef()
+        self.classes = tm.ClasswiseWrapper(tm.Recall(average=None, **CLASSES))
+        members = {"acc": tm.Accuracy(**CLASSES), "f1": tm.F1Score(average="macro", **CLASSES)}
+        self.collection = tm.MetricCollection(members, prefix="all_")
+
+    def validation_step(self, batch):
+        for metric in (self.auroc, self.classes, self.collection):
+            metric.update(*batch)
+        self.pearson(batch[0][:, 0], batch[0][:, 1])
+        self.log_dict({"auroc": self.auroc, "pearson": self.pearson})
+        self.log_dict(self.classes)
+        self.log_dict(self.collection)
+
+    def training_step(self, batch):
+        self.validation_step(batch)
+        return self.weight * 1
+
+
+def oracle(start, stop):
+    model = Measured()
+    model.validation_step((SCORES[start:stop], LABELS[start:stop]))
+    results = {"auroc": model.auroc.compute(), "pearson": model.pearson.compute()}
+    return {
+        name: float(value) for name, value in (results | model.classes.compute() | model.collection.compute()).items()
+    }
+
+
+def test_uneven_and_idle_ranks_over_several_loaders(ranks, tmp_path):
+    results = ranks.run(lambda: trainer(tmp_path).validate(Measured(), [loader(39), loader(7, 8)]))
+    expected = {f"{name}/{index}": v for index, count in enumerate([39, 7]) for name, v in oracle(0, count).items()}
+    assert results == [pytest.approx(expected, abs=1e-6)] * ranks.size
+
+
+def test_filled_rounds_update_no_metric(pools, tmp_path):
+    class Together(Measured):
+        needs_all_ranks = True
+
+    (result, *_) = pools[3].run(lambda: trainer(tmp_path).validate(Together(), loader(14)))
+    assert result == pytest.approx(oracle(0, 14), abs=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (3, 1, 2)], ids=str)
+def test_training_metrics_cross_validations_and_resumes(pools, tmp_path, sizes):
+    settings = {"max_epochs": 1, "global_batch_size": 6, "log_every": "4 steps", "validate_every": "3 steps"}
+    loaders = loader(40, 2), loader(11)
+    for step, size in zip((1, 2), sizes, strict=False):
+        pools[size].run(lambda step: fit_until(step, tmp_path, Measured(), *loaders, **settings) and None, step)
+    pools[sizes[2]].run(lambda: trainer(tmp_path, **settings).fit(Measured(), *loaders))
+    for name in oracle(0, 24):
+        assert column(tmp_path, "train", name) == pytest.approx([oracle(0, 24)[name], oracle(24, 40)[name]], abs=1e-6)
+        assert column(tmp_path, "val", name) == pytest.approx([oracle(0, 11)[name]] * 3, abs=1e-6)
+
+
+def test_the_sanity_check_leaves_no_state_even_in_a_metric_that_is_not_logged(tmp_path):
+    class Unlogged(Measured):
+        def validation_step(self, batch):
+            self.auroc.update(*batch)
+
+    trainer(tmp_path, max_epochs=0).fit(model := Unlogged(), val_dataloaders=loader(9))
+    assert (model.auroc.update_count, model.auroc.preds) == (0, [])
