@@ -206,7 +206,7 @@ class Jobs:
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *_):
+    def __exit__(self, *_):
         for process in self.alive():
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -249,7 +249,7 @@ class Jobs:
         return Job([process], [output])
 
     def torchrun(self, function, *options, **keywords):
-        options = options or on_loopback()
+        options = options or ("--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
         return self.python(function, "-m", "torch.distributed.run", *options, **keywords)
 
     def unbroken(self, size=2):
@@ -269,10 +269,6 @@ class Jobs:
 
     def _new_file(self, suffix):
         return self._outside / f"{uuid.uuid4().hex}.{suffix}"
-
-
-def on_loopback():
-    return "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
 
 
 def _run_forked(payload, folder, environment, output):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ def fit(run: Run, train: Any, val: Any, datamodule: DataModule | None, resume: s
     if settings.max_epochs is None and settings.max_steps is None and settings.max_time is None:
         raise UsageError("fit needs a limit. Set max_epochs, max_steps or max_time on the Trainer.")
     run.status.metrics = {}
-    with run.reporting_errors(), world.watched(), torch.enable_grad():
+    with ExitStack() as handlers, run.reporting_errors(), world.watched(), torch.enable_grad():
         run.use_clock(Clock())
         run.compare_ranks("fit")
         if 0 in (settings.max_epochs, settings.max_steps):
@@ -47,12 +49,25 @@ def fit(run: Run, train: Any, val: Any, datamodule: DataModule | None, resume: s
             )
             world.barrier()
             return
-        with world.signals.caught():
-            launch.train()
+        handlers.enter_context(_catching_signals(run))
+        launch.train()
+        if not world.meetings.signal:
+            handlers.close()
         if number := world.meetings.signal or world.signals.received:
             signals.leave(number)
     # Outside the watch, so that one rank may take its time over an export.
     run.call("on_fit_end")
+
+
+@contextmanager
+def _catching_signals(run: Run) -> Iterator[None]:
+    """When a rank leaves, torchrun signals the rest, which must still say why, end a write and close loggers."""
+    with run.world.signals.caught():
+        try:
+            yield
+        except BaseException:
+            with run.resources:
+                raise
 
 
 class _Launch:
@@ -130,9 +145,6 @@ class _Launch:
             saved = f"saved step {clock.step} in {run.run_dir}" if clock.step else "had nothing to save"
             run.progress.say(f"Stopped by {why}, and {saved}. Run again with this run_dir to resume.")
         # torchrun ends all ranks when one exits with a signal's status, so rank 0 must have had its say.
-        if run.world.meetings.signal:
-            with run.world.pulse.excused("closing the loggers"):
-                run.resources.close()
         run.world.barrier()
 
     def _open_folder(self) -> None:

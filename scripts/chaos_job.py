@@ -1,0 +1,75 @@
+"""The job that scripts/chaos harms. Arguments: the number of steps, and seconds to pause after each."""
+
+import os
+import resource
+import signal
+import sys
+import time
+
+import torch
+import torch._dynamo  # An optimizer would import it inside fit, and on a busy machine outlast the short timeout.
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import dtrainer as dt
+
+
+class Points(Dataset):
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        x = torch.arange(4.0).add(index).sin()
+        return x + 0.1 * torch.randn(4), x.sum(0, keepdim=True)
+
+
+class Net(dt.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 1))
+        # So that the checkpoints outgrow the metrics files, and a limit on a file's size strikes them first.
+        self.ballast = nn.Parameter(torch.randn(2**17), requires_grad=False)
+
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self) -> list:
+        optimizer = torch.optim.AdamW(self.net.parameters(), 0.01)
+        return [optimizer, dt.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999), every="step")]
+
+
+class Report(dt.Callback):
+    def on_fit_start(self, trainer: dt.Trainer) -> None:
+        os.write(1, f"\nchaos rank {trainer.world.rank} {os.getpid()}\n".encode())
+        if trainer.world.is_main:
+            os.write(1, f"\nchaos start {trainer.step}\n".encode())
+
+    def on_step_end(self, trainer: dt.Trainer) -> None:
+        if trainer.world.is_main:
+            os.write(1, f"\nchaos step {trainer.step}\n".encode())
+        time.sleep(float(sys.argv[2]))
+
+
+if os.environ.get("CHAOS_FAULT") == "kill-in-write":
+    # A write that passes the limit on a file's size then ends the process on the spot.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+
+dt.seed_everything(0)
+dt.Trainer(
+    "run",
+    max_steps=int(sys.argv[1]),
+    global_batch_size=12,
+    log_every="3 steps",
+    validate_every="7 steps",
+    checkpoint_every="5 steps",
+    timeout="10 s",
+    device="cpu",
+    callbacks=[Report(), dt.KeepBest("val_loss")],
+).fit(Net(), DataLoader(Points(270), 4, shuffle=True, num_workers=1), DataLoader(Points(20), 4))
