@@ -196,6 +196,13 @@ def test_flags_and_yaml_set_loggers_callbacks_and_ddp_alike(succeeds):
     assert list(Path("run/tensorboard").glob("events.*"))
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_recipes_defaults_reach_no_other_class(succeeds):
+    settings = yaml.safe_load(succeeds(*OWN, "--print_config"))
+    assert settings["model"]["init_args"]["lr"] == 0.1
+    assert (settings["trainer"]["gradient_clip_norm"], settings["trainer"]["callbacks"]) == (None, [])
+
+
 def test_help_lists_the_commands_and_the_options_of_the_chosen_classes(succeeds):
     text = succeeds("--help")
     for word in ("--model.layers", "--data.path", "--trainer.max_steps", "--print_config", "doctor", "export"):
@@ -312,6 +319,7 @@ BAD_CONFIGS = {
     "section": (b"trainer: 3", "trainer holds no settings"),
     "list": (b"- 3", "holds no settings"),
     "tab": (b"trainer:\n\tmax_steps: 3", "Indent with spaces"),
+    "no-break space": ("trainer:\n  seed:\xa01\n  max_steps: 3".encode(), "no-break spaces"),
     "twice": (b"trainer: {max_steps: 3}\ntrainer: {seed: 1}", "line 2: the key trainer is given twice"),
     "octal": (b"trainer: {max_steps: 0100}", "0100 in base 8"),
     "latin-1": (b"#\n# caf\xe9", "line 2, is not UTF-8"),

@@ -26,7 +26,7 @@ def rows(phase):
 
 
 def test_it_learns_keeps_the_best_and_can_be_tested_and_sampled(capsys):
-    assert main([*SMALL, "--trainer.max_steps", "200", "--model.lr", "1e-2", "--trainer.validate_every=100steps"]) == 0
+    assert main([*SMALL, "--trainer.max_steps", "200", "--model.lr", "1e-2"]) == 0
     captured = capsys.readouterr()
     assert "built-in recipe" in captured.err and captured.out.startswith("The ")
 
@@ -58,12 +58,12 @@ def test_any_bytes_train_and_the_sample_has_no_control_characters(capsys):
 @pytest.mark.parametrize(
     ("options", "max_steps", "callbacks"),
     [
-        ("", 800, ["KeepBest", "PrintSample"]),
+        ("", 500, ["KeepBest", "PrintSample"]),
         ("--trainer.max_epochs 9", None, ["KeepBest", "PrintSample"]),
         ("--trainer.max_epochs 9 --trainer.max_steps 5", 5, ["KeepBest", "PrintSample"]),
-        ("--trainer.callbacks [EMA]", 800, ["EMA", "KeepBest", "PrintSample"]),
-        ("--trainer.callbacks+=KeepBest --trainer.callbacks.monitor lr", 800, ["KeepBest", "PrintSample"]),
-        ("--trainer.validate_every null", 800, ["PrintSample"]),
+        ("--trainer.callbacks [EMA]", 500, ["EMA", "KeepBest", "PrintSample"]),
+        ("--trainer.callbacks+=KeepBest --trainer.callbacks.monitor lr", 500, ["KeepBest", "PrintSample"]),
+        ("--trainer.validate_every null", 500, ["PrintSample"]),
     ],
 )
 def test_the_users_options_combine_with_the_defaults(capsys, options, max_steps, callbacks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 after a mistake, and 1 after a run that failed."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "TORCHELASTIC_ERROR_FILE" not in os.environ:
         return _run(arguments)
     from torch.distributed.elastic.multiprocessing.errors import record

@@ -14,6 +14,11 @@ from dtrainer.errors import UsageError
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_ADVICE = {
+    "\n\t": "Indent with spaces, not tabs.",
+    "\xa0": "The file has no-break spaces, as text from a web page does. Replace them with plain ones.",
+    "```": "Remove the lines of backticks.",
+}
 _OTHER_BASE = re.compile(r"[-+]?(0[\d_]+|[\d_]+(:[\d.]+)+)")
 
 
@@ -32,7 +37,7 @@ def read(path: Path) -> str:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        advice = " Indent with spaces." if "'\\t'" in problem else ""
+        advice = "".join(f" {advice}" for sign, advice in _ADVICE.items() if sign in text)
         raise UsageError(f"{path}{line}: {problem}.{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None

@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 
 _MODEL, _DATA = "dtrainer.recipes.gpt.GPT", "dtrainer.recipes.gpt.Text"
 _KEEP_BEST, _PRINT_SAMPLE = "dtrainer.KeepBest", "dtrainer.recipes.gpt.PrintSample"
-CLASSES = {"model": {"class_path": _MODEL}, "data": {"class_path": _DATA}}
+CLASSES = {"model": _MODEL, "data": _DATA}
 
 
 def is_chosen(config: Namespace) -> bool:
@@ -16,11 +16,12 @@ def is_chosen(config: Namespace) -> bool:
 
 
 def defaults(config: Namespace) -> dict[str, Any]:
+    text = {"class_path": _DATA, "init_args": {"context": config.model.init_args.context}}
     return {
         "model": {"class_path": _MODEL},
-        "data": {"class_path": _DATA, "init_args": {"context": config.model.init_args.context}},
-        "trainer.max_steps": 800 if config.trainer.max_epochs is None else None,
-        "trainer.validate_every": "200 steps",
+        "data": text if config.get("data.class_path") == _DATA else None,
+        "trainer.max_steps": 500 if config.trainer.max_epochs is None else None,
+        "trainer.validate_every": "100 steps",
         "trainer.log_every": "10 steps",
         "trainer.gradient_clip_norm": 1.0,
     }

@@ -68,7 +68,7 @@ class _Parser(jsonargparse.ArgumentParser):
         names = [name for action in self._actions for name in action.option_strings if not name.endswith("+")]
         raise UsageError(messages.explain(message, names)) from None
 
-    def parse_path(self, path: Any, **options: Any) -> Namespace:  # type: ignore[override]
+    def parse_path(self, path: Any, **options: Any) -> Namespace:
         path = Path(path).expanduser()
         if path not in self.files:
             self.files[path] = configs.read(path)
@@ -97,7 +97,9 @@ class Options:
         self.command, self._arguments = command, list(arguments)
         self._files: dict[Path, str] = {}
         # The defaults and the help depend on the model, which only a first reading can tell.
-        self.preview = self._make_parser(_Preview, default_recipe.CLASSES).parse_args(self._arguments)
+        # As defaults, the recipe's classes would hand their arguments on to a class that replaces them.
+        classes = Namespace({key: Namespace(class_path=path) for key, path in default_recipe.CLASSES.items()})
+        self.preview = self._make_parser(_Preview, {}).parse_args(self._arguments, classes)
         self.is_recipe = default_recipe.is_chosen(self.preview)
         self.parser = self._make_parser(_Parser, default_recipe.defaults(self.preview) if self.is_recipe else {})
 
@@ -115,7 +117,7 @@ class Options:
         texts = [self.parser.format_help()]
         for section in ("model", "data"):
             path = self.preview.get(f"{section}.class_path")
-            if path and (self.is_recipe or path != default_recipe.CLASSES[section]["class_path"]):
+            if path and (self.is_recipe or path != default_recipe.CLASSES[section]):
                 lister = jsonargparse.ArgumentParser(usage="", add_help=False)
                 chosen = pkgutil.resolve_name(path)
                 add = lister.add_class_arguments if isinstance(chosen, type) else lister.add_function_arguments

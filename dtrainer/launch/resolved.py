@@ -40,7 +40,7 @@ def _plain(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
 def _flatten(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {name: value}
-    values = {}
+    values: dict[str, Any] = {}
     for key, item in value.items():
         values |= _flatten(name if key in ("class_path", "init_args", "dict_kwargs") else f"{name}.{key}", item)
     return values

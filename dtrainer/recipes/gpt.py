@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -203,6 +204,7 @@ class PrintSample(dt.Callback):
     def on_fit_end(self, trainer: Any) -> None:
         if trainer.world.is_main:
             text = trainer.model.eval().generate(self.prompt, self.length)
+            print("\nA sample of what the model writes:", file=sys.stderr)
             # A model can write any byte, and a terminal would obey an escape sequence.
             print("".join(c if c in "\n\t" or unicodedata.category(c)[0] != "C" else "\ufffd" for c in text))
 
