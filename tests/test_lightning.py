@@ -132,6 +132,31 @@ def test_weights_and_metrics_agree_with_lightning(tmp_path, samples, accumulatio
     assert [(row["epoch"], row["seen"]) for row in rows(tmp_path) if "seen" in row] == [(n, samples) for n in (1, 2, 3)]
 
 
+def test_an_object_logged_by_step_lasts_the_epoch_and_stays_out_of_validations(tmp_path):
+    class Counting(Plain):
+        def __init__(self):
+            super().__init__()
+            self.count = torchmetrics.SumMetric()
+
+        def training_step(self, batch):
+            self.count(len(batch[0]))
+            self.log("in_batch", self.count)
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            self.count.update(len(batch[0]))
+            self.log("in_validation", self.count)
+
+        def on_train_epoch_end(self):
+            self.log("in_epoch", self.count)
+
+    trainer_in(tmp_path, log_every="2 steps", validate_every="3 steps").fit(
+        adapt(Counting()), loader(16, 0), loader(5, 1)
+    )
+    found = {(name, value) for row in rows(tmp_path) for name, value in row.items() if "in_" in name[:3] or "/" in name}
+    assert found == {("in_batch", 4), ("in_validation", 5), ("in_epoch", 16)}
+
+
 def halving(optimizer):
     return lr_scheduler.StepLR(optimizer, 1, 0.5)
 

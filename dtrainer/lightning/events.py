@@ -38,7 +38,7 @@ class LightningHooks(Callback):
         self._model._logs.take()
 
     def on_validation_end(self, trainer: TrainerView) -> None:
-        self._model._hook("end")
+        self._model._leave_evaluation()
 
     def on_epoch_end(self, trainer: TrainerView) -> None:
         logs = self._model._logs
@@ -54,6 +54,8 @@ class LightningHooks(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         model, logs = self._model, self._model._logs
+        # A signal may have cut a validation short.
+        logs.bring_epoch_back()
         logs.take()
         return {
             "hparams": json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from dtrainer.metrics.recorder import ROW_LABELS, Recorder
 from dtrainer.module import Module
 
 _TRAINERS_NAMES = (*ROW_LABELS, "train_loss")
+_UNREPORTED = "unreported/"
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
 
@@ -28,6 +30,7 @@ class Logs:
         self.epoch = Recorder(model, model.trainer.world)
         """What training has logged with `on_epoch`, under plain names."""
         self._entries: list[tuple[str, Any, Any, str]] = []
+        self._aside = ExitStack()
         self.forked: set[str] = set()
         """The names that were logged with `on_step` too."""
         self._shared_names: set[str] = set()
@@ -70,19 +73,28 @@ class Logs:
         if not on_step and not on_epoch:
             raise UsageError(f"{name!r} is logged with neither on_step nor on_epoch. Set one of them to True.")
 
-        if not self._standin.training:
+        if self._standin.training:
+            self._log_training(name, value, on_step, on_epoch, batch_size, reduce)
+        else:
             self._model.log(_row_name(name, "_epoch", False), value, weight=batch_size, reduce=reduce)
             if on_step and on_epoch and not is_metric(value):
                 self._model.log(f"{name}_epoch", value, weight=batch_size, reduce=reduce)
             if not add_dataloader_idx:
                 self._shared_names.add(name)
-            return
+
+    def _log_training(
+        self, name: str, value: Any, on_step: bool, on_epoch: bool, batch_size: int | None, reduce: Any
+    ) -> None:
         weight = self._weigh() if batch_size is None else batch_size
         if on_epoch:
             self._entries.append((name, value.detach().clone() if isinstance(value, Tensor) else value, weight, reduce))
-            if is_metric(value):
-                # A row resets the objects in it, so it gets only what the object returned for this batch.
-                value = getattr(value, "_forward_cache", None)
+        # A row resets the objects in it, and Lightning's last for the epoch. So it gets the batch's result alone.
+        if is_metric(value):
+            result = getattr(value, "_forward_cache", None)
+            if not on_epoch and result is not None:
+                # First, so that a name under which the same object is logged with on_epoch holds.
+                self._entries.insert(0, (_UNREPORTED + name, value, weight, reduce))
+            value = result if on_epoch or result is not None else value
         if on_step and on_epoch:
             self.forked.add(name)
         if on_step and value is not None:
@@ -94,7 +106,8 @@ class Logs:
     def reduce_epoch(self) -> dict[str, float]:
         """The epoch's values so far. They are in `callback_metrics` from now on, under their plain names."""
         self.take()
-        values = self.epoch.reduce("the end of an epoch")
+        reduced = self.epoch.reduce("the end of an epoch")
+        values = {name: value for name, value in reduced.items() if not name.startswith(_UNREPORTED)}
         self._standin._epoch_metrics = self._standin._epoch_metrics | values
         return values
 
@@ -108,6 +121,14 @@ class Logs:
             row_name = _row_name(name, "_epoch", name in self.forked)
             self._standin._epoch_metrics[row_name] = value
             self._model.log(row_name, value)
+
+    def set_epoch_aside(self) -> None:
+        """A validation may use the same torchmetrics objects."""
+        self.take()
+        self._aside.enter_context(self.epoch.set_aside())
+
+    def bring_epoch_back(self) -> None:
+        self._aside.close()
 
     def close_loader(self) -> None:
         metrics = self._model.trainer.metrics

@@ -140,6 +140,7 @@ class AdaptedModule(Module):
             self._logs.batch = None
 
     def _on_evaluation_start(self) -> None:
+        self._logs.set_epoch_aside()
         self._standin._evaluating = True
         self._hook("start")
         self._hook("epoch_start")
@@ -162,11 +163,15 @@ class AdaptedModule(Module):
         self._hook("epoch_end")
         # Otherwise the hook waits for the row, so that it finds every value in callback_metrics.
         if self._standin.sanity_checking or self._standin.predicting:
-            self._hook("end")
+            self._leave_evaluation()
+
+    def _leave_evaluation(self) -> None:
+        self._hook("end")
+        self._standin._evaluating = False
+        self._logs.bring_epoch_back()
 
     def _hook(self, event: str) -> None:
         getattr(self._original, f"on_{_PHASES[self._standin._stage]}_{event}")()
-        self._standin._evaluating = event != "end"
 
     def _call(self, name: str, *arguments: Any) -> Any:
         """Lightning passes by position, and leaves out batch_idx and dataloader_idx where they are not wanted."""
