@@ -1,0 +1,293 @@
+"""Classifies images with a small convolutional net: scikit-learn's digits, or a folder of your own.
+
+dtrainer --model dtrainer.recipes.images.ImageClassifier --data dtrainer.recipes.images.Digits \\
+    --trainer.max_epochs 10 --trainer.run_dir runs/images
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics.classification import MulticlassAccuracy
+
+import dtrainer as dt
+from dtrainer.errors import UsageError, listing
+
+try:
+    from PIL import Image, ImageOps
+except ImportError as error:
+    raise ImportError("The image recipe needs Pillow: pip install 'dtrainer[images]'") from error
+
+Batch = tuple[Tensor, Tensor]
+Sample = tuple[Path | Image.Image, int]
+
+_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+class ImageClassifier(dt.Module):
+    """Four convolutions with BatchNorm, for RGB images of any size, trained with AdamW in one cycle.
+
+    Args:
+        num_classes: How many classes the data has.
+        width: Channels in the first layers.
+        lr: The highest learning rate.
+        weight_decay: AdamW's.
+    """
+
+    def __init__(self, num_classes: int = 10, width: int = 16, lr: float = 1e-2, weight_decay: float = 1e-2) -> None:
+        super().__init__()
+        if num_classes < 2:
+            raise UsageError(f"num_classes is {num_classes}; expected 2 or more.")
+        self.num_classes, self.lr, self.weight_decay = num_classes, lr, weight_decay
+        self.net = nn.Sequential(
+            _convolution(3, width, stride=1),
+            _convolution(width, 2 * width, stride=2),
+            _convolution(2 * width, 2 * width, stride=1),
+            _convolution(2 * width, 4 * width, stride=2),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(4 * width, num_classes),
+        )
+        # The trainer keeps the training row's state apart from a validation's, so one object serves all phases.
+        # Its check of the arguments would wait for the GPU at each step.
+        self.accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)
+
+    def batch_weight(self, batch: Batch) -> int:
+        # The batch is still on the CPU here, so looking at it costs nothing.
+        if (label := int(batch[1].max())) >= self.num_classes:
+            raise UsageError(
+                f"The data has at least {label + 1} classes, and num_classes is {self.num_classes}. "
+                "Set num_classes to the number of class folders."
+            )
+        return len(batch[1])
+
+    def training_step(self, batch: Batch) -> Tensor:
+        return self._loss(batch, "train")
+
+    def validation_step(self, batch: Batch) -> None:
+        self.log("val_loss", self._loss(batch, "val"))
+
+    def test_step(self, batch: Batch) -> None:
+        self.log("test_loss", self._loss(batch, "test"))
+
+    def _loss(self, batch: Batch, phase: str) -> Tensor:
+        images, labels = batch
+        logits = self(images)
+        self.accuracy.update(logits, labels)
+        self.log(f"{phase}_acc", self.accuracy)
+        return F.cross_entropy(logits, labels)
+
+    def configure_optimizers(self) -> list[Any]:
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.weight_decay)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, self.trainer.total_steps)
+        return [optimizer, dt.Schedule(scheduler, every="step")]
+
+
+def _convolution(channels_in: int, channels_out: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(channels_in, channels_out, 3, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU())
+
+
+class _ImageData(dt.DataModule):
+    """The loaders, for the samples that a subclass's `setup` finds."""
+
+    samples: dict[str, list[Sample]]
+
+    def __init__(self, size: int, batch_size: int, num_workers: int, flip: bool) -> None:
+        if size < 8:
+            raise UsageError(f"size is {size}; expected 8 pixels or more.")
+        self.size, self.batch_size, self.num_workers, self.flip = size, batch_size, num_workers, flip
+
+    def train_dataloader(self) -> Any:
+        return self._loader("train")
+
+    def val_dataloader(self) -> Any:
+        return self._loader("val")
+
+    def test_dataloader(self) -> Any:
+        return self._loader("test")
+
+    def _loader(self, phase: str) -> DataLoader[tuple[Tensor, int]] | None:
+        if not self.samples[phase]:
+            return None
+        return DataLoader(
+            _Images(self.samples[phase], self.size, augment=phase == "train", flip=self.flip),
+            self.batch_size,
+            shuffle=phase == "train",
+            num_workers=self.num_workers,
+            persistent_workers=self.num_workers > 0,
+            pin_memory=torch.cuda.is_available(),
+        )
+
+
+class Digits(_ImageData):
+    """The 1,797 handwritten digits that come with scikit-learn: 70% to train, 10% to validate and 20% to test.
+
+    They are the test set of UCI's "Optical Recognition of Handwritten Digits", created by E. Alpaydin (1998).
+
+    Args:
+        batch_size: Images in a batch.
+        num_workers: Processes that load and augment, for each rank.
+    """
+
+    def __init__(self, batch_size: int = 32, num_workers: int = 2) -> None:
+        super().__init__(16, batch_size, num_workers, flip=False)
+
+    def setup(self) -> None:
+        try:
+            from sklearn.datasets import load_digits
+        except ImportError:
+            raise UsageError("The digits come with scikit-learn: pip install 'dtrainer[images]'") from None
+        digits = load_digits()
+        images = [Image.fromarray((pixels * 255 / 16).astype(np.uint8)).convert("RGB") for pixels in digits.images]
+        rest, test = _hold_out(list(zip(images, digits.target.tolist(), strict=True)), 0.2)
+        train, val = _hold_out(rest, 0.125)
+        self.samples = {"train": train, "val": val, "test": test}
+
+
+class ImageFolder(_ImageData):
+    """A folder with one subfolder for each class. After `setup`, `classes` has their names, sorted, by label.
+
+    Args:
+        train: The folder to train on.
+        val: A like folder to validate on. By default a part of each class in train is held out.
+        test: A like folder for test.
+        val_share: How large that part is; 0 for no validation.
+        size: Each image is scaled and cropped to a square of this many pixels.
+        flip: Mirror half of the training images. Turn it off for text and the like.
+        batch_size: Images in a batch.
+        num_workers: Processes that load and augment, for each rank.
+    """
+
+    def __init__(
+        self,
+        train: str,
+        val: str | None = None,
+        test: str | None = None,
+        val_share: float = 0.1,
+        size: int = 64,
+        flip: bool = True,
+        batch_size: int = 32,
+        num_workers: int = 2,
+    ) -> None:
+        super().__init__(size, batch_size, num_workers, flip)
+        if not 0 <= val_share < 1:
+            raise UsageError(f"val_share is {val_share}; expected a share from 0 to below 1, such as 0.1.")
+        self.train, self.val, self.test, self.val_share = train, val, test, val_share
+
+    def setup(self) -> None:
+        found = _find_images(self.train)
+        self.classes = list(found)
+        train, val = _hold_out(self._label(found), 0 if self.val else self.val_share)
+        self.samples = {
+            "train": train,
+            "val": self._label(_find_images(self.val)) if self.val else val,
+            "test": self._label(_find_images(self.test)) if self.test else [],
+        }
+
+    def _label(self, found: dict[str, list[Path]]) -> list[Sample]:
+        labels = {name: label for label, name in enumerate(self.classes)}
+        if unknown := [name for name in found if name not in labels]:
+            raise UsageError(
+                f"{self.train} has no class named {listing(unknown)}, though val or test has; its classes are "
+                f"{listing(self.classes)}. Give the subfolders the same names."
+            )
+        return [(path, labels[name]) for name, paths in found.items() for path in paths]
+
+
+class _Images(Dataset[tuple[Tensor, int]]):
+    def __init__(self, samples: Sequence[Sample], size: int, augment: bool, flip: bool) -> None:
+        self.samples, self.size, self.augment, self.flip = samples, size, augment, flip
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        source, label = self.samples[index]
+        image = read_image(source) if isinstance(source, Path) else source
+        image = ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
+        if self.augment:
+            # The trainer seeds `random` by the batch's position, so workers and resumes change no draw.
+            x, y = (round(random.uniform(-0.06, 0.06) * self.size) for _ in range(2))
+            image = image.rotate(random.uniform(-10, 10), Image.Resampling.BILINEAR, translate=(x, y))
+            if self.flip and random.random() < 0.5:
+                image = ImageOps.mirror(image)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, label
+
+
+def read_image(path: Path) -> Image.Image:
+    """The image in RGB as a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, which have no fixed range")
+        if image.mode.startswith("I"):
+            # Pillow would clip 16 bits to 8, and not scale them.
+            image = Image.fromarray((np.asarray(image) // 256).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UsageError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
+
+
+def _find_images(folder: str) -> dict[str, list[Path]]:
+    """Each class's files, in an order that is the same on every machine."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise UsageError(f"{root} is not a folder; expected one with a subfolder of images for each class.")
+    found: dict[str, list[Path]] = {name: [] for name in _visible(os.listdir(root)) if (root / name).is_dir()}
+    strays = []
+    for path in _files_under(root):
+        if path.parent != root and path.suffix.lower() in _SUFFIXES:
+            found[path.relative_to(root).parts[0]].append(path)
+        else:
+            strays.append(path.relative_to(root))
+    if not found:
+        raise UsageError(f"{root} has no subfolders; expected one for each class, as in {root / 'cat' / '1.jpg'}.")
+    if empty := [name for name, paths in found.items() if not paths]:
+        raise UsageError(
+            f"{root} has no images under {listing(empty)}; expected files that end in {listing(_SUFFIXES, 20)}. "
+            "Add some, or remove the subfolder."
+        )
+    if strays:
+        warnings.warn(f"Left out of {root}, as they are not images in a class: {listing(strays, 4)}.", stacklevel=2)
+    return found
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for name in _visible(os.listdir(folder)):
+        path = folder / name
+        yield from _files_under(path) if path.is_dir() else [path]
+
+
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith(".") and name not in _SYSTEM_NAMES)
+
+
+def _hold_out(samples: Sequence[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
+    """Split each class, always in the same way: a run with another seed must not test on what this one saw."""
+    by_class: dict[int, list[Sample]] = {}
+    for sample in random.Random(0).sample(samples, len(samples)):
+        by_class.setdefault(sample[1], []).append(sample)
+    kept, held = [], []
+    for members in by_class.values():
+        count = min(max(round(share * len(members)), share > 0), len(members) - 1)
+        held += members[:count]
+        kept += members[count:]
+    return kept, held
