@@ -1,4 +1,6 @@
 import json
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 from PIL import Image
 
 import dtrainer as dt
+from dtrainer.errors import Mistake
 from dtrainer.recipes.images import Digits, ImageClassifier, ImageFolder, read_image
 
 
@@ -164,3 +167,9 @@ def test_a_wrong_layout_or_number_of_classes_is_explained(tmp_path):
     for folder, message in (("", "no images under empty"), ("/a", "no subfolders"), ("/z", "not a folder")):
         with pytest.raises(ValueError, match=message):
             ImageFolder(images + folder).setup()
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(Mistake, match=r"needs Pillow.*\[images\]"):
+        runpy.run_path(sys.modules[Digits.__module__].__file__)

@@ -23,10 +23,12 @@ from torchmetrics.classification import MulticlassAccuracy
 import dtrainer as dt
 from dtrainer.errors import UsageError, listing
 
+_INSTALL = "Install dtrainer's images extra: in its source folder, run pip install '.[images]'."
+
 try:
     from PIL import Image, ImageOps
-except ImportError as error:
-    raise ImportError("The image recipe needs Pillow: pip install 'dtrainer[images]'") from error
+except ModuleNotFoundError:
+    raise UsageError(f"This recipe needs Pillow. {_INSTALL}") from None
 
 Batch = tuple[Tensor, Tensor]
 Sample = tuple[Path | Image.Image, int]
@@ -150,8 +152,8 @@ class Digits(_ImageData):
     def setup(self) -> None:
         try:
             from sklearn.datasets import load_digits
-        except ImportError:
-            raise UsageError("The digits come with scikit-learn: pip install 'dtrainer[images]'") from None
+        except ModuleNotFoundError:
+            raise UsageError(f"The digits come with scikit-learn. {_INSTALL}") from None
         digits = load_digits()
         images = [Image.fromarray((pixels * 255 / 16).astype(np.uint8)).convert("RGB") for pixels in digits.images]
         rest, test = _hold_out(list(zip(images, digits.target.tolist(), strict=True)), 0.2)
