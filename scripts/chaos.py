@@ -6,6 +6,7 @@ It fails on a hang, a process left, lost work, or final weights and rows that di
 import argparse
 import contextlib
 import csv
+import itertools
 import json
 import os
 import random
@@ -32,6 +33,8 @@ PATIENCE_S = 120
 PAUSE_S = 0.05
 FAULTS_PER_RUN = 20
 STEPS_PER_FAULT = 20
+# Below those that the system hands out, one of which another job could get before torchrun has bound it.
+PORTS = itertools.count(random.randrange(20_000, 28_000))
 
 
 class Failure(Exception):
@@ -50,6 +53,13 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.02)
 
 
+def free_port() -> int:
+    while True:
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", port := next(PORTS)))
+            return port
+
+
 class Launch:
     """One torchrun, and what its ranks have said of themselves."""
 
@@ -57,10 +67,7 @@ class Launch:
         self.folder, self.run_dir, self.output = folder, folder / "run", ""
         self.ranks: dict[int, int] = {}
         self.start = self.step = -1
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            port = listener.getsockname()[1]
-        options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --max-restarts {restarts}"
+        options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --max-restarts {restarts}"
         self.torchrun = subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *options.split(), JOB, str(steps), str(pause_s)],
             cwd=folder,
@@ -134,7 +141,7 @@ def stop_gently(launch: Launch, pid: int, number: int) -> None:
     os.kill(pid, number)
     launch.wait_for_end()
     expect(launch.saved_step() >= step, f"lost work: the stop came after step {step}")
-    launch.expect_text(f"Stopped by SIGTERM, and saved step {launch.saved_step()} ")
+    launch.expect_text(f"Stopped by SIGTERM, and (saved step {launch.saved_step()} |had nothing to save)")
 
 
 def sigterm_rank(launch: Launch, dice: random.Random) -> None:
@@ -188,8 +195,9 @@ def sigterm_worker(launch: Launch, dice: random.Random) -> None:
 
 
 def sigkill_worker(launch: Launch, dice: random.Random) -> None:
-    if signal_worker(launch, dice.randrange(2), signal.SIGKILL):
-        launch.expect_text("DataLoader worker")
+    rank = dice.randrange(2)
+    if signal_worker(launch, rank, signal.SIGKILL):
+        launch.expect_text(f"DataLoader worker|rank {rank} raised")
 
 
 def sigstop_worker(launch: Launch, dice: random.Random) -> None:
@@ -239,7 +247,7 @@ def damaged_checkpoint(launch: Launch, dice: random.Random) -> None:
 
 def torn_log_line(launch: Launch, dice: random.Random) -> None:
     """Half a row follows the last whole one, as when the power fails in a write."""
-    launch.wait_until((launch.run_dir / "metrics.csv").exists, "it wrote a row")
+    launch.wait_until(lambda: launch.step > 3, "it wrote a row")
     lose_power(launch)
     for name in ("metrics.jsonl", "metrics.csv"):
         line = (launch.run_dir / name).read_bytes().splitlines()[-1]

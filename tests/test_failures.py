@@ -106,6 +106,15 @@ def test_a_worker_that_has_not_yet_started_ends_with_its_rank(jobs):
     jobs.leave_no_process()
 
 
+def test_a_worker_that_is_stopped_as_it_starts_is_a_stall_and_is_not_left_behind(jobs):
+    def script():
+        os.register_at_fork(after_in_child=send(signal.SIGSTOP))
+        train(data=loader(num_workers=1), timeout=TIMEOUT)
+
+    assert "was loading a training batch" in jobs.fork(script, size=1).ends_with(1).output
+    jobs.leave_no_process()
+
+
 def test_a_worker_that_dies_ends_the_job(jobs):
     def kill_the_worker():
         if rank() == 1:

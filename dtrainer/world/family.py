@@ -41,8 +41,8 @@ class Siblings:
         return [rank for rank, process in self._processes.items() if _state(process) == psutil.STATUS_ZOMBIE]
 
     def wake(self) -> None:
-        """Let stopped ranks run, so that they can leave. torchrun would wait 30 s for them."""
-        for process in self._processes.values():
+        """Let stopped ranks and workers run, so that they can leave. torchrun would wait 30 s for a rank."""
+        for process in (*self._processes.values(), *psutil.Process().children()):
             if _state(process) == psutil.STATUS_STOPPED:
                 with contextlib.suppress(psutil.Error):
                     process.resume()

@@ -39,7 +39,7 @@ class Group:
     def collectives_begun(self) -> int:
         """A rank that others wait for has begun fewer collectives than they have."""
         groups = self.data, self.control
-        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined, misc]
+        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
 
 
 _group: Group | None = None
