@@ -37,7 +37,7 @@ class Feed:
         self._read_ahead(whole_step=self.needs_tally)
 
     def next_step(self) -> StepFacts | None:
-        return self._queue[0].step if self._queue else None
+        return self._queue[0].step if self._queue or self._read() else None
 
     def next_tally(self) -> list[float]:
         """This rank's weight and batches in the next step. Right only between two steps' turns."""

@@ -58,10 +58,8 @@ class FitLoop:
             run.call("on_epoch_start")
         deal, self._epoch_length = self._plan.deal(clock), self._plan.epoch_length(clock)
         weigh = own_batch_weight(run.model) if source.counts_indices else run.model.batch_weight
-        run.beat("loading a training batch")
         with closing(source.turns(deal)) as turns:
-            with self._update.timesheet.spend("data"):
-                feed = Feed(turns, weigh, Transfer(run.world.device))
+            feed = Feed(self._update.timed(turns), weigh, Transfer(run.world.device))
             if not self._update.begin(feed, deal):
                 self._close_used_up_epoch()
             while clock.in_epoch and not self._is_leaving():

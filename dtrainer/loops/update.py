@@ -20,6 +20,7 @@ from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.loops.finite import FiniteGuard
 from dtrainer.loops.optimization import Optimization
 from dtrainer.loops.run import Run
+from dtrainer.loops.shares import Shares
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.system import Timesheet
 from dtrainer.parallel.replica import Replica
@@ -28,7 +29,6 @@ from dtrainer.seeding import make_key, reseed
 from dtrainer.world.devices import Number, keep
 
 _KEYS_BETWEEN_PASSES = 0x9E3779B1
-_TINY = 1e-30
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Update:
         self, run: Run, method: StepMethod, optimization: Optimization, batches_per_step: int, lockstep: bool
     ) -> None:
         self._run, self._method, self._optimization, self._lockstep = run, method, optimization, lockstep
-        self._world, self._scaler = run.world, optimization.scaler
+        self._world, self._shares = run.world, Shares(run.world, run.settings.precision, optimization.scaler)
         self._parameters = list(run.model.parameters())
         self.recorder, self.timesheet = Recorder(run.model, run.world), Timesheet(run.world)
         self.guard = FiniteGuard(run.model, run.settings)
@@ -59,7 +59,6 @@ class Update:
         self._step_weight: Number = 0.0
         self._step_batches: Number = 0.0
         """The totals of the next step over all ranks, where the order alone does not give them."""
-        self._last_share: tuple[Any, Tensor | None] = None, None
         self._alternates = "optimizer_idx" in method.extras
         optimizers = optimization.optimizers
         self._passes = []
@@ -86,40 +85,49 @@ class Update:
 
     def run(self, feed: Feed) -> tuple[StepFacts, list[Optimizer]]:
         """Make one step. Returns its facts, now complete, and the optimizers that made an update."""
-        weight = self._step_weight
+        facts = feed.next_step()
+        assert facts is not None
+        weight = self._step_weight if feed.needs_tally else facts.samples
+        self._shares.begin_step(weight, facts.batches or self._step_batches)
         updated: list[Optimizer] = []
         if self._alternates:
             turns = list(self._turns(feed))
             for each in self._passes:
                 with self._training_only(each.optimizers):
-                    facts, tally = self._make_pass(each, turns, feed, weight, updated)
+                    tally = self._make_pass(each, turns, feed, updated)
         else:
-            facts, tally = self._make_pass(self._passes[0], self._turns(feed), feed, weight, updated)
-        if self._scaler and self._scaler._per_optimizer_states:
-            self._scaler.update()
+            tally = self._make_pass(self._passes[0], self._turns(feed), feed, updated)
+        self._shares.end_step()
         if facts.batches is None:
             facts.batches, facts.ends_epoch = round(float(self._step_batches)), not round(float(tally[1]))
         self._step_weight, self._step_batches = tally
         return facts, updated
+
+    def timed(self, turns: Iterator[Turn]) -> Iterator[Turn]:
+        """A source's turns, with the time spent waiting for them booked."""
+        while True:
+            self._run.beat("loading a training batch")
+            start_s = time.perf_counter()
+            turn = next(turns, None)
+            self.timesheet.spent_s["data"] += time.perf_counter() - start_s
+            if turn is None:
+                return
+            yield turn
 
     def book_waits(self) -> None:
         self.timesheet.spent_s["ranks"] += sum(each.replica.take_waited_s() for each in self._passes)
 
     def _turns(self, feed: Feed) -> Iterator[Turn]:
         while True:
-            self._run.beat("loading a training batch")
-            start_s = time.perf_counter()
             turn = feed.take()
-            self.timesheet.spent_s["data"] += time.perf_counter() - start_s
             if turn.position is not None:
                 self.timesheet.samples += turn.indices or max(first_dimensions(turn.batch), default=1)
             yield turn
             if turn.closes_step:
                 return
 
-    def _make_pass(
-        self, each: _Pass, turns: Iterable[Turn], feed: Feed, step_weight: Number, updated: list[Optimizer]
-    ) -> tuple[StepFacts, Sequence[Number]]:
+    def _make_pass(self, each: _Pass, turns: Iterable[Turn], feed: Feed, updated: list[Optimizer]) -> Sequence[Number]:
+        """Returns the next step's weight and batches over all ranks."""
         for parameter in self._parameters:
             parameter.grad = None
         self.guard.begin_update()
@@ -128,7 +136,7 @@ class Update:
             loss = each.replica.forward(functools.partial(self._loss, turn, each.index), turn.closes_step)
             share = cargo = None
             if loss is not None:
-                share = self._share(loss, turn.weight, step_weight if feed.needs_tally else turn.step.samples)
+                share = self._shares.of(loss, turn.weight)
                 losses += [(keep(loss), turn.weight)] if turn.weight else []
             if turn.closes_step:
                 ahead = feed.next_tally() if feed.needs_tally else (0.0, 0.0)
@@ -142,7 +150,7 @@ class Update:
             updated += each.optimizers
             for value, weight in losses:
                 self.recorder.add(each.loss_name, value, weight)
-        return turn.step, tally
+        return tally
 
     def _loss(self, turn: Turn, optimizer_idx: int) -> Tensor | None:
         if turn.position is None:
@@ -158,32 +166,12 @@ class Update:
         # Weight 0 skips the backward pass, where 0 times NaN is NaN, unless other ranks need its collectives.
         return _checked(loss) if loss is not None and (turn.weight or self._lockstep) else None
 
-    def _share(self, loss: Tensor, weight: float, step_weight: Number) -> Tensor:
-        """The gradient of the step's loss by this one. DDP divides by the number of ranks."""
-        dtype = torch.float64 if loss.dtype == torch.float64 else torch.float32
-        if isinstance(step_weight, Tensor):
-            share = (step_weight.new_full((), weight * self._world.size) / step_weight.clamp(min=_TINY)).to(dtype)
-        else:
-            value = weight * self._world.size / max(step_weight, _TINY)
-            key, cached = self._last_share
-            share = (
-                cached
-                if key == (value, dtype) and cached is not None
-                else torch.full((), value, dtype=dtype, device=loss.device)
-            )
-            self._last_share = (value, dtype), share
-        return self._scaler.scale(share) if self._scaler else share
-
     def _apply(self, each: _Pass, loss_sum: Number) -> bool:
         run, step, gradients = self._run, self._run.status.clock.step + 1, each.gradients()
         if not gradients:
             return False
         run.beat("in the optimizer's update")
-        if self._scaler:
-            # A scaler that has never scaled, as on a rank that has had no batch, cannot unscale.
-            self._scaler.scale(torch.zeros((), device=self._world.device))
-            for optimizer in each.optimizers:
-                self._scaler.unscale_(optimizer)
+        self._shares.unscale(each.optimizers, gradients)
         norm = run.parallel.gradient_norm(gradients)
         if not self.guard.allows(step, loss_sum, keep(norm)):
             return False
