@@ -130,7 +130,7 @@ class Trainer:
         """Train, or go on training from the newest checkpoint in `run_dir`."""
         with self._call("fit", model, datamodule) as run:
             if self._must_name_folder and 0 not in (self.max_epochs, self.max_steps):
-                run.progress.say(f"To resume this run, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
+                run.progress.say(f"To resume, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
             resume = self.resume if isinstance(self.resume, str) else Path(self.resume)
             launching.fit(run, train_dataloader, val_dataloaders, datamodule, resume)
 

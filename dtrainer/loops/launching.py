@@ -47,14 +47,16 @@ def fit(run: Run, train: Any, val: Any, datamodule: DataModule | None, resume: s
                 f"The run in {run.run_dir} finished at step {run.status.clock.step}, so its weights are loaded and "
                 "nothing is trained. Raise max_steps or max_epochs to go on, or choose a new run_dir."
             )
+            # The two outer hooks still run, since the last launch may have died in an export in on_fit_end.
+            run.call("on_fit_start")
             world.barrier()
-            return
-        handlers.enter_context(_catching_signals(run))
-        launch.train()
-        if not world.meetings.signal:
-            handlers.close()
-        if number := world.meetings.signal or world.signals.received:
-            signals.leave(number)
+        else:
+            handlers.enter_context(_catching_signals(run))
+            launch.train()
+            if not world.meetings.signal:
+                handlers.close()
+            if number := world.meetings.signal or world.signals.received:
+                signals.leave(number)
     # Outside the watch, so that one rank may take its time over an export.
     run.call("on_fit_end")
 
@@ -143,7 +145,7 @@ class _Launch:
             number = run.world.meetings.signal
             why = signal.Signals(number).name if number else "max_time"
             saved = f"saved step {clock.step} in {run.run_dir}" if clock.step else "had nothing to save"
-            run.progress.say(f"Stopped by {why}, and {saved}. Run again with this run_dir to resume.")
+            run.progress.say(f"Stopped by {why}, and {saved}.\nRun again with this run_dir to resume.")
         # torchrun ends all ranks when one exits with a signal's status, so rank 0 must have had its say.
         run.world.barrier()
 

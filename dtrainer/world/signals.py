@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # One Ctrl-C may arrive twice, from the terminal and through a launcher.
 _ECHO_S = 1.0
-_WORKER_GRACE_S = 60
+_WORKER_GRACE_S = 600
+"""Longer than any scheduler waits for a save."""
 
 
 class Signals:
