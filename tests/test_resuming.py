@@ -149,7 +149,7 @@ def test_after_a_raised_budget_the_rates_are_those_of_the_longer_run(tmp_path, s
 
 def test_a_finished_run_loads_its_weights_and_trains_nothing(tmp_path, capfd):
     (run := trainer(tmp_path / "first", max_epochs=1)).fit(trained := Scalar(), numbers(4, 1), loader_of([3], 1))
-    with pytest.raises(ValueError, match="already finished.*own run_dir"):
+    with pytest.raises(ValueError, match=r"already finished.*own run_dir"):
         run.fit(Scalar(), numbers(4, 1))
     shutil.copytree(tmp_path / "first", tmp_path / "copy", symlinks=True)
     before = contents(tmp_path)
