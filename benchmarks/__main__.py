@@ -1,0 +1,130 @@
+"""Races dtrainer against a hand-written DDP loop and its peers, and measures how it scales."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+from pathlib import Path
+
+import torch
+
+from benchmarks.contenders import BASELINE, PEERS
+
+TITLES = {"tensors": "MLP, TensorDataset", "dataset": "MLP, any other dataset", "gpt": "Built-in GPT"}
+TARGETS = {
+    **{("tensors", 1): 0.85, ("tensors", 2): 0.92, ("dataset", 1): 1.15, ("dataset", 2): 1.10},
+    **{("gpt", 1): 1.02, ("gpt", 2): 1.02, ("gpt2", 1): 1.00},
+}
+COMPILED_TARGET = 0.80
+
+
+def launch(module: str, *arguments: object, ranks: int = 0) -> dict:
+    """Run a module on a terminal, so that every contender draws its bars, and return what it wrote."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder) / "results.json"
+        command = [sys.executable, *(torchrun if ranks else []), "-m", module, results, *arguments]
+        screen, terminal = pty.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 40, 100, 0, 0))
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(list(map(str, command)), stdout=terminal, stderr=terminal, env=environment)
+        os.close(terminal)
+        output = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(screen, 2**16):
+                output = (output + data)[-8000:]
+        os.close(screen)
+        if process.wait():
+            sys.exit(f"{module} failed:\n{output.decode(errors='replace')}")
+        return json.loads(results.read_text())
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def race(workload: str, ranks: int, rounds: int, names: list[str], device: str = "cpu") -> None:
+    times = launch("benchmarks.race", device, workload, rounds, BASELINE, *names, ranks=ranks)
+    title = TITLES.get(workload) or f"GPT-2's size in bf16 on {torch.cuda.get_device_name()}"
+    print(f"\n{title}, {ranks} rank{'s' * (ranks > 1)}: median ratio (quartiles) of {rounds} rounds")
+    print(f"  {BASELINE:<24} 1.00  {statistics.median(times[BASELINE]) * 1e6:,.0f} µs a step")
+    for name in names:
+        ratios = [own / baseline for own, baseline in zip(times[name], times[BASELINE], strict=True)]
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
+        target = {"dtrainer": TARGETS.get((workload, ranks)), "dtrainer, compiled": COMPILED_TARGET}.get(name)
+        judged = f"  target {target:.2f}: {verdict(median <= target)}" if target else ""
+        print(f"  {name:<24} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
+
+
+def import_s() -> float:
+    code = "import time, torch; start = time.perf_counter(); import dtrainer; print(time.perf_counter() - start)"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(5)
+    )
+
+
+def scale() -> None:
+    print("\nScale")
+    save = launch("benchmarks.scale", "checkpoint")
+    share, copies = save["held_s"] / save["plain_s"], save["extra_mib"] / save["state_mib"]
+    print(f"  A 1 GB checkpoint holds training {save['held_s']:.2f} s; a plain save and sync takes", end=" ")
+    print(f"{save['plain_s']:.2f} s: {share:.2f} of it, {verdict(share <= 1 / 3)}")
+    print(f"  It takes {copies:.2f} more copies of the state in memory: {verdict(round(copies, 2) <= 1)}")
+
+    ours, theirs = (launch("benchmarks.scale", "memory", name, ranks=1)["peak_mib"] for name in ("dtrainer", BASELINE))
+    print(f"  Peak memory on the GPT is {ours:.0f} MiB, and {theirs:.0f} by hand: {verdict(ours <= 1.1 * theirs)}")
+
+    flat = launch("benchmarks.scale", "flatness")
+    print(f"  Up to step 10,000: {flat['first_us']:.0f} µs a step, {flat['first_mib']:.0f} MiB;", end=" ")
+    print(f"up to step 100,000: {flat['last_us']:.0f} µs, {flat['last_mib']:.0f} MiB")
+
+    small, large = (launch("benchmarks.scale", "large_dataset", samples) for samples in (10**4, 10**9))
+    for name, unit, most in (("start_s", "s to start", 2), ("resume_s", "s to resume", 2), ("peak_mib", "MiB", 100)):
+        is_met = large[name] - small[name] <= most
+        print(f"  1e9 samples take {large[name]:.2f} {unit}, and 1e4 take {small[name]:.2f}: {verdict(is_met)}")
+
+    ranks = launch("benchmarks.scale", "many_ranks")
+    print(f"  Finding and loading a batch takes {ranks['1']:.1f} µs as 1 rank, and {ranks['1024']:.1f} as one of 1,024")
+    added_s = import_s()
+    print(f"  import dtrainer adds {added_s:.2f} s to import torch: {verdict(added_s <= 0.3)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parts = [*TITLES, "scale"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("--ranks", nargs="+", type=int, help="by default 1 and 2 on the CPU, and 1 on a GPU")
+    parser.add_argument("--rounds", type=int, default=7, help="how often each contender runs")
+    parser.add_argument("--no-peers", action="store_true", help="race the hand-written loop alone")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("a spread needs --rounds of 2 or more")
+
+    if options.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU, and PyTorch sees none")
+        for ranks in options.ranks or [1]:
+            race("gpt2", ranks, options.rounds, ["dtrainer", "Hand-written, compiled", "dtrainer, compiled"], "cuda")
+        return
+    for workload in (part for part in options.only if part in TITLES):
+        for ranks in options.ranks or [1, 2]:
+            peers = PEERS if workload != "gpt" and not options.no_peers else []
+            race(workload, ranks, options.rounds, ["dtrainer", *["Hand-written, no DDP"] * (ranks == 1), *peers])
+    if "scale" in options.only:
+        scale()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""One workload, trained as each library's own documentation would train it, with its defaults."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+
+import dtrainer as dt
+from benchmarks.workloads import Stopwatch, Workload
+
+
+@dataclass
+class Heat:
+    """What one contender is given for one run."""
+
+    work: Workload
+    model: nn.Module
+    dataset: Dataset
+    device: torch.device
+    folder: Path
+    stopwatch: Stopwatch
+
+    def loader(self, **order) -> DataLoader:
+        return DataLoader(self.dataset, self.work.batch_size, pin_memory=self.device.type == "cuda", **order)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self.work.make_optimizer(self.model)
+        optimizer.register_step_pre_hook(lambda *_: self.stopwatch.tick())
+        return optimizer
+
+
+def by_hand(heat: Heat, wrap: bool = True, compile: bool = False) -> None:
+    """No logs, no bars, no checkpoints and no checks."""
+    work, device, sampler = heat.work, heat.device, DistributedSampler(heat.dataset)
+    model = heat.model.to(device)
+    model = DistributedDataParallel(model) if wrap else model
+    model = torch.compile(model) if compile else model
+    optimizer, loader = heat.optimizer(), heat.loader(sampler=sampler)
+    for epoch in range(work.epochs):
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            if device.type == "cuda":
+                with torch.autocast("cuda", torch.bfloat16, enabled=work.bf16):
+                    loss = model(batch.to(device, non_blocking=True))
+            else:
+                loss = model(batch)
+            loss.backward()
+            if work.clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), work.clip_norm)
+            optimizer.step()
+
+
+def dtrainer(heat: Heat, compile: bool = False) -> None:
+    class Model(dt.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = heat.model
+
+        def training_step(self, batch):
+            return self.model(batch)
+
+        def configure_optimizers(self):
+            return heat.optimizer()
+
+    trainer = dt.Trainer(
+        heat.folder,
+        max_epochs=heat.work.epochs,
+        gradient_clip_norm=heat.work.clip_norm,
+        precision="bf16" if heat.work.bf16 else "fp32",
+        device=heat.device.type,
+        compile=compile,
+    )
+    trainer.fit(Model(), heat.loader(shuffle=True))
+
+
+def lightning(heat: Heat) -> None:
+    import lightning as L
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = heat.model
+
+        def training_step(self, batch):
+            loss = self.model(batch)
+            self.log("train_loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return heat.optimizer()
+
+    trainer = L.Trainer(
+        default_root_dir=heat.folder,
+        accelerator="cpu",
+        devices=dist.get_world_size(),
+        strategy="ddp",
+        max_epochs=heat.work.epochs,
+    )
+    trainer.fit(Model(), heat.loader(shuffle=True))
+
+
+def hugging_face(heat: Heat) -> None:
+    import transformers
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = heat.model
+
+        def forward(self, batch):
+            return {"loss": self.model(batch)}
+
+    arguments = transformers.TrainingArguments(
+        str(heat.folder),
+        num_train_epochs=heat.work.epochs,
+        per_device_train_batch_size=heat.work.batch_size,
+        max_grad_norm=0,  # No other contender clips this workload.
+        use_cpu=True,
+        ddp_backend="gloo" if dist.get_world_size() > 1 else None,
+        remove_unused_columns=False,
+        report_to="none",
+    )
+    transformers.Trainer(
+        Model(),
+        arguments,
+        data_collator=lambda samples: {"batch": default_collate(samples)},
+        train_dataset=heat.dataset,
+        optimizers=(heat.optimizer(), None),
+    ).train()
+
+
+def accelerate(heat: Heat) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    model, optimizer, loader = accelerator.prepare(heat.model, heat.optimizer(), heat.loader(shuffle=True))
+    for _ in range(heat.work.epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(batch))
+            optimizer.step()
+
+
+def ignite(heat: Heat) -> None:
+    from ignite.engine import Engine, Events
+
+    model, optimizer, sampler = DistributedDataParallel(heat.model), heat.optimizer(), DistributedSampler(heat.dataset)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    engine = Engine(step)
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(engine.state.epoch))
+    engine.run(heat.loader(sampler=sampler), max_epochs=heat.work.epochs)
+
+
+BASELINE = "Hand-written DDP loop"
+CONTENDERS = {
+    BASELINE: by_hand,
+    "dtrainer": dtrainer,
+    "Hand-written, no DDP": functools.partial(by_hand, wrap=False),
+    "Hand-written, compiled": functools.partial(by_hand, compile=True),
+    "dtrainer, compiled": functools.partial(dtrainer, compile=True),
+    "Lightning": lightning,
+    "Hugging Face Trainer": hugging_face,
+    "Accelerate": accelerate,
+    "Ignite": ignite,
+}
+PEERS = ["Lightning", "Hugging Face Trainer", "Accelerate", "Ignite"]

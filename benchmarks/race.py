@@ -1,0 +1,60 @@
+"""Runs on each rank under torchrun: every contender in turn, round after round."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.contenders import CONTENDERS, Heat
+from benchmarks.workloads import WORKLOADS, Stopwatch
+
+
+def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> float:
+    """Seconds for each step."""
+    work = WORKLOADS[workload]
+    torch.manual_seed(0)
+    dataset = work.make_dataset(work.epoch_steps * work.batch_size * dist.get_world_size())
+    stopwatch = Stopwatch(work.warmup_steps, work.epochs * work.epoch_steps, device)
+    heat = Heat(work, work.make_model(), dataset, device, folder, stopwatch)
+    # A peer may have raised the number of threads, or left garbage for the next contender to collect.
+    torch.set_num_threads(1)
+    gc.collect()
+    dist.barrier()
+    CONTENDERS[name](heat)
+    return stopwatch.step_s()
+
+
+def join(device_type: str) -> torch.device:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+    return device
+
+
+def main(results: str, device_type: str, workload: str, rounds: str, *names: str) -> None:
+    device = join(device_type)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(int(rounds)):
+        for name in random.Random(number).sample(names, len(names)):
+            with tempfile.TemporaryDirectory(dir=Path(results).parent) as own_folder:
+                folders = [own_folder]
+                dist.broadcast_object_list(folders)
+                times[name].append(run_heat(name, workload, device, Path(folders[0])))
+                dist.barrier()
+    if dist.get_rank() == 0:
+        Path(results).write_text(json.dumps(times))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,151 @@
+"""Probes of scale. Each runs in a process of its own and writes its figures as JSON."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import dtrainer as dt
+from benchmarks.workloads import MLP, WORKLOADS
+from dtrainer.data.dealing import Deal
+from dtrainer.data.indexed import IndexedSource
+
+MIB = 2**20
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+class Small(dt.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = MLP()
+
+    def training_step(self, batch):
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Timeline(dt.Callback):
+    def __init__(self, every: int = 1) -> None:
+        self.every, self.times_s, self.memory_mib = every, [], []
+
+    def on_step_end(self, trainer) -> None:
+        if trainer.step % self.every == 0:
+            self.times_s.append(time.perf_counter())
+            self.memory_mib.append(psutil.Process().memory_info().rss / MIB)
+
+
+def checkpoint(folder: Path) -> dict[str, float]:
+    """How long a save of 1 GB holds up the next step, beside a plain save and sync."""
+    model = Small()
+    model.ballast = nn.ParameterList(torch.randn(2_500_000) for _ in range(100))
+    plain_s = []
+    for _ in range(5):
+        start_s = time.perf_counter()
+        with (folder / "plain.pt").open("wb") as file:
+            torch.save(model.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())
+        plain_s.append(time.perf_counter() - start_s)
+        (folder / "plain.pt").unlink()
+
+    class SaveWhenWritten(Timeline):
+        def __init__(self) -> None:
+            super().__init__()
+            self.saved_steps, self.peak_before_mib = [], 0.0
+
+        def on_step_end(self, trainer) -> None:
+            super().on_step_end(trainer)
+            last = folder / "run/checkpoints/last.pt"
+            is_written = self.saved_steps and last.exists() and int(last.resolve().stem[5:]) == self.saved_steps[-1]
+            if trainer.step == 100 or (is_written and trainer.step % 1000 == 0):
+                self.peak_before_mib = self.peak_before_mib or peak_mib()
+                self.saved_steps.append(trainer.step)
+                trainer.request_save() if len(self.saved_steps) <= 5 else trainer.stop()
+
+    watch, loader = SaveWhenWritten(), DataLoader(WORKLOADS["tensors"].make_dataset(3200), 32)
+    dt.Trainer(folder / "run", max_steps=10**7, checkpoint_every=None, callbacks=[watch]).fit(model, loader)
+    return {
+        "plain_s": statistics.median(plain_s),
+        "held_s": statistics.median(watch.times_s[step] - watch.times_s[step - 1] for step in watch.saved_steps[:5]),
+        "extra_mib": peak_mib() - watch.peak_before_mib,
+        "state_mib": sum(tensor.nbytes for tensor in model.state_dict().values()) / MIB,
+    }
+
+
+def memory(folder: Path, contender: str) -> dict[str, float]:
+    """Under torchrun: the peak of a whole run of the built-in GPT, its checkpoint included."""
+    from benchmarks.race import join, run_heat
+
+    run_heat(contender, "gpt", join("cpu"), folder)
+    return {"peak_mib": peak_mib()}
+
+
+def flatness(folder: Path) -> dict[str, float]:
+    """The first tenth of a run, beside its last tenth."""
+    watch, loader = Timeline(every=500), DataLoader(WORKLOADS["tensors"].make_dataset(32_000), 32, shuffle=True)
+    dt.Trainer(folder, max_steps=100_000, log_every="10 steps", callbacks=[watch]).fit(Small(), loader)
+    step_us = [(after - before) / 500 * 1e6 for before, after in itertools.pairwise(watch.times_s)]
+    return {
+        "first_us": statistics.median(step_us[:20]),
+        "last_us": statistics.median(step_us[-20:]),
+        "first_mib": watch.memory_mib[19],
+        "last_mib": watch.memory_mib[-1],
+    }
+
+
+def endless_points(samples: int) -> TensorDataset:
+    """One sample's memory, however many samples."""
+    return TensorDataset(torch.randn(1, 64).expand(samples, 64), torch.zeros(1, dtype=torch.int64).expand(samples))
+
+
+def large_dataset(folder: Path, samples: str) -> dict[str, float]:
+    """The time to the first step, in a new run and in one resumed at 90% of its epoch."""
+    loader = DataLoader(endless_points(int(samples)), 32, shuffle=True)
+    Small().configure_optimizers()  # torch imports its compiler here, once.
+
+    def time_first_step(max_steps: int) -> float:
+        watch, start_s = Timeline(), time.perf_counter()
+        dt.Trainer(folder, max_steps=max_steps, callbacks=[watch]).fit(Small(), loader)
+        return watch.times_s[0] - start_s
+
+    start_s = time_first_step(1)
+    # Training through 900 million samples would take hours, so the saved position is moved there.
+    path = (folder / "checkpoints/last.pt").resolve()
+    state, batches = torch.load(path, weights_only=True), int(0.9 * len(loader))
+    state["clock"].update(batches=batches, samples=32 * batches)
+    torch.save(state, path)
+    return {"start_s": start_s, "resume_s": time_first_step(2), "peak_mib": peak_mib()}
+
+
+def many_ranks(folder: Path) -> dict[str, float]:
+    """What it costs the last rank to find and load its batch, by the size of the world."""
+    source = IndexedSource("loader", DataLoader(endless_points(10**9), 32, shuffle=True), dt.Trainer(folder).world)
+    times_us: dict[str, list[float]] = {"1": [], "1024": []}
+    for _, size in itertools.product(range(5), (1, 1024)):
+        start_s = time.perf_counter()
+        steps = sum(1 for _ in itertools.islice(source.turns(Deal(0, 1, size - 1, size, size)), 10_000))
+        times_us[str(size)].append((time.perf_counter() - start_s) / steps * 1e6)
+    return {size: statistics.median(times) for size, times in times_us.items()}
+
+
+if __name__ == "__main__":
+    results, probe, *arguments = sys.argv[1:]
+    with tempfile.TemporaryDirectory(dir=Path(results).parent) as scratch:
+        Path(results).write_text(json.dumps(globals()[probe](Path(scratch), *arguments)))

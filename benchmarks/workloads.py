@@ -1,0 +1,107 @@
+"""What the contenders train. A hook on the optimizer keeps the time, so all are timed alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+from dtrainer.recipes.gpt import GPT, Blocks
+
+
+class Stopwatch:
+    """Times whole steps, from the first update after the warm-up to the last."""
+
+    def __init__(self, warmup: int, steps: int, device: torch.device) -> None:
+        self.calls, self._marks, self._times, self._device = 0, (warmup + 1, steps), [], device
+
+    def tick(self) -> None:
+        self.calls += 1
+        if self.calls in self._marks:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+            self._times.append(time.perf_counter())
+
+    def step_s(self) -> float:
+        if self.calls != self._marks[1]:
+            raise RuntimeError(f"A contender made {self.calls} steps, not {self._marks[1]}.")
+        return (self._times[1] - self._times[0]) / (self._marks[1] - self._marks[0])
+
+
+class MLP(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, **size: int) -> None:
+        super().__init__()
+        self.gpt = GPT(**size)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.gpt.loss(batch)
+
+
+class Pairs(Dataset):
+    """The same samples as the TensorDataset, behind an ordinary `__getitem__`."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.x[index], self.y[index]
+
+
+@dataclass(frozen=True)
+class Workload:
+    make_model: Callable[[], nn.Module]
+    """The model's forward takes a batch and returns its loss."""
+    make_dataset: Callable[[int], Dataset]
+    batch_size: int
+    epochs: int
+    epoch_steps: int
+    warmup_steps: int
+    is_gpt: bool = False
+    """Trained as the recipe trains it, with AdamW and clipping. Else with SGD."""
+    bf16: bool = False
+
+    @property
+    def clip_norm(self) -> float | None:
+        return 1.0 if self.is_gpt else None
+
+    def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self.is_gpt:
+            return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+        return torch.optim.SGD(model.parameters(), 0.01)
+
+
+def _points(samples: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(samples, 64), torch.randint(10, (samples,))
+
+
+def _text(context: int) -> Callable[[int], Dataset]:
+    return lambda samples: Blocks(np.random.default_rng(0).integers(256, size=samples * context + 1), context)
+
+
+def _gpt2() -> nn.Module:
+    return LanguageModel(layers=12, heads=12, width=768, context=1024, vocab_size=50257)
+
+
+WORKLOADS = {
+    "tensors": Workload(MLP, lambda samples: TensorDataset(*_points(samples)), 32, 2, 500, 100),
+    "dataset": Workload(MLP, lambda samples: Pairs(*_points(samples)), 32, 2, 500, 100),
+    "gpt": Workload(LanguageModel, _text(64), 16, 1, 55, 4, is_gpt=True),
+    "gpt2": Workload(_gpt2, _text(1024), 16, 1, 120, 20, is_gpt=True, bf16=True),
+}
