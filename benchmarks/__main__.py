@@ -57,13 +57,13 @@ def race(workload: str, ranks: int, rounds: int, names: list[str], device: str =
     times = launch("benchmarks.race", device, workload, rounds, BASELINE, *names, ranks=ranks)
     title = TITLES.get(workload) or f"GPT-2's size in bf16 on {torch.cuda.get_device_name()}"
     print(f"\n{title}, {ranks} rank{'s' * (ranks > 1)}: median ratio (quartiles) of {rounds} rounds")
-    print(f"  {BASELINE:<24} 1.00  {statistics.median(times[BASELINE]) * 1e6:,.0f} µs a step")
+    print(f"  {BASELINE:<26} 1.00  {statistics.median(times[BASELINE]) * 1e6:,.0f} µs a step")
     for name in names:
         ratios = [own / baseline for own, baseline in zip(times[name], times[BASELINE], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
         target = {"dtrainer": TARGETS.get((workload, ranks)), "dtrainer, compiled": COMPILED_TARGET}.get(name)
         judged = f"  target {target:.2f}: {verdict(median <= target)}" if target else ""
-        print(f"  {name:<24} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
+        print(f"  {name:<26} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
 
 
 def import_s() -> float:
@@ -78,7 +78,7 @@ def scale() -> None:
     print("\nScale")
     save = launch("benchmarks.scale", "checkpoint")
     share, copies = save["held_s"] / save["plain_s"], save["extra_mib"] / save["state_mib"]
-    print(f"  A 1 GB checkpoint holds training {save['held_s']:.2f} s; a plain save and sync takes", end=" ")
+    print(f"  A 1 GB checkpoint holds training at most {save['held_s']:.2f} s; a plain save and sync takes", end=" ")
     print(f"{save['plain_s']:.2f} s: {share:.2f} of it, {verdict(share <= 1 / 3)}")
     print(f"  It takes {copies:.2f} more copies of the state in memory: {verdict(round(copies, 2) <= 1)}")
 
@@ -86,8 +86,8 @@ def scale() -> None:
     print(f"  Peak memory on the GPT is {ours:.0f} MiB, and {theirs:.0f} by hand: {verdict(ours <= 1.1 * theirs)}")
 
     flat = launch("benchmarks.scale", "flatness")
-    print(f"  Up to step 10,000: {flat['first_us']:.0f} µs a step, {flat['first_mib']:.0f} MiB;", end=" ")
-    print(f"up to step 100,000: {flat['last_us']:.0f} µs, {flat['last_mib']:.0f} MiB")
+    print(f"  Up to step 5,000: {flat['first_us']:.0f} µs a step, {flat['first_mib']:.0f} MiB;", end=" ")
+    print(f"up to step 50,000: {flat['last_us']:.0f} µs, {flat['last_mib']:.0f} MiB")
 
     small, large = (launch("benchmarks.scale", "large_dataset", samples) for samples in (10**4, 10**9))
     for name, unit, most in (("start_s", "s to start", 2), ("resume_s", "s to resume", 2), ("peak_mib", "MiB", 100)):
@@ -103,7 +103,7 @@ def scale() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parts = [*TITLES, "scale"]
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default 1 and 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how often each contender runs")
     parser.add_argument("--no-peers", action="store_true", help="race the hand-written loop alone")
@@ -120,8 +120,13 @@ def main() -> None:
         return
     for workload in (part for part in options.only if part in TITLES):
         for ranks in options.ranks or [1, 2]:
-            peers = PEERS if workload != "gpt" and not options.no_peers else []
-            race(workload, ranks, options.rounds, ["dtrainer", *["Hand-written, no DDP"] * (ranks == 1), *peers])
+            if workload == "gpt":
+                # A gap of 2% is smaller than a shared machine's drift, so this takes many short rounds.
+                race(workload, ranks, 6 * options.rounds, ["dtrainer"])
+                continue
+            # This loop has dtrainer's gain at the level of the process group, and so shows the rest.
+            tuned = "Hand-written, no DDP" if ranks == 1 else "Hand-written, polite gloo"
+            race(workload, ranks, options.rounds, ["dtrainer", tuned, *([] if options.no_peers else PEERS)])
     if "scale" in options.only:
         scale()
 

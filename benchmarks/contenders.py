@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_co
 
 import dtrainer as dt
 from benchmarks.workloads import Stopwatch, Workload
+from dtrainer.world.scheduling import polite_gloo
 
 
 @dataclass
@@ -58,6 +59,12 @@ def by_hand(heat: Heat, wrap: bool = True, compile: bool = False) -> None:
             optimizer.step()
 
 
+def by_hand_with_polite_gloo(heat: Heat) -> None:
+    """The hand-written loop, lent the one change that dtrainer makes to gloo."""
+    with polite_gloo():
+        by_hand(heat)
+
+
 def dtrainer(heat: Heat, compile: bool = False) -> None:
     class Model(dt.Module):
         def __init__(self):
@@ -77,6 +84,7 @@ def dtrainer(heat: Heat, compile: bool = False) -> None:
         precision="bf16" if heat.work.bf16 else "fp32",
         device=heat.device.type,
         compile=compile,
+        log_every="10 steps" if heat.work.is_gpt and heat.device.type == "cpu" else "50 steps",
     )
     trainer.fit(Model(), heat.loader(shuffle=True))
 
@@ -171,6 +179,7 @@ CONTENDERS = {
     BASELINE: by_hand,
     "dtrainer": dtrainer,
     "Hand-written, no DDP": functools.partial(by_hand, wrap=False),
+    "Hand-written, polite gloo": by_hand_with_polite_gloo,
     "Hand-written, compiled": functools.partial(by_hand, compile=True),
     "dtrainer, compiled": functools.partial(dtrainer, compile=True),
     "Lightning": lightning,

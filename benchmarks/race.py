@@ -26,6 +26,7 @@ def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> fl
     heat = Heat(work, work.make_model(), dataset, device, folder, stopwatch)
     # A peer may have raised the number of threads, or left garbage for the next contender to collect.
     torch.set_num_threads(1)
+    torch.compiler.reset()
     gc.collect()
     dist.barrier()
     CONTENDERS[name](heat)

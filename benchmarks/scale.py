@@ -68,23 +68,24 @@ def checkpoint(folder: Path) -> dict[str, float]:
     class SaveWhenWritten(Timeline):
         def __init__(self) -> None:
             super().__init__()
-            self.saved_steps, self.peak_before_mib = [], 0.0
+            self.saved_steps = []
 
         def on_step_end(self, trainer) -> None:
             super().on_step_end(trainer)
             last = folder / "run/checkpoints/last.pt"
             is_written = self.saved_steps and last.exists() and int(last.resolve().stem[5:]) == self.saved_steps[-1]
-            if trainer.step == 100 or (is_written and trainer.step % 1000 == 0):
-                self.peak_before_mib = self.peak_before_mib or peak_mib()
+            if trainer.step == 5000 or (is_written and trainer.step % 1000 == 0):
                 self.saved_steps.append(trainer.step)
                 trainer.request_save() if len(self.saved_steps) <= 5 else trainer.stop()
 
+    dt.Trainer(folder / "warm-up", max_steps=100).fit(Small(), DataLoader(endless_points(3200), 32))
+    before_mib = psutil.Process().memory_info().rss / MIB
     watch, loader = SaveWhenWritten(), DataLoader(WORKLOADS["tensors"].make_dataset(3200), 32)
-    dt.Trainer(folder / "run", max_steps=10**7, checkpoint_every=None, callbacks=[watch]).fit(model, loader)
+    dt.Trainer(folder / "run", max_steps=10**7, checkpoint_every="1 h", callbacks=[watch]).fit(model, loader)
     return {
         "plain_s": statistics.median(plain_s),
-        "held_s": statistics.median(watch.times_s[step] - watch.times_s[step - 1] for step in watch.saved_steps[:5]),
-        "extra_mib": peak_mib() - watch.peak_before_mib,
+        "held_s": max(watch.times_s[step] - watch.times_s[step - 1] for step in watch.saved_steps[:5]),
+        "extra_mib": peak_mib() - before_mib,
         "state_mib": sum(tensor.nbytes for tensor in model.state_dict().values()) / MIB,
     }
 
@@ -99,9 +100,9 @@ def memory(folder: Path, contender: str) -> dict[str, float]:
 
 def flatness(folder: Path) -> dict[str, float]:
     """The first tenth of a run, beside its last tenth."""
-    watch, loader = Timeline(every=500), DataLoader(WORKLOADS["tensors"].make_dataset(32_000), 32, shuffle=True)
-    dt.Trainer(folder, max_steps=100_000, log_every="10 steps", callbacks=[watch]).fit(Small(), loader)
-    step_us = [(after - before) / 500 * 1e6 for before, after in itertools.pairwise(watch.times_s)]
+    watch, loader = Timeline(every=250), DataLoader(WORKLOADS["tensors"].make_dataset(32_000), 32, shuffle=True)
+    dt.Trainer(folder, max_steps=50_000, log_every="10 steps", callbacks=[watch]).fit(Small(), loader)
+    step_us = [(after - before) / 250 * 1e6 for before, after in itertools.pairwise(watch.times_s)]
     return {
         "first_us": statistics.median(step_us[:20]),
         "last_us": statistics.median(step_us[-20:]),

@@ -100,8 +100,8 @@ def _gpt2() -> nn.Module:
 
 
 WORKLOADS = {
-    "tensors": Workload(MLP, lambda samples: TensorDataset(*_points(samples)), 32, 2, 500, 100),
-    "dataset": Workload(MLP, lambda samples: Pairs(*_points(samples)), 32, 2, 500, 100),
-    "gpt": Workload(LanguageModel, _text(64), 16, 1, 55, 4, is_gpt=True),
+    "tensors": Workload(MLP, lambda samples: TensorDataset(*_points(samples)), 32, 2, 300, 50),
+    "dataset": Workload(MLP, lambda samples: Pairs(*_points(samples)), 32, 2, 300, 50),
+    "gpt": Workload(LanguageModel, _text(64), 16, 1, 13, 3, is_gpt=True),
     "gpt2": Workload(_gpt2, _text(1024), 16, 1, 120, 20, is_gpt=True, bf16=True),
 }

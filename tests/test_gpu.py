@@ -16,12 +16,17 @@ from dtrainer.parallel.replica import SyncedReplica
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["nccl", "gloo"])
-def gpu_ranks(request):
+@pytest.fixture(scope="module", params=[1, 2], ids=["1-rank", "2-ranks"])
+def gpu_pool(request):
     with contextlib.closing(Ranks(request.param, gpus=True)) as ranks:
-        if ranks.size > torch.cuda.device_count():
-            ranks.run(lambda: dist.init_process_group("gloo"))
         yield ranks
+
+
+@pytest.fixture
+def gpu_ranks(gpu_pool):
+    if gpu_pool.size > torch.cuda.device_count():
+        gpu_pool.run(lambda: dist.is_initialized() or dist.init_process_group("gloo"))
+    return gpu_pool
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -12,10 +11,10 @@ from typing import Any, BinaryIO
 import torch
 from torch.utils.serialization import config
 
+from dtrainer.disk import replacing
 from dtrainer.errors import UsageError
 
 FORMAT = 1
-PARTIAL_SUFFIX = ".partial"
 _CHUNK_BYTES = 2**24
 
 
@@ -24,29 +23,13 @@ class DamagedError(UsageError):
 
 
 def write(state: dict[str, Any], path: Path, beat: Callable[[], None]) -> None:
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    try:
-        with partial.open("wb") as file, config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
-            sink = _Sink(file, beat)
-            try:
-                torch.save(state, sink)  # type: ignore[arg-type]
-            except RuntimeError as error:
-                # torch's writer replaces the system's error with one of its own.
-                raise sink.error or error from None
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with replacing(path) as partial, partial.open("wb") as file, config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+        sink = _Sink(file, beat)
+        try:
+            torch.save(state, sink)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            # torch's writer replaces the system's error with one of its own.
+            raise sink.error or error from None
 
 
 def read(path: Path, beat: Callable[[], None] = lambda: None) -> dict[str, Any]:

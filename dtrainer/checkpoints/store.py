@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dtrainer import disk
 from dtrainer.checkpoints import files
 from dtrainer.errors import UsageError
 
@@ -56,7 +57,7 @@ class Store:
         for path in self._damaged:
             path.replace(path.with_suffix(".damaged"))
         self._damaged = []
-        for path in self.folder.glob(f".*{files.PARTIAL_SUFFIX}"):
+        for path in self.folder.glob(f".*{disk.PARTIAL_SUFFIX}"):
             path.unlink()
 
     def publish(self, state: dict[str, Any], keep: int) -> None:
@@ -75,11 +76,11 @@ class Store:
             self.path(step).unlink()
 
     def _link(self, name: str, steps: list[int]) -> None:
-        link, partial = self.folder / name, self.folder / f".{name}{files.PARTIAL_SUFFIX}"
+        link, partial = self.folder / name, disk.partial_path(self.folder / name)
         if not steps:
             link.unlink(missing_ok=True)
         elif not link.is_symlink() or link.readlink().name != self.path(steps[0]).name:
             partial.unlink(missing_ok=True)
             partial.symlink_to(self.path(steps[0]).name)
             partial.replace(link)
-            files.sync(self.folder)
+            disk.sync(self.folder)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ class Transfer:
     def _send(self, item: Any) -> Any:
         if not _is_dense(item) or not item.is_cpu:
             return item
-        return item.pin_memory().to(self._device, non_blocking=True)
+        # Not `pin_memory()`, which keeps the strides and so cannot take an expanded tensor.
+        pinned = item if item.is_pinned() else torch.empty_like(item, pin_memory=True).copy_(item)
+        return pinned.to(self._device, non_blocking=True)
 
     def _finish(self, batch: Any, copied: torch.cuda.Event) -> Any:
         torch.cuda.current_stream(self._device).wait_event(copied)
@@ -43,6 +46,8 @@ class Transfer:
             return item
         # The tensors inside another object cannot all be found, so it moves on the step's own stream.
         kind: type = type(item)
+        # A tokenizer's output moves in place, and the batch as it was loaded is still needed.
+        item = copy.copy(item) if isinstance(item, MutableMapping) else item
         return item.to(self._device, **({"non_blocking": True} if _can_overlap(kind) else {}))
 
 

@@ -31,7 +31,7 @@ def copy_loader(loader: DataLoader[Any], device: torch.device) -> DataLoader[Any
     vars(twin).update(
         _iterator=None,
         in_order=True,
-        pin_memory=device.type == "cuda" and (loader.pin_memory or loader.num_workers > 0),
+        pin_memory=device.type == "cuda" and loader.pin_memory,
         worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
     )
     return twin

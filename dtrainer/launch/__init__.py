@@ -39,8 +39,6 @@ def _run(arguments: list[str]) -> int:
             raise UsageError(f"{command!r} is not a command; expected one of {names}. A config goes after --config.")
     except (Mistake, NonFiniteError, RankError, SaveError) as error:
         print_error_once(str(error))
-        # As after an uncaught error, so that the exit does not wait for ranks that are inside a collective.
-        sys.last_value = error
         return 2 if isinstance(error, Mistake) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

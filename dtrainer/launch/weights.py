@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from dtrainer.checkpoints import files
 from dtrainer.checkpoints.store import Store
+from dtrainer.disk import replacing
 from dtrainer.errors import UsageError, listing
 from dtrainer.launch.console import printable, say
 
@@ -59,18 +60,14 @@ def export(source: Path, which: str | None, output: Path | None, uses_ema: bool)
         say(f"Leaving out {printable(listing(others))}, since safetensors holds only tensors.")
     if uses_ema:
         tensors = _averaged(tensors, saved, path)
-    elif "EMA" in saved["callbacks"]:
+    elif _averages(saved):
         say("This run was validated with dt.EMA's averages. Pass --ema to export those.")
 
     metadata = {"format": "pt", "step": str(saved["step"]), "epoch": str(saved["epoch"])}
-    partial = output.with_name(f".{output.name}{files.PARTIAL_SUFFIX}")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(output) as partial:
             save_file(_untied(tensors), partial, metadata)
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot write {output}: {error}. Choose another file with --output.") from None
     say(f"Exported the {'averaged ' * uses_ema}weights of {path}, of step {saved['step']}.")
@@ -96,8 +93,14 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape
 
 
+def _averages(saved: dict[str, Any]) -> dict[str, Tensor]:
+    """Those of dt.EMA, or of a subclass, whose state is saved under its own name."""
+    states = (state for state in saved["callbacks"].values() if isinstance(state, dict))
+    return next((state["averages"] for state in states if state.keys() == {"averages"}), {})
+
+
 def _averaged(tensors: dict[str, Tensor], saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
-    averages = saved["callbacks"].get("EMA", {}).get("averages")
+    averages = _averages(saved)
     if not averages:
         raise UsageError(f"{path} has no averages. Fit with the callback dt.EMA, or leave out --ema.")
     # A tied weight has its average under the first of its names alone.

@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import json
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from dtrainer.disk import replacing_text
+from dtrainer.metrics.recorder import ROW_LABELS
 
 Row = Mapping[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[str]]:
-    """Write a text file that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class MetricsFiles:
     def __init__(self, run_dir: Path, beat: Callable[[], None]) -> None:
         self.jsonl, self._csv, self._beat = run_dir / "metrics.jsonl", run_dir / "metrics.csv", beat
-        self._columns = dict.fromkeys(("step", "epoch", "phase", "time"))
+        self._columns = dict.fromkeys(ROW_LABELS)
         self._unwritten: list[Row] = []
         self._csv_is_stale = True
 
@@ -48,7 +35,7 @@ class MetricsFiles:
                 self._columns.update(dict.fromkeys(row))
             is_clean = is_clean and row is not None and keep(row) and line.endswith("\n")
         if not is_clean:
-            with replacing(self.jsonl) as file:
+            with replacing_text(self.jsonl) as file:
                 file.writelines(line.strip() + "\n" for line, row in self._lines() if row and keep(row))
         if self.jsonl.exists():
             self._rewrite_csv()
@@ -78,7 +65,7 @@ class MetricsFiles:
         self._csv_is_stale = False
 
     def _rewrite_csv(self) -> None:
-        with replacing(self._csv) as file:
+        with replacing_text(self._csv) as file:
             writer = csv.writer(file)
             # A spreadsheet would run such a name as a formula.
             writer.writerow(

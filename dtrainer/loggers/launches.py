@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from dtrainer.loggers.files import replacing
+from dtrainer.disk import replacing_text
 
 _NAME = "launches.jsonl"
 
@@ -26,7 +26,7 @@ def run_id(run_dir: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(encoding="utf-8").strip()
     fresh = uuid.uuid4().hex
-    with contextlib.suppress(OSError), replacing(path) as file:
+    with contextlib.suppress(OSError), replacing_text(path) as file:
         file.write(fresh)
     return fresh
 
@@ -40,7 +40,7 @@ def record(run_dir: Path, launch: Mapping[str, Any]) -> None:
         "versions": _versions(),
     }
     lines = [*_read(run_dir), json.dumps(line, default=str)]
-    with replacing(run_dir / _NAME) as file:
+    with replacing_text(run_dir / _NAME) as file:
         file.writelines(line + "\n" for line in lines)
 
 

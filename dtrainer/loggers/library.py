@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrainer.loggers.base import Logger, RunInfo
+from dtrainer.metrics.recorder import ROW_LABELS
 
 START_TIMEOUT_S = 120.0
 
@@ -62,11 +63,7 @@ class LibraryLogger(Logger, ABC):
                 self._starting = None
 
     def log_row(self, row: Mapping[str, Any]) -> None:
-        values = {
-            _series_name(name, row["phase"]): value
-            for name, value in row.items()
-            if name not in ("step", "epoch", "phase", "time")
-        }
+        values = {_series_name(name, row["phase"]): value for name, value in row.items() if name not in ROW_LABELS}
         if row["phase"] == "train":
             values["epoch"] = row["epoch"]
         self._write(values, row["step"], row["time"])

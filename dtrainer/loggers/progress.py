@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dtrainer.metrics.recorder import ROW_LABELS
+
 _SECONDS_BETWEEN_LINES = 5.0
 _WITH_TOTAL = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _WITHOUT_TOTAL = "{desc} {n_fmt} [{elapsed}{postfix}]"
@@ -39,16 +41,16 @@ class _Stderr:
         return getattr(sys.stderr, name)
 
 
-class Tally:
+class Count:
     """The batches of one evaluation."""
 
     def __init__(self, bar: _Bar | None, total: int | None) -> None:
-        self.count, self.total, self._bar = 0, total, bar
+        self.batches, self.total, self._bar = 0, total, bar
 
     def reach(self, count: int) -> None:
         if self._bar is not None:
             self._bar.update(min(count, self.total or count) - self._bar.n)
-        self.count = count
+        self.batches = count
 
 
 class Progress:
@@ -110,15 +112,15 @@ class Progress:
             self.say(f"train step {count}  epoch {row['epoch']}  {_figures(row)}  {speed}{self._time_left(step)}")
 
     @contextlib.contextmanager
-    def evaluation(self, label: str, total: int | None, stays: bool) -> Iterator[Tally]:
+    def evaluation(self, label: str, total: int | None, stays: bool) -> Iterator[Count]:
         bar = self._make_bar(label, total, leave=stays)
-        tally = Tally(bar, total)
+        shown = Count(bar, total)
         try:
-            yield tally
+            yield shown
             if bar is not None:
-                bar.n, bar.total = tally.count, total and tally.count
+                bar.n, bar.total = shown.batches, total and shown.batches
             elif stays:
-                self.show(f"{label}: {tally.count}" + (f"/{tally.count}" if total else " batches"))
+                self.show(f"{label}: {shown.batches}" + (f"/{shown.batches}" if total else " batches"))
         finally:
             if bar is not None:
                 bar.close()
@@ -146,6 +148,5 @@ def _has_size() -> bool:
 
 
 def _figures(row: Mapping[str, Any]) -> str:
-    hidden = ("step", "epoch", "phase", "time")
-    shown = {name: value for name, value in row.items() if name not in hidden and not name.startswith("sys/")}
+    shown = {name: value for name, value in row.items() if name not in ROW_LABELS and not name.startswith("sys/")}
     return "  ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown.items())

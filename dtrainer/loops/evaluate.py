@@ -9,7 +9,7 @@ from typing import Any
 from dtrainer.data.dealing import Deal, Source, Turn
 from dtrainer.data.feed import check_weight
 from dtrainer.loggers.files import Row
-from dtrainer.loggers.progress import Tally
+from dtrainer.loggers.progress import Count
 from dtrainer.loops.rounds import Rounds, evaluating
 from dtrainer.loops.run import Run
 from dtrainer.metrics import objects
@@ -47,8 +47,8 @@ class Evaluation:
         with evaluating(run):
             run.call("on_validation_start")
             total = total_batches(self._sources.values(), deals)
-            with run.progress.evaluation(self._label, total, stays=False) as tally:
-                values, _ = self._all_loaders(deals, tally)
+            with run.progress.evaluation(self._label, total, stays=False) as shown:
+                values, _ = self._all_loaders(deals, shown)
             if values is None:
                 return None
             row = run.write_row(self._phase, {**values, "sys/duration_s": world.meetings.elapsed_s - start_s})
@@ -68,14 +68,14 @@ class Evaluation:
             with (
                 evaluating(run),
                 objects.preserved(run.model),
-                run.progress.evaluation("Sanity check", total, stays=True) as tally,
+                run.progress.evaluation("Sanity check", total, stays=True) as shown,
             ):
-                values, status.num_sanity_val_batches = self._all_loaders(deals, tally)
+                values, status.num_sanity_val_batches = self._all_loaders(deals, shown)
         finally:
             status.sanity_checking = False
         return set(values or ())
 
-    def _all_loaders(self, deals: list[Deal], tally: Tally) -> tuple[dict[str, float] | None, list[int]]:
+    def _all_loaders(self, deals: list[Deal], shown: Count) -> tuple[dict[str, float] | None, list[int]]:
         """The values of all loaders, and the number of batches of each."""
         run = self._run
         values: dict[str, float] = {}
@@ -89,13 +89,13 @@ class Evaluation:
             for turn, _ in rounds.outputs():
                 if turn.position is not None:
                     recorder.take(run.logged, functools.cache(functools.partial(self._weigh, turn)))
-                    tally.reach(sum(counts) + turn.position + deal.size)
+                    shown.reach(sum(counts) + turn.position + deal.size)
             count = rounds.finish()
             if count is None:
                 recorder.clear()
                 return None, counts
             counts.append(count)
-            tally.reach(sum(counts))
+            shown.reach(sum(counts))
             own = recorder.reduce("a validation's row")
             values |= {name + suffix: value for name, value in own.items()}
             # The module logs plain names, so it may read this loader's values under those too.

@@ -69,6 +69,8 @@ class FitLoop:
         run, clock = self._run, self._clock
         step, updated = self._update.run(feed)
         self._optimization.step_schedules("step", updated)
+        if not self._stride:
+            self._saver.reserve_memory()
         self._stride, self._plan.stream_state = step.batches or 0, step.stream_state
         clock.advance(self._stride, step.samples, step.order_digest, bool(step.ends_epoch))
         run.progress.step()

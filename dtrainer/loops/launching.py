@@ -14,9 +14,9 @@ from torch import nn
 
 from dtrainer.clock import Clock
 from dtrainer.data.sources import is_one_shot, name_loaders
+from dtrainer.disk import replacing_text
 from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.loggers import launches
-from dtrainer.loggers.files import replacing
 from dtrainer.loops import resuming, summary
 from dtrainer.loops.evaluate import Evaluation
 from dtrainer.loops.fit import FitLoop
@@ -162,7 +162,7 @@ class _Launch:
                 {**launch, "device": summary.device_name(run.world.device), "config": info.config},
             )
             if run.status.config_yaml:
-                with replacing(run.run_dir / "config.yaml") as file:
+                with replacing_text(run.run_dir / "config.yaml") as file:
                     file.write(run.status.config_yaml)
         except OSError as error:
             raise UsageError(f"Cannot write to {run.run_dir}: {error}. Mend that, and run again.") from None

@@ -24,7 +24,7 @@ def predict(run: Run, sources: Mapping[str, Source], deliver: Callable[[Any, int
     method = run.parallel.bind(run.model, "predict_step", "predict", run.settings, world)
     deal = Deal(run.seed, 0, world.rank, world.size, world.size)
     total = total_batches(sources.values(), [deal] * len(sources))
-    with evaluating(run), run.progress.evaluation("Predict", total, stays=True) as tally:
+    with evaluating(run), run.progress.evaluation("Predict", total, stays=True) as shown:
         run.model._on_evaluation_start()
         for index, source in enumerate(sources.values()):
             rounds = Rounds(run, method, source, deal, index)
@@ -41,7 +41,7 @@ def predict(run: Run, sources: Mapping[str, Source], deliver: Callable[[Any, int
                     for position in sorted(position for position in by_position if position is not None):
                         run.beat("delivering a prediction")
                         deliver(by_position[position], index)
-                        tally.reach(tally.count + 1)
+                        shown.reach(shown.batches + 1)
             rounds.finish()
         run.model._on_evaluation_end()
 

@@ -82,8 +82,6 @@ def restore_callbacks(run: Run, saved: Mapping[str, Any] | None) -> None:
             callback.reset()
         if isinstance(callback, KeepBest):
             callback.keep_only(steps)
-        if isinstance(callback, EMA) and name in states:
-            callback.follow(run.model)
 
 
 def half_filled_row(saved: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -7,10 +7,11 @@ import time
 import warnings
 from typing import Any
 
+from dtrainer import disk
 from dtrainer.callbacks.base import name_callbacks
 from dtrainer.callbacks.monitors import KeepBest
 from dtrainer.checkpoints import files
-from dtrainer.checkpoints.snapshot import check_saveable, take_snapshot
+from dtrainer.checkpoints.snapshot import Snapshots, check_saveable
 from dtrainer.checkpoints.writer import Writer
 from dtrainer.errors import SaveError
 from dtrainer.loops.optimization import Optimization
@@ -29,7 +30,7 @@ def rankings(run: Run) -> list[dict[str, Any]]:
 class Saver:
     def __init__(self, run: Run, plan: Plan, optimization: Optimization, update: Update) -> None:
         self._run, self._plan, self._optimization, self._update = run, plan, optimization, update
-        self._writer = Writer()
+        self._writer, self._snapshots = Writer(), Snapshots(run.beat)
         self._retry_at_s: float | None = None
         self._retry_after_s = _FIRST_RETRY_S
         run.resources.callback(self._let_write_end)
@@ -38,6 +39,15 @@ class Saver:
         """Find state that cannot be saved now, and not after the first hour."""
         state = self._state()
         self._run.world.from_main(lambda: check_saveable(state))
+
+    def reserve_memory(self) -> None:
+        """After the first update, when the optimizers have their state: make the first save as quick as the rest."""
+        run = self._run
+        if run.settings.checkpoint_every:
+            state = run.parallel.get_state(run.model, self._optimization.optimizers)
+            if run.world.is_main:
+                self._writer.wait()
+                self._writer.start(self._snapshots.reserve(state))
 
     def save(self) -> None:
         """Take a snapshot, and write it in the background."""
@@ -89,7 +99,7 @@ class Saver:
 
     def _start_write(self, state: dict[str, Any]) -> None:
         run = self._run
-        # The last snapshot goes before the next is taken, so there is at most one copy in memory.
+        # The next snapshot goes into the memory of the last.
         self._writer.wait()
         self.poll()
         self._retry_at_s = None
@@ -98,12 +108,12 @@ class Saver:
         except OSError as error:
             self._writer.fail(error)
             return
-        snapshot = take_snapshot(state, run.beat)
+        snapshot = self._snapshots.take(state)
 
         def write() -> None:
             # A resume trusts that the rows up to its checkpoint are on disk.
             if run.files.jsonl.exists():
-                files.sync(run.files.jsonl)
+                disk.sync(run.files.jsonl)
             run.store.publish(snapshot, run.settings.keep_checkpoints)
 
         self._writer.start(write)

@@ -132,6 +132,7 @@ class Update:
             parameter.grad = None
         self.guard.begin_update()
         losses: list[tuple[Number, float]] = []
+        copied: set[Tensor] = set()
         for turn in turns:
             loss = each.replica.forward(functools.partial(self._loss, turn, each.index), turn.closes_step)
             share = cargo = None
@@ -143,6 +144,8 @@ class Update:
                 cargo = (len(losses), sum(value for value, _ in losses), *ahead)
             self._run.beat("in the backward pass")
             sums = each.replica.backward(loss, share, cargo)
+            if self._method.reuses_outputs and not turn.closes_step:
+                self._copy_new_gradients(copied)
 
         loss_count, loss_sum, *tally = sums
         # Only a rank that had no loss has to ask whether another had one, and so to wait for the GPU.
@@ -166,6 +169,12 @@ class Update:
         # Weight 0 skips the backward pass, where 0 times NaN is NaN, unless other ranks need its collectives.
         return _checked(loss) if loss is not None and (turn.weight or self._lockstep) else None
 
+    def _copy_new_gradients(self, copied: set[Tensor]) -> None:
+        for parameter in self._parameters:
+            if parameter.grad is not None and parameter not in copied:
+                parameter.grad = parameter.grad.clone()
+                copied.add(parameter)
+
     def _apply(self, each: _Pass, loss_sum: Number) -> bool:
         run, step, gradients = self._run, self._run.status.clock.step + 1, each.gradients()
         if not gradients:
@@ -173,7 +182,7 @@ class Update:
         run.beat("in the optimizer's update")
         self._shares.unscale(each.optimizers, gradients)
         norm = run.parallel.gradient_norm(gradients)
-        if not self.guard.allows(step, loss_sum, keep(norm)):
+        if not self.guard.allows(step, loss_sum, norm):
             return False
         reseed(self._update_key + step + each.index * _KEYS_BETWEEN_PASSES, self._world.device)
         run.call("on_before_update")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.parallel.replica import Replica, SyncedReplica
 from dtrainer.parallel.steps import StepMethod
 from dtrainer.settings import Settings
-from dtrainer.world import World
+from dtrainer.world import World, devices
+from dtrainer.world.devices import Number
 
 _TORCH_OPTIONS = inspect.signature(DistributedDataParallel).parameters
 _PLACEMENT_OPTIONS = {"module", "device_ids", "output_device", "process_group", "device_mesh"}
@@ -74,12 +76,18 @@ class DDP:
             raise UsageError("DDP's static_graph does not work with accumulation. Drop one of the two.")
         return SyncedReplica(model, world.size, world.device, self.options)
 
-    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    def gradient_norm(self, gradients: Sequence[Tensor]) -> Number:
+        norms = torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in gradients])
+        if devices.is_free_to_read(norms[0]):
+            return math.hypot(*(norm.item() for norm in norms))
+        return torch.linalg.vector_norm(torch.stack(norms))
 
-    def clip(self, gradients: Sequence[Tensor], norm: Tensor, max_norm: float) -> None:
-        torch._foreach_mul_(list(gradients), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+    def clip(self, gradients: list[Tensor], norm: Number, max_norm: float) -> None:
+        scale = max_norm / (norm + 1e-6)
+        if isinstance(scale, Tensor):
+            torch._foreach_mul_(gradients, scale.clamp(max=1.0))
+        elif scale < 1:
+            torch._foreach_mul_(gradients, scale)
 
     def get_state(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
         """Called on every rank; rank 0's is saved."""

@@ -34,6 +34,8 @@ class StepMethod:
                 f"{name} takes ({', '.join(signature.parameters)}); expected the batch, and then "
                 f"any of {', '.join(offered)} under those names."
             ) from None
+        self.reuses_outputs = settings.compile in ("reduce-overhead", "max-autotune")
+        """CUDA graphs write each call's results, its gradients too, over those of the last."""
         if settings.compile:
             method = torch.compile(method, mode=None if settings.compile is True else settings.compile)
         self._method, self._dtype, self._device_type = method, _DTYPES[settings.precision], device.type

@@ -25,7 +25,7 @@ def is_free_to_read(value: Tensor) -> bool:
     return value.is_cpu
 
 
-def choose_device(name: str, caller_made_group: bool) -> torch.device:
+def choose_device(name: str, has_group: bool) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
@@ -34,8 +34,8 @@ def choose_device(name: str, caller_made_group: bool) -> torch.device:
     if "LOCAL_RANK" not in os.environ:
         return torch.device("cuda", torch.cuda.current_device())
     local_rank = int(os.environ["LOCAL_RANK"])
-    # With --virtual-local-rank each rank sees one GPU, and only the ranks past it can tell.
-    if local_rank >= gpus and not caller_made_group:
+    # A group that the caller made may be gloo's, whose ranks can share a GPU.
+    if local_rank >= gpus and not has_group:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)
         raise UsageError(
             f"{ranks} ranks were started on a machine with {gpus} GPU{'s' * (gpus > 1)}; each rank needs "

@@ -35,6 +35,8 @@ class Group:
     """Keys that outlive a restart by torchrun."""
     calls: itertools.count[int] = field(default_factory=itertools.count)
     trainers: itertools.count[int] = field(default_factory=itertools.count)
+    failed: bool = False
+    """The last call ended in an error, so the ranks may not be at one place."""
 
     def collectives_begun(self) -> int:
         """A rank that others wait for has begun fewer collectives than they have."""
@@ -57,25 +59,27 @@ def join(device: torch.device, timeout_s: float) -> Group | None:
     if not exists() and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return None
     timeout_s = max(timeout_s, _LEAST_JOIN_TIMEOUT_S)
+    join_timeout = timedelta(seconds=timeout_s)
     if exists():
         raw, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     else:
-        raw, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
+        raw, rank, size = next(dist.rendezvous("env://", timeout=join_timeout))
     lasting = dist.PrefixStore(f"dtrainer/{os.environ.get('TORCHELASTIC_RUN_ID', 'none')}", raw)
     store = dist.PrefixStore(_assemble(lasting, rank, size, timeout_s), lasting)
     store.set(f"status/{rank}", "")
     if not exists():
-        on_gpu = device.type == "cuda"
+        # NCCL is left to connect at its first use, where the watchdog runs.
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", store),
             rank=rank,
             world_size=size,
-            timeout=_BACKEND_TIMEOUT,
-            device_id=device if on_gpu else None,
+            timeout=join_timeout,
         )
+        dist.distributed_c10d._set_pg_timeout(_BACKEND_TIMEOUT)
         atexit.register(_leave)
-    control = dist.new_group(backend="gloo", timeout=_BACKEND_TIMEOUT)
+    control = dist.new_group(backend="gloo", timeout=join_timeout)
+    dist.distributed_c10d._set_pg_timeout(_BACKEND_TIMEOUT, control)
     assert dist.group.WORLD is not None
     # A connection of its own, since a store serves one request at a time and the caller may block in one.
     _group = Group(dist.group.WORLD, control, store.clone(), lasting)  # type: ignore[attr-defined]
@@ -118,7 +122,7 @@ def _assemble(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
 
 def _leave() -> None:
     global _group
-    _group = None
-    # After an uncaught error the peers may be inside a collective, and NCCL would wait for them.
-    if exists() and not hasattr(sys, "last_value"):
+    failed, _group = hasattr(sys, "last_value") or (_group and _group.failed), None
+    # After an error the peers may be inside a collective, and NCCL would wait for them.
+    if exists() and not failed:
         dist.destroy_process_group()

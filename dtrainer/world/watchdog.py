@@ -36,7 +36,7 @@ class Watchdog:
         self.peer_signalled = False
         self._group, self._pulse, self._signals, self._timeout_s = group, pulse, signals, timeout_s
         self._rank, self._size = group.control.rank(), group.control.size()
-        self._call = next(group.calls)
+        self._call, group.failed = next(group.calls), False
         self._now_s = self._idle_s = self._unheard_s = self._next_read_s = 0.0
         self._alarm: str | None = None
         self._own_alarm: str | None = None
@@ -58,10 +58,12 @@ class Watchdog:
 
     def report(self, error: BaseException) -> None:
         """Tell the other ranks of this rank's error, as the watchdog closes."""
+        self._group.failed = True
         self._own_alarm = f"rank {self._rank} raised {type(error).__name__} after step {self.clock.step}: {error}"
 
     def explain_lost_connection(self) -> str:
         """Find out which rank went away."""
+        self._group.failed = True
         self._inquiring, deadline_s = True, time.monotonic() + 2 * _GRACE_S
         while not (self._alarm or self._own_alarm or self._store_lost) and time.monotonic() < deadline_s:
             time.sleep(_TICK_S / 5)

@@ -18,6 +18,7 @@ from dtrainer.world.devices import choose_device
 from dtrainer.world.gather import AllGather
 from dtrainer.world.meetings import Meetings
 from dtrainer.world.pulse import Pulse
+from dtrainer.world.scheduling import polite_gloo
 from dtrainer.world.signals import Signals
 from dtrainer.world.watchdog import Watchdog
 
@@ -28,7 +29,7 @@ class World:
     """Public: `rank`, `size`, `local_rank`, `is_main`, `barrier`, `broadcast`, `gather` and `all_gather`."""
 
     def __init__(self, device: str, timeout_s: float) -> None:
-        self.device = choose_device(device, caller_made_group=group.exists())
+        self.device = choose_device(device, has_group=group.exists())
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.timeout_s = timeout_s
@@ -123,7 +124,8 @@ class World:
         watchdog = Watchdog(self._group, self.pulse, self.signals, self.timeout_s) if self._group else None
         self._watching, self._watchdog = True, watchdog
         try:
-            yield
+            with polite_gloo():
+                yield
         except BaseException as error:
             if watchdog and _is_lost_connection(error):
                 raise RankError(watchdog.explain_lost_connection()) from None
