@@ -16,8 +16,11 @@ from dtrainer.errors import UsageError
 
 def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
     """A like batch, with `change` applied to each outermost object that has a `to` method."""
-    if isinstance(batch, Tensor) or callable(getattr(batch, "to", None)):
+    if isinstance(batch, Tensor):
         return change(batch)
+    if callable(getattr(batch, "to", None)):
+        # A tokenizer's output moves in place, and the batch as it was loaded is still needed.
+        return change(copy.copy(batch) if isinstance(batch, MutableMapping) else batch)
     if isinstance(batch, list | tuple):
         items = [map_movable(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -25,6 +25,10 @@ class Clock:
     validated_step: int = 0
     validation_due: bool = False
     """This step's validation, and what comes after it, is still to be done."""
+    elapsed_s: float = 0.0
+    """Rank 0's time in `fit` over all launches, as of the last save."""
+    last_done_s: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("log", "validate", "save"), 0.0))
+    """When, in that time, each thing with a cadence was last done."""
     stopped: bool = False
     finished: bool = False
 

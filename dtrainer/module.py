@@ -139,6 +139,7 @@ class Schedule:
     scheduler: Any
     every: Literal["step", "epoch"] | None = None
     monitor: str | None = None
+    strict: bool = True
 
     def __post_init__(self) -> None:
         name = type(self.scheduler).__name__

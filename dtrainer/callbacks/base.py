@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class TrainerView(Protocol):
+    """The trainer, as the layers below it see it."""
+
     run_dir: str | PathLike[str]
     world: World
 
@@ -40,36 +42,39 @@ class TrainerView(Protocol):
 
 
 class Callback:
-    """Each method runs on every rank. They are listed in the order in which they come."""
+    """Each method runs on every rank. They are listed in the order in which they come.
 
-    def on_fit_start(self, trainer: TrainerView) -> None:
+    `trainer` is a `dt.Trainer`. It is annotated loosely, so that an override may name that class.
+    """
+
+    def on_fit_start(self, trainer: Any) -> None:
         """After a resume has restored the state, and before the sanity check."""
 
-    def on_epoch_start(self, trainer: TrainerView) -> None:
+    def on_epoch_start(self, trainer: Any) -> None:
         """Not called when a run resumes inside an epoch."""
 
-    def on_before_update(self, trainer: TrainerView) -> None:
+    def on_before_update(self, trainer: Any) -> None:
         """The gradients are whole and unscaled, and not yet clipped. Not called for a skipped update."""
 
-    def on_step_end(self, trainer: TrainerView) -> None:
+    def on_step_end(self, trainer: Any) -> None:
         """The schedulers have stepped, and `trainer.step` counts this step."""
 
-    def on_validation_start(self, trainer: TrainerView) -> None:
+    def on_validation_start(self, trainer: Any) -> None:
         """Before all loaders of a validation or a test."""
 
-    def on_validation_end(self, trainer: TrainerView) -> None:
+    def on_validation_end(self, trainer: Any) -> None:
         """The row is written, and `trainer.metrics` holds its values."""
 
-    def on_metrics(self, trainer: TrainerView, row: Mapping[str, Any]) -> None:
+    def on_metrics(self, trainer: Any, row: Mapping[str, Any]) -> None:
         """After each row, of any phase."""
 
-    def on_epoch_end(self, trainer: TrainerView) -> None:
+    def on_epoch_end(self, trainer: Any) -> None:
         """After the epoch's validation. Not called when a run finishes inside an epoch."""
 
-    def on_fit_end(self, trainer: TrainerView) -> None:
+    def on_fit_end(self, trainer: Any) -> None:
         """The last checkpoint is on disk. `trainer.finished` is false if `max_time` ended this launch."""
 
-    def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
+    def on_exception(self, trainer: Any, error: BaseException) -> None:
         """An error or a signal ends the call. Other ranks may be gone, so run no collective here."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -83,6 +83,13 @@ class Source(ABC):
     is_stream = sharded = False
 
     @abstractmethod
+    def begin(self, deal: Deal) -> None:
+        """Tell the loader of a training epoch, once. Its length may change with that."""
+
+    def catch_up(self, deal: Deal) -> None:  # noqa: B027
+        """On a resume: leave the loader as the finished epochs did. Between two, `deal` is the earlier one's."""
+
+    @abstractmethod
     def turns(self, deal: Deal) -> Generator[Turn]:
         """This rank's turns, step by step. A stream's go on for ever, and are idle after its end."""
 

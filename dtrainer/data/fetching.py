@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from dtrainer.seeding import reseed
 
 Wanted = Iterator[tuple[int, Any]]
 """The position and the indices of each batch to load."""
+_END = object()
 
 
 class Fetcher:
@@ -55,7 +57,7 @@ class _LocalFetcher(Fetcher):
         for position, indices in wanted:
             reseed(key + 2 * position, self._device)
             if self._loader.batch_sampler is None:
-                yield collate(dataset[indices])
+                yield collate(dataset[_as_python(indices)])
             elif load_many:
                 yield collate(load_many(_as_python(indices)))
             else:
@@ -72,28 +74,33 @@ class _LoaderFetcher(Fetcher):
         vars(self._loader).update({role: self._sampler, "generator": torch.Generator()})
 
     def fetch(self, wanted: Wanted, deal: Deal) -> Generator[Any]:
-        self._sampler.requests, self._sampler.made = self._request(wanted, deal), 0
+        wanted, expected = itertools.tee(wanted)
+        # Workers that are started now get the dataset as `set_epoch` has left it.
+        are_stale = deal.epoch > 0 and self._loader._iterator is not None
+        self._sampler.requests, self._sampler.made = self._request(wanted, deal, are_stale), 0
         self._loader.generator.manual_seed(deal.key("workers"))
+        reseed(key := deal.key("loader"), self._device)
         iterator = workers.start(self._loader)
         try:
-            received = 0
-            for received, batch in enumerate(iterator, 1):
-                if received > self._sampler.made:
-                    break
+            for received, (position, _) in enumerate(expected, 1):
+                # A subclass may draw in its own `__iter__`, as one that mixes samples does.
+                reseed(key + 1 + position, self._device)
+                batch = next(iterator, _END)
+                if batch is _END or received > self._sampler.made:
+                    raise UsageError(
+                        f"{type(self._loader).__name__} does not yield one batch for each from its sampler, so the "
+                        "trainer cannot choose its batches. Wrap it in dt.Stream(loader, sharded=False)."
+                    )
                 yield batch
-            raise UsageError(
-                f"{type(self._loader).__name__} yielded {received} batches for {self._sampler.made} from its "
-                "sampler, so the trainer cannot choose its batches. Wrap it in dt.Stream(loader, sharded=False)."
-            )
         finally:
             workers.finish(self._loader, iterator)
 
-    def _request(self, wanted: Wanted, deal: Deal) -> Iterator[Any]:
-        key = deal.batch_key()
+    def _request(self, wanted: Wanted, deal: Deal, workers_are_stale: bool) -> Iterator[Any]:
+        key, new_epoch = deal.batch_key(), (deal.epoch, deal.key("set_epoch")) if workers_are_stale else None
         for position, indices in wanted:
             self._sampler.made += 1
             if self._loader.num_workers:
-                yield workers.Seeded(_as_python(indices), key + 2 * position, deal.epoch)
+                yield workers.Seeded(_as_python(indices), key + 2 * position, new_epoch)
             else:
                 reseed(key + 2 * position, self._device)
                 yield _as_python(indices)

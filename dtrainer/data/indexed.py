@@ -18,28 +18,39 @@ from dtrainer.world import World
 
 class IndexedSource(Source):
     def __init__(self, name: str, loader: DataLoader[Any] | Sequence[Any], world: World) -> None:
-        self.name, self._loader, self._undo = name, loader, contextlib.ExitStack()
-        self._order: ComputedOrder | WalkedOrder
+        self.name, self._loader, self._world, self._undo = name, loader, world, contextlib.ExitStack()
+        self._epoch, self.batch_size = 0, None
         if isinstance(loader, DataLoader):
             sampler = loader._index_sampler
             samplers.make_whole(sampler, self._undo)
             self.counts_indices = loader.batch_sampler is not None or isinstance(sampler, BatchSampler)
             self.batch_size = getattr(sampler, "batch_size", None)
-            self.length, self.dataset_length = length_of(sampler), length_of(loader.dataset)
-            self._order = _computed_order(sampler) or WalkedOrder(sampler, self.counts_indices, world)
-        else:
-            self.length = self.dataset_length = len(loader)
-            self.batch_size = None
-            self._order = ComputedOrder(len(loader), None, drop_last=False, shuffle=False)
+        self._measure()
         self._fetcher = choose_fetcher(loader, world.device)
         self._undo.callback(self._fetcher.close)
+
+    def _measure(self) -> None:
+        self._order: ComputedOrder | WalkedOrder
+        if isinstance(self._loader, DataLoader):
+            sampler = self._loader._index_sampler
+            self.length, self.dataset_length = length_of(sampler), length_of(self._loader.dataset)
+            self._order = _computed_order(sampler) or WalkedOrder(sampler, self.counts_indices, self._world)
+        else:
+            self.length = self.dataset_length = len(self._loader)
+            self._order = ComputedOrder(self.length, None, drop_last=False, shuffle=False)
+
+    def begin(self, deal: Deal) -> None:
+        if deal.epoch not in (0, self._epoch):
+            self._epoch = deal.epoch
+            samplers.reseed_own(samplers.own_generators(self._loader), deal.key("set_epoch"))
+            samplers.set_epoch(self._loader, deal.epoch, deal.key("set_epoch"))
+        self._measure()
 
     def epoch_length(self, deal: Deal) -> int | None:
         return self._order.epoch_length(deal)
 
     def turns(self, deal: Deal) -> Generator[Turn]:
-        if deal.epoch:
-            samplers.set_epoch(self._loader, deal.epoch)
+        self.begin(deal)
         # Workers read ahead in one copy of the steps. A rank that is never dealt a batch reads none.
         has_batches = deal.rank < deal.batches_per_step
         steps, *ahead = itertools.tee(self._order.steps(deal), 1 + has_batches)

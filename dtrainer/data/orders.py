@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from dtrainer.world import World
 Step = tuple[StepFacts, list[tuple[int, Any]]]
 """A step, and this rank's part of it: each batch's position and indices."""
 
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _INDICES_PER_BLOCK = 8192
 _INDICES_PER_SEEDING = 256
 
@@ -145,4 +147,5 @@ def _plain(indices: Any) -> list[Any]:
 def _extend(digest: int, indices: list[Any]) -> int:
     """A checksum of the indices so far that does not depend on how they were grouped."""
     values = (index.tolist() if hasattr(index, "tolist") else index for index in indices)
-    return zlib.crc32("".join(f"{value}," for value in values).encode(), digest)
+    # An object with no text of its own shows its address, which differs between the ranks.
+    return zlib.crc32(_ADDRESS.sub("", "".join(f"{value}," for value in values)).encode(), digest)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
+
+from dtrainer.errors import UsageError
+from dtrainer.seeding import reseed
 
 _USUAL_NAMES = ("sampler", "batch_sampler", "dataset")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -35,8 +40,9 @@ def _children(owner: Any) -> Iterator[Any]:
             yield from value
 
 
-def set_epoch(root: Any, epoch: int) -> None:
+def set_epoch(root: Any, epoch: int, key: int) -> None:
     """`epoch` counts from 1, as the clock does; PyTorch's convention counts from 0."""
+    reseed(key)
     for part in parts(root):
         if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch - 1)
@@ -46,6 +52,12 @@ def own_generators(root: Any) -> list[Any]:
     owners = (part for part in parts(root) if not isinstance(part, Dataset))
     values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
     return [value for value in values if isinstance(value, _GENERATORS)]
+
+
+def describe_state(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return zlib.crc32(generator.get_state().numpy().tobytes())
+    return zlib.crc32(pickle.dumps(generator.bit_generator.state if hasattr(generator, "bit_generator") else generator))
 
 
 def reseed_own(generators: list[Any], key: int) -> None:
@@ -63,7 +75,14 @@ def make_whole(root: Any, undo: ExitStack) -> None:
     """Make each `DistributedSampler` yield the whole order that it stands for, until `undo` closes."""
     for part in parts(root):
         if isinstance(part, DistributedSampler):
-            length = len(part.dataset)  # type: ignore[arg-type]
+            # Hugging Face's subclasses keep the samples' lengths in place of the dataset.
+            samples = getattr(part, "dataset", getattr(part, "lengths", None))
+            if samples is None:
+                raise UsageError(
+                    f"{type(part).__name__} has no `dataset`, so the whole order that it stands for is not known. "
+                    "Use a sampler of the whole dataset, or dt.Stream(loader, sharded=True)."
+                )
+            length = len(samples)
             whole = {"num_replicas": 1, "rank": 0, "num_samples": length, "total_size": length}
             undo.callback(vars(part).update, {name: getattr(part, name) for name in whole})
             vars(part).update(whole)

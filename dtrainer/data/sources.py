@@ -75,5 +75,12 @@ def _is_iterable_of_batches(loader: Any) -> bool:
 
 
 def _are_several(loaders: Any) -> bool:
-    kinds = (DataLoader, Stream, IterableDataset, Iterator)
-    return isinstance(loaders, list | tuple) and bool(loaders) and all(isinstance(x, kinds) for x in loaders)
+    if not isinstance(loaders, list | tuple) or not loaders:
+        return False
+    # A list of batches may stand beside other loaders. Batches themselves can be indexed or moved.
+    others = [item for item in loaders if not isinstance(item, list)]
+    return bool(others) and all(
+        isinstance(item, DataLoader | Stream | IterableDataset)
+        or (isinstance(item, Iterable) and not hasattr(item, "__getitem__") and not hasattr(item, "to"))
+        for item in others
+    )

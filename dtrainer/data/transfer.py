@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,8 +45,6 @@ class Transfer:
             return item
         # The tensors inside another object cannot all be found, so it moves on the step's own stream.
         kind: type = type(item)
-        # A tokenizer's output moves in place, and the batch as it was loaded is still needed.
-        item = copy.copy(item) if isinstance(item, MutableMapping) else item
         return item.to(self._device, **({"non_blocking": True} if _can_overlap(kind) else {}))
 
 

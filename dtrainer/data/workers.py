@@ -21,7 +21,7 @@ from dtrainer.seeding import reseed
 from dtrainer.world import signals
 
 _PR_SET_PDEATHSIG = 1
-_worker_epoch = 0
+_worker_epoch: tuple[int, int] | None = None
 
 
 def copy_loader(loader: DataLoader[Any], device: torch.device) -> DataLoader[Any]:
@@ -85,19 +85,19 @@ class Seeded:
     it works alike for forked, spawned and persistent workers.
     """
 
-    def __init__(self, indices: Any, key: int, epoch: int) -> None:
-        self._arguments = indices, key, epoch
+    def __init__(self, indices: Any, key: int, new_epoch: tuple[int, int] | None) -> None:
+        self._arguments = indices, key, new_epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, self._arguments
 
 
-def _arrive(indices: Any, key: int, epoch: int) -> Any:
+def _arrive(indices: Any, key: int, new_epoch: tuple[int, int] | None) -> Any:
     global _worker_epoch
     worker = get_worker_info()
-    if worker and epoch not in (0, _worker_epoch):
+    if worker and new_epoch and new_epoch != _worker_epoch:
         # A persistent worker's copy of the dataset does not see the calls in the main process.
-        _worker_epoch = epoch
-        samplers.set_epoch(worker.dataset, epoch)
+        _worker_epoch = new_epoch
+        samplers.set_epoch(worker.dataset, *new_epoch)
     reseed(key)
     return indices

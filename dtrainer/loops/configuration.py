@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,27 +45,34 @@ def sort_out(returned: Any, model: torch.nn.Module) -> tuple[list[Optimizer], li
     return optimizers, schedules
 
 
-def describe(optimizers: list[Optimizer], schedules: list[Schedule]) -> Iterator[tuple[str, Any]]:
-    """The plain settings of the optimizers and schedulers, before any step."""
+def describe(optimizers: list[Optimizer], schedules: list[Schedule]) -> Iterator[tuple[str, str]]:
+    """The settings of the optimizers and schedulers before any step, as text. The names are saved."""
     for index, optimizer in enumerate(optimizers):
-        owner = "The optimizer" if len(optimizers) == 1 else f"Optimizer {index}"
-        yield f"{owner}'s class", type(optimizer).__name__
+        yield f"Optimizer {index}'s class", type(optimizer).__name__
         for number, group in enumerate(optimizer.param_groups):
-            where = f" in group {number}" if len(optimizer.param_groups) > 1 else ""
             # A scheduler has already scaled `lr`, and keeps the configured one beside it.
-            settings = {
-                **group,
-                "lr": float(group.get("initial_lr", group.get("lr")) or 0),
-                "initial_lr": None,
-            }
-            yield from ((f"{owner}'s {name}{where}", value) for name, value in _plain_items(settings))
+            settings = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+            for key in sorted(settings.keys() - {"params", "param_names", "initial_lr"}):
+                yield from _flatten(group_setting(index, number, key), settings[key])
     for index, schedule in enumerate(schedules):
-        items = _plain_items(schedule.scheduler.state_dict())
-        yield from ((f"Schedule {index}'s {name}", value) for name, value in items if name[0] != "_")
+        for key, value in schedule.scheduler.state_dict().items():
+            yield from _flatten(f"Schedule {index}'s {key}", value)
 
 
-def _plain_items(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        parts = value if isinstance(value, tuple) else [value]
-        if all(isinstance(part, int | float | str) for part in parts):
-            yield name, value
+def group_setting(optimizer: int, group: int, key: str) -> str:
+    return f"Optimizer {optimizer}{f', group {group}' if group else ''}'s {key}"
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    value = sorted(value.elements()) if isinstance(value, Counter) else value
+    is_sequence = isinstance(value, list | tuple)
+    parts = [_plain(part) for part in (value if is_sequence else [value])]
+    if all(isinstance(part, int | float | str | None) for part in parts):
+        yield name, str(parts if is_sequence else parts[0])
+    elif is_sequence or isinstance(value, Mapping):
+        for key, item in enumerate(value) if is_sequence else value.items():
+            yield from _flatten(f"{name}.{key}", item)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value

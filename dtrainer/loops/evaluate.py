@@ -38,22 +38,25 @@ class Evaluation:
         limit = run.settings.limit_val_batches if phase == "val" else None
         self._limits = [source.resolve_limit("limit_val_batches", limit) for source in sources.values()]
 
-    def run(self) -> Row | None:
-        """Evaluate and write the row. Returns `None` if a signal cut it short."""
+    def run(self) -> list[Row]:
+        """Evaluate, and write the row, and another if a callback logs after it. None if a signal cut it short."""
         run, world = self._run, self._run.world
         deals = [Deal(run.seed, 0, world.rank, world.size, world.size, limit) for limit in self._limits]
         world.meetings.meet("the start of an evaluation")
-        start_s = world.meetings.elapsed_s
+        start_s, metric_states = world.meetings.elapsed_s, objects.capture(run.model, None)
         with evaluating(run):
             run.call("on_validation_start")
             total = total_batches(self._sources.values(), deals)
             with run.progress.evaluation(self._label, total, stays=False) as shown:
                 values, _ = self._all_loaders(deals, shown)
             if values is None:
-                return None
-            row = run.write_row(self._phase, {**values, "sys/duration_s": world.meetings.elapsed_s - start_s})
+                objects.restore(run.model, metric_states)
+                return []
+            rows = [run.write_row(self._phase, {**values, "sys/duration_s": world.meetings.elapsed_s - start_s})]
             run.call("on_validation_end")
-        return row
+            if values := run.reduce_logged("the end of an evaluation"):
+                rows.append(run.write_row(self._phase, values))
+        return rows
 
     def check_sanity(self) -> set[str]:
         """Every rank runs the same first batches. Returns the names logged, and leaves nothing else."""
@@ -84,6 +87,7 @@ class Evaluation:
         for index, ((suffix, source), deal) in enumerate(zip(self._sources.items(), deals, strict=True)):
             recorder, rounds = Recorder(run.model, run.world), Rounds(run, self._method, source, deal, index)
             run.beat("in the module's on_validation_start")
+            run.reseed("the module's hooks")
             run.model.on_validation_start()
             recorder.take(run.logged)
             for turn, _ in rounds.outputs():
@@ -112,6 +116,7 @@ class Evaluation:
         lasting, status.metrics = status.metrics, status.metrics | visible
         try:
             run.beat("in the module's on_validation_end")
+            run.reseed("the module's hooks")
             hook()
         finally:
             status.metrics = lasting

@@ -56,11 +56,7 @@ class FiniteGuard:
             raise NonFiniteError(f"The weights {listing(names, 4)} are non-finite after step {step}. {_ADVICE}.")
 
     def _nonfinite_weights(self) -> list[str]:
-        weights = {
-            name: weight.detach()
-            for name, weight in self._model.named_parameters()
-            if weight.requires_grad and not nn.parameter.is_lazy(weight)
-        }
+        weights = {name: weight.detach() for name, weight in self._model.named_parameters() if weight.requires_grad}
         # A sum is one pass with no copy. It may overflow, so what it suspects is looked at again.
         sums = torch.stack([weight.sum().isfinite() for weight in weights.values()]).tolist() if weights else []
         return [name for name, ok in zip(weights, sums, strict=True) if not ok and not weights[name].isfinite().all()]

@@ -34,7 +34,7 @@ class FitLoop:
         self._clock, self._settings, self._meetings = run.status.clock, run.settings, run.world.meetings
         self._stride = 0
         self._epoch_length: int | None = None
-        self._last_s = dict.fromkeys(("log", "validate", "save"), self._meetings.elapsed_s)
+        self._earlier_s = self._clock.elapsed_s - self._meetings.elapsed_s
         self._sanity_names: set[str] | None = None
         self._monitors_checked = False
 
@@ -56,7 +56,8 @@ class FitLoop:
             clock.start_epoch()
             run.progress.start_epoch(clock.epoch, self._settings.max_epochs)
             run.call("on_epoch_start")
-        deal, self._epoch_length = self._plan.deal(clock), self._plan.epoch_length(clock)
+        source.begin(deal := self._plan.deal(clock))
+        self._epoch_length = self._plan.epoch_length(clock)
         weigh = own_batch_weight(run.model) if source.counts_indices else run.model.batch_weight
         with closing(source.turns(deal)) as turns:
             feed = Feed(self._update.timed(turns), weigh, Transfer(run.world.device))
@@ -68,7 +69,7 @@ class FitLoop:
     def _step(self, feed: Feed) -> None:
         run, clock = self._run, self._clock
         step, updated = self._update.run(feed)
-        self._optimization.step_schedules("step", updated)
+        self._optimization.schedules.after_update(updated)
         if not self._stride:
             self._saver.reserve_memory()
         self._stride, self._plan.stream_state = step.batches or 0, step.stream_state
@@ -82,6 +83,9 @@ class FitLoop:
         logs = clock.exhausted or self._is_finishing() or self._is_due("log", self._settings.log_every)
         if logs:
             self._log()
+        if clock.exhausted:
+            # A stop after this row must be known now, for its validation to come before the epoch's end.
+            self._meetings.meet("an epoch's last row")
         clock.validation_due = self._is_finishing() or self._is_due("validate", self._settings.validate_every)
         self._close_step(eventful=logs)
 
@@ -99,8 +103,8 @@ class FitLoop:
         self._saver.poll()
         wanted = self._meetings.save or self._is_due("save", self._settings.checkpoint_every)
         if wanted and not self._is_leaving():
+            self._note_done("save")
             self._saver.save()
-            self._last_s["save"] = self._meetings.elapsed_s
 
     def _leave(self) -> None:
         clock = self._clock
@@ -116,6 +120,7 @@ class FitLoop:
         if budget_is_spent(clock, self._settings):
             self._run.progress.complete()
         if clock.step:
+            self._note_done("save")
             self._saver.save_last()
 
     def _log(self) -> None:
@@ -128,7 +133,8 @@ class FitLoop:
         values = {**self._optimization.rates(), **update.recorder.reduce("a training row")}
         update.recorder.clear()
         row = run.write_row("train", update.timesheet.finish_row(values))
-        self._clock.logged_step, self._last_s["log"] = self._clock.step, self._meetings.elapsed_s
+        self._clock.logged_step = self._clock.step
+        self._note_done("log")
         self._react_to(row)
 
     def _validate(self) -> None:
@@ -140,20 +146,21 @@ class FitLoop:
             update.guard.check()
             update.recorder.take(self._run.logged)
             with update.timesheet.spend("validation"), update.recorder.set_aside():
-                row = self._validation.run()
-            if row is not None:
+                rows = self._validation.run()
+            if rows:
                 clock.validation_due, clock.validated_step = False, clock.step
-                self._last_s["validate"] = self._meetings.elapsed_s
+                self._note_done("validate")
                 self._check_monitors_once()
-                self._react_to(row)
+                for row in rows:
+                    self._react_to(row)
 
     def _react_to(self, row: Row) -> None:
-        self._optimization.step_plateaus(row)
+        self._optimization.schedules.after_row(row)
         self._run.call("on_metrics", row)
 
     def _end_epoch(self) -> None:
         run = self._run
-        self._optimization.step_schedules("epoch", self._optimization.optimizers)
+        self._optimization.schedules.after_epoch()
         self._update.recorder.take(run.logged)
         run.call("on_epoch_end")
         # The epoch's training row is written, and what is logged now must not be booked to the next epoch.
@@ -180,7 +187,11 @@ class FitLoop:
             check_monitors(self._run, self._optimization, self._update, self._sanity_names or ())
 
     def _is_due(self, what: str, cadence: Cadence) -> bool:
-        return cadence.due(self._clock, self._stride, self._epoch_length, self._meetings.elapsed_s - self._last_s[what])
+        waited_s = self._earlier_s + self._meetings.elapsed_s - self._clock.last_done_s[what]
+        return cadence.due(self._clock, self._stride, self._epoch_length, waited_s)
+
+    def _note_done(self, what: str) -> None:
+        self._clock.last_done_s[what] = self._clock.elapsed_s = self._earlier_s + self._meetings.elapsed_s
 
     def _is_finishing(self) -> bool:
         return self._clock.stopped or self._meetings.stop or budget_is_spent(self._clock, self._settings)

@@ -108,7 +108,7 @@ class _Launch:
     def _restore(self, saved: dict[str, Any]) -> list[str]:
         run, clock = self._run, self._run.status.clock
         run.status.metrics = saved["metrics"]
-        self._update.recorder.load(resuming.half_filled_row(saved))
+        resuming.restore_metrics(run, self._update.recorder, saved)
         return [
             f"Resuming from {saved['path']}: step {clock.step}, epoch {clock.epoch}.",
             *resuming.differences(run, self._plan, saved),
@@ -126,7 +126,6 @@ class _Launch:
         run.progress.show(summary.opening(run, self._plan))
         for note in self._notes:
             run.progress.say(note)
-        run.reseed("on_fit_start")
         run.call("on_fit_start")
         self._update.recorder.take(run.logged)
         if self._validation and run.settings.num_sanity_val_steps and not first_step:

@@ -17,7 +17,11 @@ def check_monitors(run: Run, optimization: Optimization, update: Update, seen: I
         for callback in run.callbacks
         if isinstance(callback, Monitor) and callback.strict
     }
-    wanted |= {schedule.monitor: "A Schedule" for schedule in optimization.schedules if schedule.monitor}
+    wanted |= {
+        schedule.monitor: "A Schedule"
+        for schedule in optimization.schedules.all
+        if schedule.monitor and schedule.strict
+    }
     logged = {*seen, *run.status.metrics, *update.loss_names, *optimization.rates()}
     missing = [name for name in wanted if name not in logged and not name.startswith("sys/")]
     if not run.world.meetings.meet("the check of monitored names", [len(missing)])[0]:
@@ -29,5 +33,5 @@ def check_monitors(run: Run, optimization: Optimization, update: Update, seen: I
             names = listing(sorted(name for name in logged if not name.startswith("sys/")), 40)
             raise UsageError(
                 f"{wanted[name]} monitors {name!r}, which has not been logged. These have: {names}. Log it or "
-                "correct the name. A callback takes strict=False for a metric that appears later."
+                "correct the name. Pass strict=False for a metric that appears later."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
@@ -24,14 +25,28 @@ class Plan:
         """Where this rank's stream was after the last step."""
         self.batches_per_step = self._saved_step_size(saved) or self._configured_step_size()
         self.total_steps, self.why_no_total = self._count_steps()
-        clock = run.status.clock
-        if saved and clock.in_epoch and not clock.exhausted and clock.batches:
-            self._check_same_data(saved["plan"])
-            self.stream_state = saved["ranks"][run.world.rank if source.sharded else 0]["stream"]
+        self._first_length = source.length
+        if saved:
+            self._find_place(saved)
         self._check_cadences(validates)
         # An estimate from a stream's stated length drifts as epochs end, and the schedule must not.
         if saved and self._basis() == saved["plan"]["basis"]:
             self.total_steps = saved["plan"]["total_steps"]
+
+    def _find_place(self, saved: Mapping[str, Any]) -> None:
+        clock, source, world = self._run.status.clock, self.source, self._run.world
+        is_inside = clock.in_epoch and not clock.exhausted and clock.batches > 0
+        if is_inside:
+            if not source.is_stream:
+                source.begin(self.deal(clock))
+            self._check_same_data(saved["plan"])
+        if clock.finished or (source.sharded and saved["plan"]["world_size"] != world.size):
+            return
+        self.stream_state = saved["ranks"][world.rank if source.sharded else 0]["stream"]
+        deal = self.deal(clock)
+        if not is_inside:
+            deal = dataclasses.replace(deal, epoch=clock.epochs_done, batches_done=0, stream_state=self.stream_state)
+        source.catch_up(deal)
 
     def deal(self, clock: Clock) -> Deal:
         """The terms for what is left of the clock's epoch."""
@@ -72,13 +87,7 @@ class Plan:
     def _basis(self) -> list[Any]:
         """What the total number of steps was worked out from."""
         settings = self._run.settings
-        return [
-            settings.max_epochs,
-            settings.max_steps,
-            self.source.length,
-            self.limit,
-            self.batches_per_step,
-        ]
+        return [settings.max_epochs, settings.max_steps, self._first_length, self.limit, self.batches_per_step]
 
     def _configured_step_size(self) -> int:
         settings, size, batch_size = self._run.settings, self._run.world.size, self.source.batch_size

@@ -16,6 +16,8 @@ from dtrainer.errors import UsageError
 from dtrainer.loggers.files import Row
 from dtrainer.loops.plan import Plan
 from dtrainer.loops.run import Run
+from dtrainer.metrics import objects
+from dtrainer.metrics.recorder import Recorder
 from dtrainer.module import Module
 from dtrainer.settings import Settings
 
@@ -75,13 +77,24 @@ def refuse_second_model(run: Run) -> None:
 def restore_callbacks(run: Run, saved: Mapping[str, Any] | None) -> None:
     states = saved["callbacks"] if saved else {}
     steps = run.world.from_main(run.store.steps)
-    for name, callback in name_callbacks(run.callbacks).items():
+    named = name_callbacks(run.callbacks)
+    run.inherited_rankings = [each for each in (saved["rankings"] if saved else ()) if each["owner"] not in named]
+    for name, callback in named.items():
         if name in states:
             callback.load_state_dict(states[name])
         elif isinstance(callback, Monitor | EMA):
             callback.reset()
         if isinstance(callback, KeepBest):
             callback.keep_only(steps)
+
+
+def restore_metrics(run: Run, recorder: Recorder, saved: Mapping[str, Any]) -> None:
+    """The half-filled row, and the torchmetrics objects that gather for later, as over an epoch."""
+    world, row = run.world, half_filled_row(saved)
+    parts = [rank["metrics"] for rank in saved["ranks"]]
+    own = parts[world.rank : world.rank + 1] + (parts[world.size :] if world.is_main else [])
+    objects.restore_merged(run.model, own, but={path for part in row for path in part["objects"]})
+    recorder.load(row)
 
 
 def half_filled_row(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -96,7 +109,7 @@ def is_kept(row: Row, clock: Clock, settings: Settings) -> bool:
         return row["step"] < clock.step
     if row["phase"] == "train":
         # A row without `lr` holds what was logged in on_epoch_end.
-        return clock.logged_step == clock.step and ("lr" in row or not clock.in_epoch)
+        return clock.logged_step == clock.step and ("lr" in row or not clock.in_epoch or row["epoch"] < clock.epoch)
     validates_now = clock.validation_due or clock.stopped or budget_is_spent(clock, settings)
     return row["phase"] != "val" or clock.validated_step == clock.step or not validates_now
 
@@ -107,6 +120,10 @@ def differences(run: Run, plan: Plan, saved: Mapping[str, Any]) -> list[str]:
     names |= {"batches_per_step": "The number of batches in a step", "total_steps": "total_steps"}
     before = {**saved["settings"], **{names[key]: saved["plan"][key] for key in names}}
     now = {**run.settings.plain(), **{names[key]: plan.state()[key] for key in names}}
+    before["The set of callbacks"], now["The set of callbacks"] = (
+        sorted(saved["callbacks"]),
+        sorted(name_callbacks(run.callbacks)),
+    )
     seed = now.pop("seed")
     lines = [
         f"{name} was {before[name]} and is now {value}; the new value holds."

@@ -74,6 +74,8 @@ class Run:
 
     def __post_init__(self) -> None:
         self.seed = 0
+        self.inherited_rankings: list[dict[str, Any]] = []
+        """Of each `KeepBest` that the run once had, whose files must stay."""
         self.logged: list[tuple[str, Any, Any, str]] = []
         """The module's calls of `log` that no recorder has taken yet."""
         self.store, self.files = Store(self.run_dir, self.beat), MetricsFiles(self.run_dir, self.beat)
@@ -84,6 +86,9 @@ class Run:
         self.world.pulse.beat(doing)
 
     def call(self, hook: str, *arguments: Any) -> None:
+        # So that what a hook draws is equal on all ranks, and does not depend on what ran before it.
+        if self.hooks[hook] and hook not in ("on_before_update", "on_exception"):
+            reseed(make_key(self.seed, hook) + self.status.clock.step, self.world.device)
         for method in self.hooks[hook]:
             self.beat(f"in a callback's {hook}")
             method(self.trainer, *arguments)

@@ -18,13 +18,16 @@ from dtrainer.loops.optimization import Optimization
 from dtrainer.loops.plan import Plan
 from dtrainer.loops.run import Run
 from dtrainer.loops.update import Update
+from dtrainer.metrics import objects
 
 _FIRST_RETRY_S = 5.0
 _LONGEST_RETRY_S = 300.0
 
 
 def rankings(run: Run) -> list[dict[str, Any]]:
-    return [callback.ranking() for callback in run.callbacks if isinstance(callback, KeepBest)]
+    named = name_callbacks(run.callbacks).items()
+    own = [{"owner": name, **callback.ranking()} for name, callback in named if isinstance(callback, KeepBest)]
+    return own + run.inherited_rankings
 
 
 class Saver:
@@ -81,6 +84,7 @@ class Saver:
     def _state(self) -> dict[str, Any]:
         run, clock = self._run, self._run.status.clock
         own = {"row": self._update.recorder.states(), "stream": self._plan.stream_state}
+        own["metrics"] = {path: state for path, state in objects.capture(run.model).items() if state["updates"]}
         return {
             "format": files.FORMAT,
             "step": clock.step,

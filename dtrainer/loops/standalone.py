@@ -31,10 +31,10 @@ def evaluate_alone(
         evaluation = Evaluation(run, phase, sources)
         run.lock_folder()
         run.world.from_main(lambda: run.open_logs(lambda row: True, resumed_step=None))
-        row = evaluation.run()
-        assert row is not None, "only fit catches signals"
-        run.call("on_metrics", row)
-    return {name: value for name, value in row.items() if name not in (*ROW_LABELS, "sys/duration_s")}
+        rows = evaluation.run()
+        for row in rows:
+            run.call("on_metrics", row)
+    return {name: value for row in rows for name, value in row.items() if name not in (*ROW_LABELS, "sys/duration_s")}
 
 
 def predict_alone(

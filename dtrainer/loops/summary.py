@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 from dtrainer.loops.plan import Plan
@@ -26,7 +25,7 @@ def device_name(device: torch.device) -> str:
 
 def opening(run: Run, plan: Plan) -> str:
     size, batch_size, per_step = run.world.size, plan.source.batch_size, plan.batches_per_step
-    sizes = [(p.numel(), p.requires_grad) for p in run.model.parameters() if not nn.parameter.is_lazy(p)]
+    sizes = [(p.numel(), p.requires_grad) for p in run.model.parameters()]
     batches = f"{per_step} batch{'es' * (per_step > 1)}"
     lines = {
         "Devices": f"{size} x {device_name(run.world.device)}, {run.settings.precision}",

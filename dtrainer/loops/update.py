@@ -59,6 +59,7 @@ class Update:
         self._step_weight: Number = 0.0
         self._step_batches: Number = 0.0
         """The totals of the next step over all ranks, where the order alone does not give them."""
+        self._own_losses: list[tuple[str, Any, Any, str]] = []
         self._alternates = "optimizer_idx" in method.extras
         optimizers = optimization.optimizers
         self._passes = []
@@ -134,7 +135,7 @@ class Update:
         losses: list[tuple[Number, float]] = []
         copied: set[Tensor] = set()
         for turn in turns:
-            loss = each.replica.forward(functools.partial(self._loss, turn, each.index), turn.closes_step)
+            loss = each.replica.forward(functools.partial(self._loss, turn, each), turn.closes_step)
             share = cargo = None
             if loss is not None:
                 share = self._shares.of(loss, turn.weight)
@@ -151,20 +152,27 @@ class Update:
         # Only a rank that had no loss has to ask whether another had one, and so to wait for the GPU.
         if (losses or float(loss_count) > 0) and self._apply(each, loss_sum):
             updated += each.optimizers
-            for value, weight in losses:
+            for value, weight in () if self._own_losses else losses:
                 self.recorder.add(each.loss_name, value, weight)
+            self.recorder.take(self._own_losses)
+        self._own_losses.clear()
         return tally
 
-    def _loss(self, turn: Turn, optimizer_idx: int) -> Tensor | None:
+    def _loss(self, turn: Turn, each: _Pass) -> Tensor | None:
         if turn.position is None:
             return None
         run = self._run
         run.beat("in training_step")
         if run.logged:
             self.recorder.take(run.logged)
-        reseed(self._batch_key + 2 * turn.position + 1 + optimizer_idx * _KEYS_BETWEEN_PASSES, self._world.device)
-        loss = self._method(turn.batch, turn.position, 0, optimizer_idx)
+        reseed(self._batch_key + 2 * turn.position + 1 + each.index * _KEYS_BETWEEN_PASSES, self._world.device)
+        loss = self._method(turn.batch, turn.position, 0, each.index)
         if run.logged:
+            # The user's own `train_loss` takes the place of the built-in one, and so waits for the update too.
+            for name, value, weight, reduce in (entry for entry in run.logged if entry[0] == each.loss_name):
+                value = keep(value) if isinstance(value, Tensor) and value.numel() == 1 else value
+                self._own_losses.append((name, value, turn.weight if weight is None else weight, reduce))
+            run.logged[:] = [entry for entry in run.logged if entry[0] != each.loss_name]
             self.recorder.take(run.logged, lambda: turn.weight)
         # Weight 0 skips the backward pass, where 0 times NaN is NaN, unless other ranks need its collectives.
         return _checked(loss) if loss is not None and (turn.weight or self._lockstep) else None

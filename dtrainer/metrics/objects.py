@@ -52,13 +52,36 @@ def restore(owner: nn.Module, state: State) -> None:
                 setattr(metric, name, _copy(value, "cpu" if stays_on_cpu else metric.device))
 
 
+def restore_merged(model: nn.Module, parts: list[State], but: set[str]) -> None:
+    """Give each metric, but for those at or below the paths in `but`, the states that several ranks had."""
+    for path, leaf in _leaves(model).items():
+        states = [part[path] for part in parts if path in part]
+        if not states or any(f"{path}.".startswith(f"{skipped}.") for skipped in but):
+            continue
+        if len(states) > 1 and any(
+            how is None and torch.is_tensor(getattr(leaf, name)) for name, how in leaf._reductions.items()
+        ):
+            warnings.warn(
+                f"The metric {path} cannot take over other ranks' states, and goes on without them.", stacklevel=2
+            )
+            states = states[:1]
+        restore(leaf, {"": _merge(leaf, states)})
+
+
 @contextmanager
 def preserved(owner: nn.Module) -> Iterator[None]:
     """Undo what happens here to the metrics inside `owner`."""
     state = capture(owner, None)
+    # A wrapper such as MinMaxMetric keeps its record in plain attributes.
+    records = [
+        (leaf, {name: value.clone() for name, value in vars(leaf).items() if isinstance(value, Tensor)})
+        for leaf in _leaves(owner).values()
+    ]
     try:
         yield
     finally:
+        for leaf, record in records:
+            vars(leaf).update(record)
         restore(owner, state)
 
 
@@ -66,7 +89,8 @@ def compute(name: str, metric: Any, parts: list[State]) -> dict[str, float]:
     """The metric's results over the states of all ranks."""
     leaves = _leaves(metric)
     syncing = {path: leaf._to_sync for path, leaf in leaves.items()}
-    with preserved(metric), warnings.catch_warnings():
+    own = capture(metric, None)
+    with warnings.catch_warnings():
         # A wrapper's inner metrics are updated without it, and it then warns of no updates.
         warnings.filterwarnings("ignore", "The ``compute`` method of metric")
         restore(metric, {path: _merge(leaf, [part[path] for part in parts]) for path, leaf in leaves.items()})
@@ -75,6 +99,7 @@ def compute(name: str, metric: Any, parts: list[State]) -> dict[str, float]:
                 leaf._to_sync = False
             result = metric.compute()
         finally:
+            restore(metric, own)
             for path, leaf in leaves.items():
                 leaf._to_sync = syncing[path]
     if not isinstance(result, dict):

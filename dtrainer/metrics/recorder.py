@@ -23,8 +23,8 @@ class Recorder:
     def __init__(self, model: nn.Module, world: World) -> None:
         self._model, self._world = model, world
         self._series: dict[str, Series] = {}
-        self._objects: dict[str, str] = {}
-        """The name under which each torchmetrics object was logged, by its path in the model."""
+        self._objects: dict[str, list[str]] = {}
+        """The names under which each torchmetrics object was logged, by its path in the model."""
         self._inherited: list[dict[str, Any]] = []
         """The objects' states from ranks that the run had before a resume, and no longer has."""
         self._paths: dict[int, str] = {}
@@ -35,7 +35,7 @@ class Recorder:
         """Empty a module's list of `log` calls into this row."""
         for name, value, weight, reduce in entries:
             if isinstance(value, nn.Module) and objects.is_metric(value):
-                self._objects[self._path_of(name, value)] = name and _checked_name(name)
+                self._name_object(self._path_of(name, value), [name and _checked_name(name)])
                 continue
             if weight is None:
                 weight = default_weight() if reduce == "mean" else 1.0
@@ -90,9 +90,9 @@ class Recorder:
                 self._series.setdefault(name, Series(saved["reduce"])).absorb(saved)
         modules = dict(self._model.named_modules())
         for state in own:
-            for path, (name, saved) in state["objects"].items():
+            for path, (names, saved) in state["objects"].items():
                 if path in modules:
-                    self._objects[path] = name
+                    self._name_object(path, names)
                     objects.restore(modules[path], saved)
         for state in left_over:
             kept = {path: saved for path, saved in state["objects"].items() if path in modules}
@@ -133,26 +133,32 @@ class Recorder:
     def _compute_objects(self) -> dict[str, float]:
         # A rank may have updated an object that only others logged.
         inherited = [state["objects"] for state in self._inherited]
-        names = {path: name for part in inherited for path, (name, _) in part.items()} | self._objects
-        everyone = self._world.collect(names)
-        self._objects = self._world.broadcast({path: name for theirs in everyone for path, name in theirs.items()})
+        logged = [{path: names for path, (names, _) in part.items()} for part in inherited]
+        for theirs in self._world.collect(self._objects) + logged:
+            for path, names in theirs.items():
+                self._name_object(path, names)
+        self._objects = self._world.broadcast(self._objects)
         parts = self._world.collect(self._capture_objects()) + inherited
 
         def compute() -> dict[str, float]:
             values: dict[str, float] = {}
-            for path, name in self._objects.items():
+            for path, names in self._objects.items():
                 states = [part[path][1] for part in parts if path in part]
-                values |= objects.compute(name, self._model.get_submodule(path), states)
+                for name in names:
+                    values |= objects.compute(name, self._model.get_submodule(path), states)
             return {_checked_name(name): value for name, value in values.items()}
 
         return self._world.from_main(compute)
 
+    def _name_object(self, path: str, names: list[str]) -> None:
+        self._objects[path] = list(dict.fromkeys([*self._objects.get(path, ()), *names]))
+
     def _logged_objects(self) -> list[Any]:
         return [self._model.get_submodule(path) for path in self._objects]
 
-    def _capture_objects(self) -> dict[str, tuple[str, objects.State]]:
+    def _capture_objects(self) -> dict[str, tuple[list[str], objects.State]]:
         pairs = zip(self._objects.items(), self._logged_objects(), strict=True)
-        return {path: (name, objects.capture(metric)) for (path, name), metric in pairs}
+        return {path: (names, objects.capture(metric)) for (path, names), metric in pairs}
 
     def _path_of(self, name: str, metric: nn.Module) -> str:
         if id(metric) not in self._paths:

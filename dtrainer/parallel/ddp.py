@@ -55,11 +55,19 @@ class DDP:
 
     def place(self, model: nn.Module, world: World) -> None:
         """Put the model on this rank's device, with rank 0's weights."""
+        if lazy := [name for name, tensor in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(tensor)]:
+            raise UsageError(
+                f"{listing(lazy, 4)} would get their first values from whichever batch came first. Call the model "
+                "on one batch before you pass it to the trainer."
+            )
         model.to(world.device)
         self._broadcast([*model.parameters(), *model.buffers()], world)
 
     def share_buffers(self, model: nn.Module, world: World) -> None:
-        self._broadcast(model.buffers(), world)
+        """Those that a checkpoint holds. The others are caches, which may differ in size between the ranks."""
+        if world.size > 1:
+            saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+            self._broadcast((buffer for buffer in model.buffers() if id(buffer) in saved), world)
 
     def _broadcast(self, tensors: Iterable[Tensor], world: World) -> None:
         if world.size > 1 and (data := [tensor.data for tensor in tensors]):
