@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from ranks import QUIET_ENVIRONMENT, Ranks
 
 os.environ.update(QUIET_ENVIRONMENT)

@@ -191,7 +191,7 @@ def test_a_loader_that_ignores_its_sampler_is_refused(tmp_path):
         def __iter__(self):
             return iter(numbers(4, 2))
 
-    with pytest.raises(ValueError, match=r"Canned yielded.*dt\.Stream"):
+    with pytest.raises(ValueError, match=r"Canned does not yield.*dt\.Stream"):
         trainer(tmp_path, max_epochs=1).fit(Scalar(), Canned(DATA, 3))
 
 

@@ -53,6 +53,11 @@ def with_optimizer(make):
     return scalar_with(configure_optimizers=lambda self: make(torch.optim.SGD(self.parameters(), 0.1)))
 
 
+def lazy_init(self):
+    Scalar.__init__(self)
+    self.lazy = torch.nn.LazyLinear(1)
+
+
 def logging(*arguments, **options):
     return scalar_with(training_step=lambda self, batch: self.log(*arguments, **options))
 
@@ -76,6 +81,7 @@ def logging(*arguments, **options):
         (with_optimizer(lambda sgd: (sgd, dt.Schedule(ReduceLROnPlateau(sgd), monitor="val"))), "monitors 'val'"),
         (with_optimizer(lambda sgd: torch.optim.SGD([torch.ones(1, requires_grad=True)])), "not the module's"),
         (with_optimizer(lambda sgd: torch.optim.LBFGS(sgd.param_groups[0]["params"])), "needs a closure"),
+        (scalar_with(__init__=lazy_init), "lazy.weight.*Call the model on one batch"),
         (logging("epoch", 1), "'epoch' labels every row"),
         (logging("x", torch.ones(2)), r"has shape \(2,\); expected one number"),
         (logging("x", "good"), "is a str"),

@@ -27,7 +27,7 @@ class Measured(Scalar):
         for metric in (self.auroc, self.classes, self.collection):
             metric.update(*batch)
         self.pearson(batch[0][:, 0], batch[0][:, 1])
-        self.log_dict({"auroc": self.auroc, "pearson": self.pearson})
+        self.log_dict({"auroc": self.auroc, "auroc_again": self.auroc, "pearson": self.pearson})
         self.log_dict(self.classes)
         self.log_dict(self.collection)
 
@@ -39,7 +39,7 @@ class Measured(Scalar):
 def oracle(start, stop):
     model = Measured()
     model.validation_step((SCORES[start:stop], LABELS[start:stop]))
-    results = {"auroc": model.auroc.compute(), "pearson": model.pearson.compute()}
+    results = {"auroc": model.auroc.compute(), "auroc_again": model.auroc.compute(), "pearson": model.pearson.compute()}
     return {
         name: float(value) for name, value in (results | model.classes.compute() | model.collection.compute()).items()
     }
