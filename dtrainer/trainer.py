@@ -92,18 +92,10 @@ class Trainer:
     ) -> None:
         self.max_epochs, self.max_steps, self.max_time = max_epochs, max_steps, max_time
         self.accumulate_grad_batches, self.global_batch_size = accumulate_grad_batches, global_batch_size
-        self.validate_every, self.log_every, self.checkpoint_every = (
-            validate_every,
-            log_every,
-            checkpoint_every,
-        )
+        self.validate_every, self.log_every, self.checkpoint_every = (validate_every, log_every, checkpoint_every)
         self.keep_checkpoints, self.num_sanity_val_steps = keep_checkpoints, num_sanity_val_steps
         self.limit_train_batches, self.limit_val_batches = limit_train_batches, limit_val_batches
-        self.precision, self.gradient_clip_norm, self.on_nonfinite = (
-            precision,
-            gradient_clip_norm,
-            on_nonfinite,
-        )
+        self.precision, self.gradient_clip_norm, self.on_nonfinite = (precision, gradient_clip_norm, on_nonfinite)
         self.seed, self.resume, self.device, self.parallel = seed, resume, device, parallel
         self.compile, self.timeout, self.progress = compile, timeout, progress
         self.callbacks, self.loggers = callbacks, loggers

@@ -157,8 +157,7 @@ class _Launch:
             launch = {"run_id": info.run_id, "step": clock.step, "world_size": run.world.size}
             run.store.tidy(rankings(run), run.settings.keep_checkpoints)
             launches.record(
-                run.run_dir,
-                {**launch, "device": summary.device_name(run.world.device), "config": info.config},
+                run.run_dir, {**launch, "device": summary.device_name(run.world.device), "config": info.config}
             )
             if run.status.config_yaml:
                 with replacing_text(run.run_dir / "config.yaml") as file:

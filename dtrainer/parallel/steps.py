@@ -43,11 +43,7 @@ class StepMethod:
     def __call__(self, batch: Any, batch_idx: int, dataloader_idx: int = 0, optimizer_idx: int = 0) -> Any:
         extras = {}
         if self.extras:
-            offered = {
-                "batch_idx": batch_idx,
-                "dataloader_idx": dataloader_idx,
-                "optimizer_idx": optimizer_idx,
-            }
+            offered = {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx, "optimizer_idx": optimizer_idx}
             extras = {name: offered[name] for name in self.extras}
         if self._dtype is None:
             return self._method(batch, **extras)
