@@ -318,6 +318,7 @@ def test_a_buffer_that_is_a_cache_may_differ_between_the_ranks(two_ranks, tmp_pa
         trainer(tmp_path, max_epochs=1, parallel=dt.DDP(broadcast_buffers=False)).fit(
             model, numbers(4, 1), numbers(2, 1)
         )
+        trainer(tmp_path).validate(model, numbers(2, 1))
         return len(model.cache)
 
     assert two_ranks.run(fit) == [3, 4]

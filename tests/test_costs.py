@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from toys import At, Flow, Net, Points, Scalar, checkpoint, csv_rows, loader_of, numbers, trainer
 
 import dtrainer as dt
 from dtrainer.checkpoints import files
-from toys import At, Flow, Net, Points, Scalar, checkpoint, csv_rows, loader_of, numbers, trainer
 
 
 @pytest.mark.parametrize(

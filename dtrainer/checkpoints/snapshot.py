@@ -42,7 +42,7 @@ class Snapshots:
 
         def touch() -> None:
             for buffer in buffers:
-                buffer.view(-1).view(torch.uint8).zero_()
+                buffer.zero_()
 
         return touch
 

@@ -20,6 +20,7 @@ from dtrainer.loggers import launches
 from dtrainer.loops import resuming, summary
 from dtrainer.loops.evaluate import Evaluation
 from dtrainer.loops.fit import FitLoop
+from dtrainer.loops.opening import find_loaders, open_sources
 from dtrainer.loops.optimization import Optimization
 from dtrainer.loops.plan import Plan
 from dtrainer.loops.run import Run
@@ -85,10 +86,10 @@ class _Launch:
         if status.clock.finished:
             run.world.from_main(lambda: resuming.refuse_second_model(run))
 
-        train, val = run.loaders(datamodule, train_dataloader=train, val_dataloader=val)
+        train, val = find_loaders(run, datamodule, train_dataloader=train, val_dataloader=val)
         if train is None:
             raise UsageError("fit has no training data. Pass train_dataloader, or a datamodule that has that method.")
-        source = run.open_sources("train_dataloader", {"": train})[""]
+        source = open_sources(run, "train_dataloader", {"": train})[""]
         self._validation = _open_validation(run, val) if run.settings.validate_every else None
         plan = self._plan = Plan(run, source, saved, validates=self._validation is not None)
         status.total_steps, status.why_no_total = plan.total_steps, plan.why_no_total
@@ -169,7 +170,7 @@ class _Launch:
 def _only_check_sanity(run: Run, val: Any, datamodule: DataModule | None) -> None:
     run.choose_seed(None)
     run.status.total_steps = 0
-    validation = _open_validation(run, *run.loaders(datamodule, val_dataloader=val))
+    validation = _open_validation(run, *find_loaders(run, datamodule, val_dataloader=val))
     run.parallel.place(run.model, run.world)
     if validation and run.settings.num_sanity_val_steps:
         validation.check_sanity()
@@ -183,7 +184,7 @@ def _open_validation(run: Run, loaders: Any) -> Evaluation | None:
             "A validation loader is an iterator, which can be read only once. Pass a list, a DataLoader, "
             "or an object whose __iter__ starts anew."
         )
-    sources = run.open_sources("val_dataloader", named)
+    sources = open_sources(run, "val_dataloader", named)
     run.status.num_sanity_val_batches = [0] * len(sources)
     return Evaluation(run, "val", sources) if sources else None
 

@@ -26,7 +26,7 @@ class Plan:
         self.batches_per_step = self._saved_step_size(saved) or self._configured_step_size()
         self.total_steps, self.why_no_total = self._count_steps()
         self._first_length = source.length
-        if saved:
+        if saved and not run.status.clock.finished:
             self._find_place(saved)
         self._check_cadences(validates)
         # An estimate from a stream's stated length drifts as epochs end, and the schedule must not.
@@ -40,7 +40,7 @@ class Plan:
             if not source.is_stream:
                 source.begin(self.deal(clock))
             self._check_same_data(saved["plan"])
-        if clock.finished or (source.sharded and saved["plan"]["world_size"] != world.size):
+        if source.sharded and saved["plan"]["world_size"] != world.size:
             return
         self.stream_state = saved["ranks"][world.rank if source.sharded else 0]["stream"]
         deal = self.deal(clock)

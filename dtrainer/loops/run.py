@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dtrainer.callbacks.base import Callback, TrainerView
 from dtrainer.checkpoints.lock import locked
 from dtrainer.checkpoints.store import Store
 from dtrainer.clock import Clock
-from dtrainer.data.dealing import Source
-from dtrainer.data.sources import empty_loader, open_source
 from dtrainer.errors import UsageError
 from dtrainer.loggers import launches
 from dtrainer.loggers.base import Logger, RunInfo
@@ -26,7 +23,7 @@ from dtrainer.loggers.files import MetricsFiles, Row
 from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.relay import Relay
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.module import DataModule, Module
+from dtrainer.module import Module
 from dtrainer.parallel import DDP
 from dtrainer.seeding import last_seed, make_key, reseed
 from dtrainer.settings import Settings
@@ -107,7 +104,7 @@ class Run:
 
     def compare_ranks(self, call: str) -> None:
         """The first meeting of a call. After it, the ranks may rely on making the same collectives."""
-        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+        tensors = self.model.state_dict(keep_vars=True).items()
         facts = {
             **self.settings.plain(),
             "the device's type": self.world.device.type,
@@ -120,47 +117,10 @@ class Run:
                     "trainable" if tensor.requires_grad else "fixed",
                 )
                 for name, tensor in tensors
-                if not nn.parameter.is_lazy(tensor)
+                if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
             },
         }
         self.world.meetings.meet(f"the start of {call}", facts=facts)
-
-    def loaders(self, datamodule: DataModule | None, **given: Any) -> list[Any]:
-        """Each loader as it was given, or else from the datamodule's method of its name, or the model's own."""
-        if datamodule is not None and any(loader is not None for loader in given.values()):
-            raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
-        owners = [owner for owner in (datamodule, self.model.own_datamodule) if owner is not None]
-        if owners and self.world.leads_machine():
-            self.reseed("prepare_data")
-            with self.world.pulse.excused("in prepare_data"):
-                for owner in owners:
-                    owner.prepare_data()
-        self.world.barrier()
-        self.beat("in the datamodule's setup")
-        self.reseed("setup")
-        for owner in owners:
-            owner.setup()
-        for owner, method in itertools.product(owners, given):
-            if given[method] is None:
-                self.reseed(method)
-                given[method] = getattr(owner, method)()
-        return list(given.values())
-
-    def open_sources(self, name: str, loaders: Mapping[str, Any]) -> dict[str, Source]:
-        self.world.meetings.meet(f"opening {name}", facts={f"the keys of {name}": list(loaders)})
-        sources = {}
-        for suffix, loader in loaders.items():
-            source = sources[suffix] = open_source(name + suffix, loader, self.world)
-            self.resources.callback(source.close)
-            facts = {
-                f"the batch size of {source.name}": None if source.sharded else source.batch_size,
-                f"the length of the dataset of {source.name}": source.dataset_length,
-                f"the number of batches in {source.name}": source.length,
-            }
-            self.world.meetings.meet(f"opening {source.name}", facts=facts)
-            if source.length == 0 and not source.is_stream:
-                raise empty_loader(source)
-        return sources
 
     def lock_folder(self) -> None:
         self.world.from_main(lambda: self.resources.enter_context(locked(self.run_dir)))

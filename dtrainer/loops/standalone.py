@@ -14,6 +14,7 @@ from dtrainer.data.dealing import Source
 from dtrainer.data.sources import name_loaders
 from dtrainer.errors import UsageError
 from dtrainer.loops.evaluate import Evaluation
+from dtrainer.loops.opening import find_loaders, open_sources
 from dtrainer.loops.predict import predict
 from dtrainer.loops.run import Run
 from dtrainer.metrics.recorder import ROW_LABELS
@@ -61,10 +62,10 @@ def _prepared(
         run.compare_ranks(phase)
         saved = world.from_main(lambda: None if checkpoint is None else _read_weights(run, checkpoint))
         run.choose_seed(saved["seed"] if saved else run.status.seed)
-        (loaders,) = run.loaders(datamodule, **{f"{phase}_dataloader": loaders})
+        (loaders,) = find_loaders(run, datamodule, **{f"{phase}_dataloader": loaders})
         if not (named := name_loaders(loaders)):
             raise UsageError(f"There is no data. Pass dataloaders, or a datamodule that has {phase}_dataloader().")
-        sources = run.open_sources(f"{phase}_dataloader", named)
+        sources = open_sources(run, f"{phase}_dataloader", named)
         if saved:
             run.parallel.set_weights(run.model, saved["model"])
         run.parallel.place(run.model, world)

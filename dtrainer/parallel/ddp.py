@@ -61,7 +61,8 @@ class DDP:
                 "on one batch before you pass it to the trainer."
             )
         model.to(world.device)
-        self._broadcast([*model.parameters(), *model.buffers()], world)
+        self._broadcast(model.parameters(), world)
+        self.share_buffers(model, world)
 
     def share_buffers(self, model: nn.Module, world: World) -> None:
         """Those that a checkpoint holds. The others are caches, which may differ in size between the ranks."""
