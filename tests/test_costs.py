@@ -65,7 +65,8 @@ def test_training_goes_on_during_a_write_and_cannot_change_it(tmp_path):
         assert trained_on.wait(60)
         write(*arguments)
 
-    (model := Scalar(lr=1.0)).tied = model.weight
+    model = Scalar(lr=1.0)
+    model.tied = model.weight
     run = trainer(tmp_path, max_steps=6, checkpoint_every="4 steps", callbacks=[At(6, lambda _: trained_on.set())])
     with mock.patch.object(files, "write", late_write):
         run.fit(model, loader_of([1] * 9, 1))
