@@ -108,6 +108,14 @@ def sparse_entries(tensor: Tensor) -> int:
     return tensor._nnz()
 
 
+# DTensor and FSDP
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Return a `DTensor`'s local tensor, or any other tensor itself. `to_local` takes fifty times as long."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 # Modules, state dicts and torch.compile
 
 COMPILER_FRAMES = (
