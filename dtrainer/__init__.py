@@ -5,15 +5,17 @@ from dtrainer.callbacks.ema import EMA
 from dtrainer.callbacks.monitors import EarlyStopping, KeepBest
 from dtrainer.callbacks.profiler import Profiler
 from dtrainer.data.streams import Stream
+from dtrainer.deferred import defer_init
 from dtrainer.loggers.base import Logger
 from dtrainer.module import DataModule, Module, Schedule
-from dtrainer.parallel import DDP
+from dtrainer.parallel import DDP, FSDP
 from dtrainer.seeding import seed_everything
 from dtrainer.trainer import Trainer
 
 __all__ = [
     "DDP",
     "EMA",
+    "FSDP",
     "Callback",
     "DataModule",
     "EarlyStopping",
@@ -24,5 +26,6 @@ __all__ = [
     "Schedule",
     "Stream",
     "Trainer",
+    "defer_init",
     "seed_everything",
 ]

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 # Process groups
@@ -116,6 +117,64 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+MIXED_TENSOR_AND_DTENSOR = "got mixed torch.Tensor and DTensor"
+"""A part of the error for an operation on both kinds of tensor."""
+
+
+def call_before_fsdp_reduces(module: Any, callback: Callable[[list[tuple[Tensor, Tensor]]], None]) -> None:
+    """In each backward pass, call `callback` right before FSDP reduces the gradients of this module's own parameters.
+
+    It gets each parameter in sharded and in whole form. FSDP reduces the `grad` of each whole one that has any.
+    """
+    if (group := module._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    reduce = group.post_backward
+
+    @torch.compiler.disable
+    def call_and_reduce(*arguments: Any) -> None:
+        callback([(each.sharded_param, each.unsharded_param) for each in group.fsdp_params])
+        reduce(*arguments)
+
+    group.post_backward = call_and_reduce
+
+
+def reset_fsdp_pass(root: Any) -> None:
+    """Make FSDP forget a forward or backward pass that has not ended. Until then, it would not reshard."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    context = root._get_fsdp_state()._state_ctx  # torch 2.11 lacks that method.
+    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+    for state in context.all_states:
+        for owner in filter(None, (state, state._fsdp_param_group)):
+            owner._training_state = type(owner._training_state).IDLE
+
+
+def class_before_fsdp(module: nn.Module) -> type:
+    """Return a module's own class, which `fully_shard` has replaced with a subclass."""
+    return type(module).__bases__[-1]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Return a number that grows whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
+def parameter_cast_to(tensor: Tensor) -> Tensor | None:
+    """If the tensor is `parameter.to(dtype)` of a trainable parameter, or a view of that, return the parameter."""
+    cast = tensor if tensor._base is None else tensor._base
+    if type(cast.grad_fn).__name__ != "ToCopyBackward0" or cast._version or cast.dtype != tensor.dtype:
+        return None
+    assert cast.grad_fn is not None
+    source = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
+    is_same_layout = source is not None and (source.device, source.stride()) == (cast.device, cast.stride())
+    return source if is_same_layout and isinstance(source, nn.Parameter) else None
+
+
 # Modules, state dicts and torch.compile
 
 COMPILER_FRAMES = (
@@ -174,6 +233,16 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, buffer
 
 
+def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Replace each tensor that `module.to` would move, torchmetrics' states included, with `change` of it."""
+    module._apply(change)
+
+
+def hugging_face_block_names(module: nn.Module) -> list[str]:
+    """Return the class names of a transformers model's blocks. Any other module has none."""
+    return list(getattr(module, "_no_split_modules", None) or ())
+
+
 def share_members(module: nn.Module, owner: nn.Module) -> None:
     """Give `module` the submodules, parameters and buffers of `owner`, including those that `owner` gets later."""
     vars(module).update(_modules=owner._modules, _parameters=owner._parameters, _buffers=owner._buffers)
@@ -183,6 +252,82 @@ def share_members(module: nn.Module, owner: nn.Module) -> None:
 def map_tensors(change: Callable[[Tensor], Tensor], values: Any) -> Any:
     """Return a copy of nested lists and dicts, with `change` applied to each tensor."""
     return tree_map_only(Tensor, change, values)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Return the tensors in nested lists and dicts."""
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+# Intercepting operations, and tensors without memory
+
+PARAMETER_FLAG = "_is_param"
+"""The attribute that makes an instance of a tensor subclass count as an `nn.Parameter`."""
+
+
+class DispatchMode(TorchDispatchMode):
+    """A context whose `__torch_dispatch__` is called for every operation on tensors in this thread."""
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Run operations as if there were no modes and no tensor subclasses."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def written_tensors(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Return the arguments that an operation such as `aten.add_.Tensor` declares that it changes."""
+    written = []
+    for index, argument in enumerate(operation._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written.append(args[index] if index < len(args) else kwargs.get(argument.name))
+    return tensors_in(written)
+
+
+def storage_without_memory(nbytes: int, message: str) -> torch.UntypedStorage:
+    """Return a CPU storage that has a size but no memory. Writing to it raises an error.
+
+    With a build of torch for CUDA, reading does too, and the error has this `message`. Other builds crash on a read.
+    """
+    storage = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
+    if refuse_access := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        refuse_access(storage._cdata, message)
+    else:
+        with plain_dispatch():
+            torch._C._set_throw_on_mutable_data_ptr(torch.empty(0, device="cpu").set_(storage))
+    return storage
+
+
+def as_subclass(tensor: Tensor, cls: type[Any]) -> Any:
+    """Return a detached alias of this class. Unlike `Tensor.as_subclass`, it is no view of `tensor` for autograd."""
+    return Tensor._make_subclass(cls, tensor)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Return a number that grows with each in-place operation. It is always 0 for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def turn_into(tensor: Tensor, other: Tensor) -> bool:
+    """Give the object `tensor` the class, attributes and contents of `other`, which must not be used afterwards.
+
+    Unlike `torch.utils.swap_tensors`, this keeps the tensor's hooks, and allows weak references, which RNNs have.
+
+    Returns:
+        False, with nothing changed, if a view or an autograd graph refers to the tensor.
+    """
+    if tensor._use_count() > 1:
+        return False
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+    return True
 
 
 # DataLoader

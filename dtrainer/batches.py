@@ -47,6 +47,11 @@ def move(batch: Any, device: torch.device) -> Any:
     return map_movable(batch, lambda item: item.to(device))
 
 
+def copy_containers(batch: Any) -> Any:
+    """Return a batch with the same tensors in new lists and dicts, so that it survives a `batch.pop("labels")`."""
+    return map_movable(batch, lambda item: item)
+
+
 def arrays(batch: Any) -> Iterator[Tensor | np.ndarray]:
     """Yield the tensors and NumPy arrays in a batch."""
     if isinstance(batch, Tensor | np.ndarray):

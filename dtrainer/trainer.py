@@ -27,7 +27,7 @@ from dtrainer.loggers.base import Logger
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import DataModule, Module
-from dtrainer.parallel import DDP
+from dtrainer.parallel import DDP, FSDP
 from dtrainer.seeding import fork_rng
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage, open_storage
@@ -64,7 +64,7 @@ class Trainer:
         resume: "auto" resumes from the newest checkpoint in run_dir, "never" refuses a folder that contains a run, and
             a checkpoint's path starts a new run_dir from that checkpoint.
         device: "auto" uses a GPU if there is one.
-        parallel: How the model is spread over the ranks.
+        parallel: dt.DDP gives each rank the whole model, and dt.FSDP shards it over the ranks.
         compile: Compile the step methods. Pass True or a mode of torch.compile.
         timeout: Under torchrun, how long a rank may make no progress before the job ends with an error.
         callbacks: Code to run at fixed points, such as dt.KeepBest.
@@ -96,7 +96,7 @@ class Trainer:
         seed: int | None = None,
         resume: str | os.PathLike[str] = "auto",
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        parallel: DDP = _DEFAULT_PARALLEL,
+        parallel: DDP | FSDP = _DEFAULT_PARALLEL,
         compile: bool | str = False,
         timeout: str = "10 min",
         callbacks: Sequence[Callback] = (),
@@ -299,7 +299,7 @@ class Trainer:
     def _check_settings(self) -> TrainerConfig:
         """Each call does this again, since the user may have changed any of the attributes except `device`."""
         _check_path("resume", self.resume, '"auto", "never" or a checkpoint\'s path')
-        _check_type("parallel", self.parallel, DDP)
+        _check_type("parallel", self.parallel, DDP, FSDP)
         for name, item_type in (("callbacks", Callback), ("loggers", Logger)):
             items = getattr(self, name)
             if not isinstance(items, list | tuple):
@@ -348,12 +348,13 @@ class Trainer:
             attributes.call, model._trainer, model._last_trainer = None, outer_trainer, LastTrainer(self)
 
 
-def _check_type(name: str, value: Any, expected: type) -> None:
+def _check_type(name: str, value: Any, *expected: type) -> None:
     if not isinstance(value, expected):
         seen = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
         from_lightning = any("lightning" in base.__module__ for base in type(value).__mro__)
-        fix = " Wrap it in dtrainer.lightning.adapt." if from_lightning and expected in (Module, DataModule) else ""
-        raise UsageTypeError(f"{name} is {seen}; expected an instance of dt.{expected.__name__}.{fix}")
+        fix = " Wrap it in dtrainer.lightning.adapt." if from_lightning and expected[0] in (Module, DataModule) else ""
+        classes = " or ".join(f"dt.{each.__name__}" for each in expected)
+        raise UsageTypeError(f"{name} is {seen}; expected an instance of {classes}.{fix}")
 
 
 def _check_path(name: str, value: Any, expected: str) -> None:

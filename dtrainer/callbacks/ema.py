@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat
+from dtrainer import _compat, shards
 from dtrainer.callbacks.base import Callback
 from dtrainer.errors import UsageError
 from dtrainer.trainer_view import TrainerView
@@ -45,8 +45,10 @@ class EMA(Callback):
     @torch.no_grad()
     def on_step_end(self, trainer: TrainerView) -> None:
         if self._was_updated:
-            averages = list(self._averages.values())
-            weights = [weight.to(average.dtype) for weight, average in zip(self._weights, averages, strict=True)]
+            averages = _own_parts(self._averages.values())
+            weights = [
+                each.to(average.dtype) for each, average in zip(_own_parts(self._weights), averages, strict=True)
+            ]
             torch._foreach_lerp_(averages, weights, 1 - self.decay)
         self._was_updated = False
 
@@ -58,9 +60,9 @@ class EMA(Callback):
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
         """Give the model the averaged weights during the `with` block. Any other model keeps its own weights."""
-        weights = self._weights if self._model and self._model() is model else []
+        weights = _own_parts(self._weights) if self._model and self._model() is model else []
         trained = [weight.detach().clone() for weight in weights]
-        _assign(weights, list(self._averages.values()))
+        _assign(weights, _own_parts(self._averages.values()))
         try:
             yield
         finally:
@@ -91,7 +93,7 @@ class EMA(Callback):
         }
         # At least float32, since half precision would round the small changes away.
         self._averages = {
-            name: self._averages.get(name, weight.detach()).to(
+            name: shards.shard_like(self._averages.get(name, weight.detach()), weight).to(
                 weight.device, torch.promote_types(weight.dtype, torch.float32), copy=name not in self._averages
             )
             for name, weight in weights.items()
@@ -104,6 +106,11 @@ class EMA(Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _model=None if state["_model"] is None else weakref.ref(state["_model"]))
+
+
+def _own_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Under FSDP, each rank averages its own shards."""
+    return [shards.local(tensor) for tensor in tensors]
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from dtrainer.loggers.base import Logger, RunInfo
 from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.module import DataModule, Module
-from dtrainer.parallel import DDP, make_strategy
+from dtrainer.parallel import DDP, FSDP, make_strategy
 from dtrainer.seeding import default_seed, derive_seed, reseed
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
@@ -42,7 +42,7 @@ class Call:
     datamodule: DataModule | None
     config: TrainerConfig
     world: World
-    parallel: DDP
+    parallel: DDP | FSDP
     storage: Storage
     callback_list: Sequence[Callback]
     loggers: Sequence[Logger]
@@ -51,7 +51,7 @@ class Call:
     """Closed when the call ends."""
 
     def __post_init__(self) -> None:
-        self.strategy = make_strategy(self.parallel, self.model, self.world)
+        self.strategy = make_strategy(self.parallel, self.model, self.world, self.config.precision)
         self.cleanup.callback(self.strategy.close)
         self.callbacks = CallbackRunner(self.callback_list, self.trainer, self.state, self.world)
         self.checkpoints = CheckpointFolder(self.storage, self.world.heartbeat)

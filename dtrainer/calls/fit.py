@@ -23,10 +23,12 @@ from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError, listing
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
 from dtrainer.metrics.timer import StepTimer
+from dtrainer.parallel import activation_checkpointing_for
 from dtrainer.seeding import fork_rng
 from dtrainer.train import resume, run_length
 from dtrainer.train.drift import DriftCheck
 from dtrainer.train.evaluate import Evaluation
+from dtrainer.train.fillers import make_fillers
 from dtrainer.train.finite import FiniteGuard
 from dtrainer.train.fit import FitLoop
 from dtrainer.train.loss_weights import LossWeights
@@ -115,6 +117,7 @@ class FitCall(Call):
 
         checkpointer.register_and_restore("model", self.strategy, self.strategy.load_targets)
         self.strategy.setup()
+        self.cleanup.enter_context(activation_checkpointing_for(self.parallel, model))
         self._enter_training_mode()
         self._validation = self._make_evaluation("val", val_sources) if val_sources else None
 
@@ -170,7 +173,7 @@ class FitCall(Call):
 
     def _build_train_step(self) -> None:
         model, config, strategy, optimizers = self.model, self.config, self.strategy, self._optimizers
-        self._guard = FiniteGuard(model, config)
+        self._guard = FiniteGuard(model, config, self.world)
         self._timer = StepTimer(self.world, strategy.take_reduce_wait_s)
         training_step = StepMethod(model, "training_step", config, self.world.device)
         alternates = "optimizer_idx" in training_step.keywords
@@ -187,10 +190,16 @@ class FitCall(Call):
             state=self.state,
             world=self.world,
         )
+        objectives = make_objectives(model, optimizers.all, alternates, strategy, self._data.batches_per_step)
+        fillers = make_fillers(model, training_step, objectives, self.world)
+        # With needs_all_ranks, the data gives every rank the same number of batches.
+        pads_steps = strategy.is_sharded and not self._data.needs_all_ranks
         self._train_step = TrainStep(
             training_step=training_step,
-            objectives=make_objectives(model, optimizers.all, alternates, strategy, self._data.batches_per_step),
+            objectives=objectives,
             needs_all_ranks=self._data.needs_all_ranks,
+            fillers=fillers,
+            count_micro_batches=self._data.most_micro_batches if pads_steps else None,
             loss_weights=loss_weights,
             update=update,
             schedulers=optimizers.schedulers,
@@ -205,7 +214,8 @@ class FitCall(Call):
         state, progress, first_step = self.state, self.progress, self.state.step
         self.cleanup.callback(self._checkpointer.close)
         self.world.run_on_main(self._prepare_run_folder)
-        progress.info(summary.opening(self.model, self._data, self.config, self.world, self.storage.location()))
+        sharding, run_dir = self.strategy.describe(), self.storage.location()
+        progress.info(summary.opening(self.model, self._data, self.config, self.world, sharding, run_dir))
         if self._resumed_from:
             progress.notice(f"Resuming from {self._resumed_from}: step {state.step}, epoch {state.epoch}.")
         for change in self._changes:

@@ -16,7 +16,9 @@ _MIN_WAIT_S = 0.25
 """With less waiting than this, a rank's ratio is mostly the noise of starting up."""
 
 
-def opening(model: nn.Module, data: TrainingData, config: TrainerConfig, world: World, run_dir: str) -> str:
+def opening(
+    model: nn.Module, data: TrainingData, config: TrainerConfig, world: World, sharding: str | None, run_dir: str
+) -> str:
     """Describe the devices, the model's size, the global batch and the length of the run."""
     batch_size, per_step = data.source.batch_size, data.batches_per_step
     global_batch = "1 batch" if per_step == 1 else f"{per_step} batches"
@@ -29,11 +31,12 @@ def opening(model: nn.Module, data: TrainingData, config: TrainerConfig, world: 
     lines = {
         "Devices": f"{world.size} x {device_name(world.device)}, {config.precision}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
+        "Sharding": sharding,
         "Global batch": global_batch,
         "Steps": "not known in advance" if data.total_steps is None else f"{data.total_steps:,}",
         "Run folder": run_dir,
     }
-    return "\n".join(f"{name:<13} {value}" for name, value in lines.items())
+    return "\n".join(f"{name:<13} {value}" for name, value in lines.items() if value)
 
 
 def closing(times: TimeSummary, steps: int, world_size: int) -> str:

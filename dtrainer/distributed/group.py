@@ -44,11 +44,13 @@ class Groups:
     call_numbers: itertools.count[int] = field(default_factory=itertools.count)
     trainer_numbers: itertools.count[int] = field(default_factory=itertools.count)
     """These two counters give each call and each trainer its own keys in the stores."""
+    subgroups: dict[tuple[object, ...], dist.ProcessGroup] = field(default_factory=dict)
+    """The results of `subgroup`, which are made only once, since each keeps its connections and threads."""
     failed: bool = False
     """The last call ended in an error, so other ranks may be blocked in a collective."""
 
     def collectives_started(self) -> int:
-        return _compat.collectives_started(self.default) + _compat.collectives_started(self.control)
+        return sum(map(_compat.collectives_started, [self.default, self.control, *self.subgroups.values()]))
 
 
 _groups: Groups | None = None
@@ -86,6 +88,17 @@ def join(device: torch.device, timeout_s: float) -> Groups | None:
     with launcher.exiting_with_torchrun():
         _groups = _create_groups(device, timeout_s)
     return _groups
+
+
+def subgroup(partition: list[list[int]]) -> dist.ProcessGroup:
+    """Split the ranks into groups with the default group's backend, and return this rank's. All must call this."""
+    groups = _joined_groups()
+    made = groups.subgroups if groups else {}
+    key = (dist.group.WORLD, *map(tuple, partition))
+    if key not in made:
+        backend = groups.backend if groups else None
+        made[key], _ = dist.new_subgroups_by_enumeration(partition, _BACKEND_TIMEOUT, backend)
+    return made[key]
 
 
 def _create_groups(device: torch.device, timeout_s: float) -> Groups:

@@ -26,8 +26,15 @@ _PERIOD_S = 0.25
 _MAX_STEPS_APART = 64
 _MAX_SUMS = 54
 """How many of the caller's numbers fit beside the 10 of the header. More take a second all-reduce."""
+_SAME_BLOCKS = (
+    "FSDP needs every rank to run and use the same blocks in the same order. Decide alike on all ranks, for example "
+    "by trainer.step, or wrap only a module that contains the choice."
+)
 _ADVICE = {
     "the next operation": "Every rank must make the same calls of the trainer and of trainer.world, in the same order.",
+    "the blocks that ran": _SAME_BLOCKS,
+    "the blocks of the backward pass": _SAME_BLOCKS,
+    "the checksum of requires_grad": "Freeze and unfreeze the same parameters on all ranks.",
     "data order": (
         "A sampler must give every rank the same complete order, which the trainer then shards. If each "
         "rank's loader yields only its own part, wrap it in dt.Stream(loader, sharded=True)."
@@ -61,6 +68,12 @@ class Synchronizer:
         """Call this after each step. It runs a sync point about four times a second, since one per step is too slow."""
         if self._group is None or self._state.step >= self._next_step:
             self.point("a sync point between steps")
+
+    def point_in_step(self, name: str, sums: Sequence[float], must_match: Mapping[str, Any]) -> list[float]:
+        """Like `point`, for a strategy that needs one in every step. It takes the place of the one after the step."""
+        totals = self.point(name, sums, must_match)
+        self._next_step = self._state.step + 2
+        return totals
 
     def point(self, name: str, sums: Sequence[float] = (), must_match: Mapping[str, Any] | None = None) -> list[float]:
         """Wait for all ranks, and exchange requests and signals with them.

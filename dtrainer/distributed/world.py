@@ -16,6 +16,7 @@ from dtrainer.distributed.all_gather import AllGather
 from dtrainer.distributed.gloo_threads import batch_scheduling
 from dtrainer.distributed.heartbeat import Heartbeat
 from dtrainer.distributed.pickling import for_other_ranks
+from dtrainer.distributed.reports import Reports
 from dtrainer.distributed.signals import Signals
 from dtrainer.distributed.sync import Synchronizer
 from dtrainer.distributed.watchdog import Watchdog
@@ -87,6 +88,11 @@ class World:
 
     # The rest is for the trainer's own use.
 
+    @property
+    def has_group(self) -> bool:
+        """Whether the process has a process group. Under torchrun it has one even if it is the only rank."""
+        return group.exists()
+
     def gather_to_main(self, obj: T) -> list[T]:
         """Return all ranks' `obj` on rank 0, and an empty list on the other ranks."""
         objects = [obj] * self.size if self.is_main else []
@@ -121,6 +127,24 @@ class World:
         if isinstance(result, Mistake | SaveError):
             raise result
         return result
+
+    def run_on_all(self, function: Callable[[], T]) -> T:
+        """Return this rank's result of `function`. If it raises a usage error on any rank, all raise the first one."""
+        result: Any = None
+        failure = None
+        try:
+            result = function()
+        except Mistake as error:
+            failure = error
+        with self.watch():
+            if self.sync.point("run_on_all()", [failure is not None])[0]:
+                raise next(error for error in self.gather(failure) if error is not None)
+        return result
+
+    def open_reports(self) -> Reports:
+        """Return a way for one background thread on each rank to report to rank 0's. The job must have a group."""
+        assert self._groups is not None
+        return Reports(self._groups.store.clone(), self.rank)  # type: ignore[attr-defined]
 
     def keep_across_restarts(self, value: str) -> str:
         """Return rank 0's `value` or, after torchrun has restarted the job, what this call returned the first time."""

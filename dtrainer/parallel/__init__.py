@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 from dtrainer.distributed import World
+from dtrainer.errors import UsageError
 from dtrainer.module import Module
+from dtrainer.parallel.activation_checkpointing import checkpointing_activations
 from dtrainer.parallel.ddp import DDP, DDPStrategy
+from dtrainer.parallel.fsdp_options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
-from dtrainer.parallel.strategy import Strategy
+from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 
-__all__ = ["DDP", "Strategy", "make_strategy"]
+__all__ = ["DDP", "FSDP", "Strategy", "activation_checkpointing_for", "make_strategy"]
 
 
-def make_strategy(parallel: DDP, model: Module, world: World) -> Strategy:
+def make_strategy(parallel: DDP | FSDP, model: Module, world: World, precision: str) -> Strategy:
     """Return the strategy for the trainer's `parallel` argument. One rank has nothing to reduce, and needs no DDP."""
+    if isinstance(parallel, FSDP) and world.has_group:
+        from dtrainer.parallel.fsdp import FSDPStrategy
+
+        return FSDPStrategy(model, world, parallel, precision)
+    if SHARDING_ATTRIBUTE in vars(model._state_owner()):
+        raise UsageError(
+            "An earlier call has sharded this model with FSDP. Pass the same parallel=dt.FSDP(...) to this trainer, or "
+            "build the model again, and load dt.load_weights(run_dir) into it."
+        )
+    if isinstance(parallel, FSDP):
+        parallel._check_for_one_process(model, world.device)
     return FullModelStrategy(model, world) if world.size == 1 else DDPStrategy(model, world, parallel.options)
+
+
+def activation_checkpointing_for(parallel: DDP | FSDP, model: Module) -> AbstractContextManager[None]:
+    """Return a context in which the model recomputes the activations that `parallel` says."""
+    wrap = parallel.wrap if isinstance(parallel, FSDP) else None
+    return checkpointing_activations(model, parallel.activation_checkpointing, wrap)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from dtrainer import _compat
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.module import Module
-from dtrainer.parallel.ddp_buffers import (
+from dtrainer.parallel.activation_checkpointing import check_setting
+from dtrainer.parallel.broadcasts import (
     broadcast_non_persistent_buffers,
     broadcast_persistent_buffers,
     broadcast_tensors,
 )
 from dtrainer.parallel.ddp_reducer import DDPReducer
-from dtrainer.parallel.digest import digests, has_digest
+from dtrainer.parallel.digest import find_differing_weights
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import GradientReducer
 
@@ -35,9 +35,13 @@ class DDP:
         static_graph: Promise that every step uses the same parameters. It does not work with accumulation.
         broadcast_buffers: Give all ranks rank 0's persistent buffers, such as BatchNorm's statistics, in every step.
         bucket_cap_mb: The size of the buckets in which gradients are reduced. None is PyTorch's default.
+        activation_checkpointing: Compute activations again in the backward pass, to save their memory. True does that
+            for the blocks that `dt.FSDP` would find. A list names the classes of the blocks.
         options: Any other option of `DistributedDataParallel`, except those that choose the device and the process
             group. `gradient_as_bucket_view` is True by default here.
     """
+
+    activation_checkpointing: bool | list[str | type] = False
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class DDP:
         static_graph: bool = False,
         broadcast_buffers: bool = True,
         bucket_cap_mb: int | None = None,
+        activation_checkpointing: bool | Sequence[str | type] = False,
         **options: Any,
     ) -> None:
         if unknown := [name for name in options if name not in _TORCH_OPTIONS or name in _PLACEMENT_OPTIONS]:
@@ -53,6 +58,7 @@ class DDP:
                 f"DDP got {listing(unknown)}; expected options of DistributedDataParallel, such as "
                 "find_unused_parameters. The trainer chooses the device and the process group."
             )
+        self.activation_checkpointing = check_setting(activation_checkpointing)
         # torch 2.13 renamed this option.
         buffers_option = "forward_sync_buffers" if "forward_sync_buffers" in _TORCH_OPTIONS else "broadcast_buffers"
         self.options = {
@@ -94,12 +100,7 @@ class DDPStrategy(FullModelStrategy):
         return sum(reducer.wait_timer.take_s() for reducer in self._reducers)
 
     def find_differing_weights(self) -> list[str]:
-        weights = {name: weight for name, weight in self._model.named_parameters() if has_digest(weight)}
-        own = digests(list(weights.values()))
-        self._world.sync.point("comparing the ranks' weights", must_match={"the number of parameters": len(own)})
-        extremes = self._world.sync.maxima([*own, *(-digest for digest in own)])
-        rows = zip(weights, extremes[: len(own)], extremes[len(own) :], strict=True)
-        return [_compat.uncompiled_name(name) for name, largest, minus_smallest in rows if largest != -minus_smallest]
+        return find_differing_weights(self._model, self._world)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

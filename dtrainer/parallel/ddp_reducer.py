@@ -21,7 +21,7 @@ from dtrainer import _compat, devices
 from dtrainer.devices import Number
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
-from dtrainer.parallel.ddp_buffers import broadcast_persistent_buffers
+from dtrainer.parallel.broadcasts import broadcast_persistent_buffers
 from dtrainer.parallel.ddp_parameters import ReducedParameters
 from dtrainer.parallel.full_model import LocalReducer
 from dtrainer.parallel.strategy import StepStats

@@ -5,13 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from dtrainer import _compat
+from dtrainer.distributed import World
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHUNK = 2**22
 """How many elements are summed at once, since torch first makes a copy of them as int64."""
 _MODULUS = 2**53 - 111
 """The largest prime up to which a float64, in which the ranks exchange numbers, holds every integer."""
+
+
+def find_differing_weights(model: nn.Module, world: World) -> list[str]:
+    """Return the names of the parameters that have a digest, and whose digests differ between the ranks."""
+    weights = {name: weight for name, weight in model.named_parameters() if has_digest(weight)}
+    own = digests(list(weights.values()))
+    world.sync.point("comparing the ranks' weights", must_match={"the number of parameters": len(own)})
+    extremes = world.sync.maxima([*own, *(-digest for digest in own)])
+    rows = zip(weights, extremes[: len(own)], extremes[len(own) :], strict=True)
+    return [_compat.uncompiled_name(name) for name, largest, minus_smallest in rows if largest != -minus_smallest]
 
 
 def has_digest(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,27 @@ def find_load_targets(model: nn.Module, state: Mapping[str, Any]) -> list[tuple[
             saved_by_target.setdefault(tensor, set()).add(saved)
     # Weights that are tied now and were not when they were saved have several values. `load_state_dict` picks one.
     return [(saved.pop(), target) for target, saved in saved_by_target.items() if len(saved) == 1]
+
+
+def find_state_of_parameters(model: nn.Module, state: Any) -> list[Tensor]:
+    """Return the tensors in nested containers that seem to belong to a parameter each, as its moving average does.
+
+    Those have a parameter's shape, and are either under that parameter's name, or in a list of one for each parameter
+    or for each trainable one.
+    """
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    shapes = {key: each.shape for name, each in parameters.items() for key in (name, _compat.uncompiled_name(name))}
+    lists = [[p.shape for p in model.parameters() if p.requires_grad or keeps_frozen] for keeps_frozen in (True, False)]
+
+    def find(value: Any) -> Iterator[Tensor]:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from [item] if isinstance(item, Tensor) and shapes.get(key) == item.shape else find(item)
+        elif isinstance(value, list | tuple):
+            is_one_for_each = [isinstance(item, Tensor) and item.shape for item in value] in lists
+            yield from value if is_one_for_each else (found for item in value for found in find(item))
+
+    return list(find(state))
 
 
 def _differ_in_shape(own: Any, saved: Any) -> bool:

@@ -1,8 +1,8 @@
-"""Gets and loads the state of a complete model, under the names that it has without `torch.compile`."""
+"""Gets and loads a model's state, under the names that it has without `torch.compile`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,19 +16,28 @@ def get_state(model: nn.Module) -> dict[str, Any]:
     return _compat.with_module_versions(_uncompiled(own), _uncompiled(_compat.module_versions(own)))
 
 
-def load_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Load what `get_state` returned, or raise `UsageError` if it is another model's."""
-    own = model.state_dict()
-    modules = dict(model.named_modules(remove_duplicate=False))
-    # A module with loading code of its own may resize, add or rename its entries, as a quantization observer does.
-    # The others are checked first, so that most mismatches leave the model as it was.
-    custom = [
-        _compat.uncompiled_name(path) for path, module in modules.items() if _compat.may_change_entries_on_load(module)
-    ]
+def check_state(
+    model: nn.Module, saved: Mapping[str, Any], has_loading_code: Callable[[nn.Module], bool]
+) -> dict[str, str]:
+    """Raise `UsageError` if `saved` is clearly another model's state. Otherwise return the entries that differ.
+
+    A module with loading code of its own may resize, add or rename its entries, as a quantization observer does. So
+    only the other modules' entries count here.
+    """
+    modules = model.named_modules(remove_duplicate=False)
+    custom = [_compat.uncompiled_name(path) for path, module in modules if has_loading_code(module)]
     custom_prefixes = tuple(f"{path}." if path else "" for path in custom)
-    mismatches = _find_mismatches(_uncompiled(own), saved)
+    mismatches = _find_mismatches(_uncompiled(model.state_dict()), saved)
     if problems := [problem for name, problem in mismatches.items() if not name.startswith(custom_prefixes)]:
         raise _another_model_error(model, listing(problems, 4))
+    return mismatches
+
+
+def load_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Load what `get_state` returned, or raise `UsageError` if it is another model's."""
+    # This comes first, so that most mismatches leave the model as it was.
+    mismatches = check_state(model, saved, _compat.may_change_entries_on_load)
+    own, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
 
     # The last of several paths with one uncompiled name is the innermost, which has the entries.
     own_names, own_paths = ({_compat.uncompiled_name(name): name for name in names} for names in (own, modules))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,14 @@ from torch.optim import Optimizer
 
 from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
+from dtrainer.parallel import model_state, optimizer_state
+
+T = TypeVar("T")
+
+SHARDING_ATTRIBUTE = "_dtrainer_sharding"
+"""A model has this attribute once a strategy has sharded it."""
 
 
 class StepStats(NamedTuple):
@@ -22,7 +29,8 @@ class StepStats(NamedTuple):
     loss_count: Number
     """How many micro-batches had a loss. If none had, there is no update."""
     loss_sum: Number
-    """It is non-finite if any rank's loss is, so all ranks raise or skip together."""
+    """It is non-finite if any rank's loss is, so all ranks raise or skip together. A reducer may leave the sum over the
+    ranks to its strategy's `loss_and_gradient_norm`."""
     next_weight: Number
     """The total `batch_weight` of the next step, if the prefetcher has loaded that step. Otherwise 0."""
     next_batches: Number
@@ -55,6 +63,29 @@ class GradientReducer(ABC):
         """Called on every rank after a step in which some rank had no batch."""
 
 
+class LockstepReducer(GradientReducer):
+    """A reducer whose passes run collectives in the model's blocks, so that every rank must run the same blocks.
+
+    `train/fillers.py` uses these members, from inside `forward`, to give a rank without a batch something to run.
+    """
+
+    has_blocks: bool
+    """Without blocks, `forward` and `backward` make all collectives by themselves."""
+
+    @property
+    @abstractmethod
+    def has_run_block(self) -> bool:
+        """Whether a block has run in this forward pass."""
+
+    @abstractmethod
+    def call_before_blocks(self, function: Callable[[], None] | None) -> None:
+        """Call `function` before each block's collectives in a forward pass, until this is called with None."""
+
+    @abstractmethod
+    def follow_filler(self, loss: Tensor) -> None:
+        """Have the next backward pass make the collectives of this loss's, and add nothing to the gradients."""
+
+
 class Strategy(ABC):
     """Owns every operation on the model that depends on how it is spread over the ranks. It lives for one call.
 
@@ -63,19 +94,23 @@ class Strategy(ABC):
 
     gradient_divisor: int
     """Reducing the gradients adds them up over the ranks, and divides the sum by this number."""
+    is_sharded = False
+    """Whether each rank has only a part of the parameters. `shards.py` has the functions for such tensors."""
 
     def __init__(self, model: Module, world: World) -> None:
         self._model, self._world = model, world
+        self._converted: set[Tensor] = set()
+        """The parameters that have another dtype than in the checkpoint."""
 
     @property
     def training_needs_all_ranks(self) -> bool:
-        """Whether `training_step` runs collectives, so that all ranks must run the same number of micro-batches."""
+        """Whether the user's `training_step` runs collectives, so that every rank needs a real batch each time."""
         has_sync_norm = any(isinstance(module, nn.SyncBatchNorm) for module in self._model.modules())
         return self._model.needs_all_ranks or has_sync_norm
 
     @property
     def evaluation_needs_all_ranks(self) -> bool:
-        """The same for the other step methods."""
+        """Whether the other step methods run collectives, so that all ranks must call them equally often."""
         return self._model.needs_all_ranks
 
     @abstractmethod
@@ -89,7 +124,22 @@ class Strategy(ABC):
     def close(self) -> None:
         """Remove anything that was attached to the model."""
 
+    def describe(self) -> str | None:
+        """Return a line for the opening summary, if there is more to say than the number of ranks."""
+        return None
+
+    def _refuse_lazy_modules(self) -> None:
+        tensors = self._model.state_dict(keep_vars=True)
+        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+            raise UsageError(
+                f"{listing(lazy, 4)} belong to lazy modules, and would be initialised by whichever batch came first. "
+                "Call the model on one batch before you pass it to the trainer."
+            )
+
     # Training
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:  # noqa: B027
+        """Raise an error if the optimizer cannot work on this strategy's parameters."""
 
     @abstractmethod
     def make_reducer(self, batches_per_step: int) -> GradientReducer:
@@ -103,9 +153,18 @@ class Strategy(ABC):
     def gradient_norm(self, gradients: list[Tensor]) -> Number:
         """Return the 2-norm of the reduced gradients. It is the same on all ranks."""
 
-    @abstractmethod
+    def loss_and_gradient_norm(self, loss_sum: Number, gradients: list[Tensor]) -> tuple[Number, Number]:
+        """Return the sum of all ranks' losses, given the reducer's `loss_sum`, and the `gradient_norm`."""
+        return loss_sum, self.gradient_norm(gradients)
+
     def clip_gradients(self, gradients: list[Tensor], norm: Number, max_norm: float) -> None:
         """Scale the gradients, whose `gradient_norm` is `norm`, down to `max_norm` if they exceed it."""
+        scale = max_norm / (norm + 1e-6)
+        if isinstance(scale, Tensor):
+            # Always multiplied, since an `if` on a tensor would wait for the GPU.
+            torch._foreach_mul_(gradients, scale.clamp(max=1.0))
+        elif scale < 1:
+            torch._foreach_mul_(gradients, scale)
 
     @abstractmethod
     def find_differing_weights(self) -> list[str]:
@@ -113,37 +172,53 @@ class Strategy(ABC):
 
     # Evaluation
 
-    @abstractmethod
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Return a context in which all ranks have the same model, in eval mode and without gradients."""
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """During the `with` block, all ranks have the same model, in eval mode and without gradients."""
+        was_training = {module: module.training for module in self._model.modules()}
+        with torch.no_grad():
+            self._model.eval()
+            try:
+                yield
+            finally:
+                # `train` is called too, since a module may override it to do more than set its flag.
+                self._model.train(was_training[self._model])
+                for module, training in was_training.items():
+                    module.training = training
+
+    def run_step_method(self, function: Callable[[], T]) -> T:
+        """Inside `evaluating`: call a function that runs the model on one batch, and return its result."""
+        return function()
 
     # Checkpoints
 
-    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """Return the model's state, under the names of the plain, uncompiled model.
-
-        Format 1 saves only rank 0's result, so with that format it must be the complete state.
-        """
+        """Return the model's state, under the names of the plain, uncompiled model."""
+        return model_state.get_state(self._model)
 
     @abstractmethod
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pair saved tensors with the model's own that they may be read into, or none if it is another model's state.
 
-        This comes before `load_state_dict`, when the saved tensors have shapes and no values.
+        This comes before `load_state_dict` and `setup`, when the saved tensors have shapes and no values.
         """
 
-    @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the model's state from a checkpoint, or raise `UsageError` if it is another model's.
+        """Take the model's state from a checkpoint, or raise `UsageError` if it is another model's."""
+        self._converted = model_state.converted_parameters(self._model, state)
+        model_state.load_state(self._model, state)
 
-        This is called before `setup`, so that a strategy that shards the model can fill the shards as it makes them.
-        """
+    def empty_like_parameter(self, saved: Tensor) -> Tensor:
+        """Return a tensor of this shape and dtype that is placed as a parameter of that shape would be."""
+        return torch.empty(saved.shape, dtype=saved.dtype, device=self._world.device)
 
-    @abstractmethod
+    def callback_load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        """Like `load_targets`, for callbacks' states from a checkpoint that does not say which tensors to shard."""
+        return []
+
     def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Return an optimizer's state, like `state_dict`. Ranks whose result is not saved may return an empty dict."""
+        """Return an optimizer's state. Ranks whose result is not saved may return an empty dict."""
+        return optimizer_state.get_state(optimizer, self._world)
 
-    @abstractmethod
     def load_optimizer_state_dict(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """Load an optimizer's state from a checkpoint."""
+        optimizer_state.load_state(optimizer, state, self._converted)

@@ -136,8 +136,8 @@ class Evaluation:
         """Run this rank's batches of one loader. Return the loader's number of batches, or None after a signal."""
         self._call_hook(self.model.on_validation_start, "on_validation_start")
         recorder.flush()
-        needs_all_ranks, batches_before = self.strategy.evaluation_needs_all_ranks, progress.batches
-        one_pass = EvaluationPass(self.model, self._method, source, shard, index, needs_all_ranks, self.world)
+        batches_before = progress.batches
+        one_pass = EvaluationPass(self.model, self._method, source, shard, index, self.strategy, self.world)
         batch_weight = choose_batch_weight(self.model, source)
         for micro_batch, _ in one_pass.outputs():
             if micro_batch.batch_idx is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Generator, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dtrainer.batches import move
+from dtrainer.batches import copy_containers, move
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
@@ -40,9 +41,9 @@ def evaluation_mode(strategy: Strategy, callbacks: CallbackRunner) -> Iterator[N
 class EvaluationPass:
     """Runs a step method on this rank's batches of a loader. Use up `outputs`, and then call `finish`.
 
-    Normally each rank runs its batches without waiting for the others. With `needs_all_ranks`, all ranks must make the
-    same number of calls. A rank that has run out of batches then repeats one as a filler, whose results are discarded
-    and whose rows `world.all_gather` leaves out.
+    Normally each rank runs its batches without waiting for the others. With `needs_all_ranks` or FSDP, all ranks must
+    make the same number of calls. A rank that has run out of batches then repeats one as a filler, whose results are
+    discarded and whose rows `world.all_gather` leaves out.
     """
 
     def __init__(
@@ -52,11 +53,12 @@ class EvaluationPass:
         source: BatchSource,
         shard: EpochShard,
         dataloader_idx: int,
-        needs_all_ranks: bool,
+        strategy: Strategy,
         world: World,
     ) -> None:
         self._model, self._method, self._source, self._shard = model, method, source, shard
-        self._dataloader_idx, self._needs_all_ranks, self._world = dataloader_idx, needs_all_ranks, world
+        self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
+        self._needs_all_ranks = strategy.evaluation_needs_all_ranks
         self._transfer = DeviceTransfer(world.device)
         self._batches = self._order_digest = 0
         self._filler: Any = None
@@ -74,12 +76,13 @@ class EvaluationPass:
                     return
                 world.heartbeat(f"evaluating a batch of {name}")
                 if micro_batch.batch_idx is None:
-                    self._run_filler()
+                    self._strategy.run_step_method(self._run_filler)
                     yield micro_batch, None
                 else:
                     self._batches += 1
                     reseed(seeds.for_step_method(micro_batch.batch_idx), world.device)
-                    yield micro_batch, self._run(micro_batch.batch, micro_batch.batch_idx)
+                    run = functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx)
+                    yield micro_batch, self._strategy.run_step_method(run)
 
     def finish(self) -> int | None:
         """Wait for all ranks. Return the loader's number of batches, or None if a signal interrupted any rank."""
@@ -101,7 +104,7 @@ class EvaluationPass:
             self._is_interrupted = has_batch and world.signal_seen
             return has_batch and not self._is_interrupted
         if has_batch:
-            self._filler = micro_batch.batch
+            self._filler = copy_containers(micro_batch.batch)
         any_has_batch, any_lacks_filler = world.sync.point(
             f"a batch of {self._source.name}", [has_batch, self._filler is None]
         )
@@ -117,7 +120,7 @@ class EvaluationPass:
     def _run_filler(self) -> None:
         with torchmetrics_state.preserved(self._model), discarding_logs(self._model), self._world.running_filler():
             try:
-                self._run(self._filler, 0)
+                self._run(copy_containers(self._filler), 0)
             except (Mistake, RankError):
                 raise
             except (IndexError, RuntimeError, ValueError) as error:

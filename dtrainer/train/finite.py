@@ -7,9 +7,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat
+from dtrainer import _compat, shards
 from dtrainer.config import TrainerConfig
 from dtrainer.devices import Number
+from dtrainer.distributed import World
 from dtrainer.errors import NonFiniteError, listing
 
 _ADVICE = "The non-finite values were not saved. Lower the learning rate or check the data"
@@ -18,8 +19,8 @@ _ADVICE = "The non-finite values were not saved. Lower the learning rate or chec
 class FiniteGuard:
     """Applies `on_nonfinite`. Its inputs are equal on all ranks, so all ranks raise or skip together."""
 
-    def __init__(self, model: nn.Module, config: TrainerConfig) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, config: TrainerConfig, world: World) -> None:
+        self._model, self._world = model, world
         self._skips, self._is_fp16 = config.on_nonfinite == "skip", config.precision == "fp16"
         self._first_bad_step: Tensor | None = None
         """On the GPU: the first non-finite step since the last check, or 0."""
@@ -75,10 +76,17 @@ class FiniteGuard:
             raise NonFiniteError(f"The weights {listing(names, 4)} are non-finite after step {step}. {_ADVICE}.")
 
     def _nonfinite_weights(self) -> list[str]:
-        weights = {name: weight.detach() for name, weight in self._model.named_parameters() if weight.requires_grad}
+        trainable = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        parts = [shards.local(weight).detach() for weight in trainable.values()]
         # A sum is fast and needs no temporary tensor. It may overflow, so a weight with a bad sum is checked in full.
-        sums = torch.stack([weight.sum().isfinite() for weight in weights.values()]).tolist() if weights else []
-        return [name for name, ok in zip(weights, sums, strict=True) if not ok and not weights[name].isfinite().all()]
+        sums = [part.sum().isfinite().to(parts[0].device) for part in parts]
+        has_finite_sum = torch.stack(sums).tolist() if sums else []
+        is_bad: list[float] = [
+            not (ok or part.isfinite().all()) for part, ok in zip(parts, has_finite_sum, strict=True)
+        ]
+        if any(map(shards.is_distributed, self._model.parameters())):
+            is_bad = self._world.sync.point("checking the weights", is_bad)
+        return [name for name, bad in zip(trainable, is_bad, strict=True) if bad]
 
 
 def _error(what: str, step: int) -> NonFiniteError:

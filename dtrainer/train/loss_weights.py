@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dtrainer import shards
 from dtrainer.devices import Number
 from dtrainer.train.optimizer_config import parameters_of
 
@@ -74,11 +75,20 @@ class LossWeights:
             # A scaler cannot unscale before its first `scale`, which a rank without a batch has not called.
             self._scaler.scale(torch.zeros((), device=self._device))
             # The optimizers are passed as one, or a parameter that two of them share would be unscaled twice.
-            parameters = [_with_real_gradient(each) for each in parameters_of(*optimizers) if each.grad is not None]
-            self._unscaled.append(SimpleNamespace(param_groups=[{"params": parameters}]))
-            self._scaler.unscale_(self._unscaled[-1])
+            parameters = [each for each in parameters_of(*optimizers) if each.grad is not None]
+            self._unscale_and_check(self._scaler, list(map(_with_plain_gradient, parameters)))
         if self._sum != self._divisor:
-            torch._foreach_mul_(gradients, self._divisor / self._sum)
+            torch._foreach_mul_(list(map(shards.local, gradients)), self._divisor / self._sum)
+
+    def note_overflow_of_any_rank(self, gradient_norm: Number) -> None:
+        """With sharded gradients, the scaler has seen only this rank's part, and must lower its scale like the rest."""
+        if self._scaler:
+            norm = torch.as_tensor(gradient_norm, device=self._device).to(torch.float32, copy=True)
+            self._unscale_and_check(self._scaler, [_holder_of(norm)])
+
+    def _unscale_and_check(self, scaler: torch.amp.GradScaler, parameters: list[Tensor]) -> None:
+        self._unscaled.append(SimpleNamespace(param_groups=[{"params": parameters}]))
+        scaler.unscale_(self._unscaled[-1])
 
     def end_step(self) -> None:
         if self._scaler and self._unscaled:
@@ -86,12 +96,15 @@ class LossWeights:
             self._unscaled.clear()
 
 
-def _with_real_gradient(parameter: Tensor) -> Tensor:
-    """The scaler cannot unscale a complex gradient. Return a tensor whose gradient is a real view of that one."""
-    if not parameter.is_complex():
-        return parameter
+def _with_plain_gradient(parameter: Tensor) -> Tensor:
+    """The scaler cannot unscale a complex gradient, and would run a collective for a sharded one. It gets a view."""
     assert parameter.grad is not None
-    gradient = torch.view_as_real(parameter.grad)
+    if parameter.is_complex():
+        return _holder_of(torch.view_as_real(parameter.grad))
+    return _holder_of(shards.local(parameter.grad)) if shards.is_distributed(parameter) else parameter
+
+
+def _holder_of(gradient: Tensor) -> Tensor:
     holder = gradient.detach()
     holder.grad = gradient
     return holder

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dtrainer import shards
 from dtrainer.train.optimizer_config import parameters_of
 
 
@@ -62,4 +63,4 @@ class OptimizerModes:
 @torch.no_grad()
 def _assign(parameters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     for parameter, weight in zip(parameters, weights, strict=True):
-        parameter.copy_(weight)
+        parameter.copy_(shards.shard_like(weight, parameter))

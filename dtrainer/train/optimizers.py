@@ -45,13 +45,14 @@ class Optimizers:
         world: World,
     ) -> None:
         self.all, schedules = split_and_check(require_method(model, "configure_optimizers")(), model)
+        for optimizer in self.all:
+            strategy.check_optimizer(optimizer)
         self.schedulers = Schedulers(schedules, state, world.heartbeat)
         self.modes = OptimizerModes(self.all)
         self.scaler = torch.amp.GradScaler(world.device.type) if config.precision == "fp16" else None
         self.changes: list[str] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._strategy, self._config, self._state, self._total_steps = strategy, config, state, total_steps
-        self._device = world.device
         self._last_rates = {optimizer: _learning_rate(optimizer) for optimizer in self.all}
         # How things were configured, before any step or callback changed them.
         self._configured = dict(describe(self.all, schedules))
@@ -97,16 +98,22 @@ class Optimizers:
         return state
 
     def load_targets(self, state: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Allocate the saved state where `Optimizer.load_state_dict` would move it, so the CPU never has all of it."""
-        return [
-            (saved, torch.empty(saved.shape, dtype=saved.dtype, device=self._device))
-            for optimizer, of_optimizer in zip(self.all, state["optimizers"], strict=False)
-            if type(optimizer).load_state_dict is Optimizer.load_state_dict
-            for of_parameter in of_optimizer["state"].values()
-            if isinstance(of_parameter, dict)
-            for key, saved in of_parameter.items()
-            if isinstance(saved, torch.Tensor) and saved.is_meta and key != "step"
-        ]
+        """Allocate the saved state where the parameters are, so that the CPU never has all of it."""
+        strategy, shapes = self._strategy, {parameter.shape for parameter in self._parameters}
+        found: list[torch.Tensor] = list(state.get("training_weights", [])) if strategy.is_sharded else []
+        for optimizer, of_optimizer in zip(self.all, state["optimizers"], strict=False):
+            # Loading code of an optimizer's own may want its state elsewhere, but sharded state must be sharded.
+            if strategy.is_sharded or type(optimizer).load_state_dict is Optimizer.load_state_dict:
+                found += [
+                    saved
+                    for of_parameter in of_optimizer["state"].values()
+                    if isinstance(of_parameter, dict)
+                    for key, saved in of_parameter.items()
+                    if isinstance(saved, torch.Tensor) and key != "step"
+                ]
+        if strategy.is_sharded:
+            return [(saved, strategy.empty_like_parameter(saved)) for saved in found if saved.shape in shapes]
+        return [(saved, strategy.empty_like_parameter(saved)) for saved in found if saved.is_meta]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changed = {

@@ -41,7 +41,7 @@ class Prediction:
 
     def run(self, on_output: Callable[[Any, int], None]) -> None:
         """On rank 0, call `on_output` with each batch's output and the index of its loader."""
-        world, needs_all_ranks = self.world, self.strategy.evaluation_needs_all_ranks
+        world = self.world
         shard = EpochShard.for_evaluation(self.seed, world.rank, world.size)
         total = total_batches(self.sources, [shard] * len(self.sources))
         with (
@@ -50,7 +50,7 @@ class Prediction:
         ):
             self.model._on_evaluation_start()
             for index, source in enumerate(self.sources):
-                one_pass = EvaluationPass(self.model, self.predict_step, source, shard, index, needs_all_ranks, world)
+                one_pass = EvaluationPass(self.model, self.predict_step, source, shard, index, self.strategy, world)
                 with closing(one_pass.outputs()) as own_outputs:
                     for output in self._gather_in_order(own_outputs):
                         world.heartbeat("delivering a prediction")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import LogEntry
 from dtrainer.parallel.strategy import StepStats
 from dtrainer.seeding import reseed
+from dtrainer.train.fillers import Fillers, pad
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
 from dtrainer.train.schedulers import Schedulers
@@ -38,6 +39,10 @@ class TrainStep:
     """One, unless `training_step` takes `optimizer_idx`. Then there is one for each optimizer."""
     needs_all_ranks: bool
     """The backward pass may run collectives, so no rank may skip it."""
+    fillers: list[Fillers]
+    """One for each objective, if the strategy needs every rank in every pass."""
+    count_micro_batches: Callable[[int], int] | None
+    """For such a strategy: gives the number of micro-batches on each rank, from the step's number of batches."""
     loss_weights: LossWeights
     update: WeightUpdate
     schedulers: Schedulers
@@ -58,6 +63,10 @@ class TrainStep:
         step_weight = self._next_weight if prefetcher.loads_step_ahead else step.samples
         self.loss_weights.start_step(step_weight, step.batches or self._next_batches)
         micro_batches: Iterable[MicroBatch] = prefetcher.take_step()
+        if self.count_micro_batches:
+            micro_batches = pad(
+                micro_batches, self.count_micro_batches(step.batches or round(float(self._next_batches)))
+            )
         if len(self.objectives) > 1:
             micro_batches = list(micro_batches)
 
@@ -90,6 +99,9 @@ class TrainStep:
         reducer = objective.reducer
         for micro_batch in micro_batches:
             compute_loss = functools.partial(self._compute_loss, micro_batch, objective, losses)
+            if self.fillers:
+                seed = self._seed_for(micro_batch.batch_idx or 0, objective)
+                compute_loss = functools.partial(self.fillers[objective.index].run, compute_loss, micro_batch, seed)
             loss = reducer.forward(compute_loss, micro_batch.is_last)
             loss_weight = None if loss is None else self.loss_weights.for_batch(micro_batch.weight, loss)
             if loss is not None and micro_batch.weight:
@@ -113,11 +125,14 @@ class TrainStep:
             self.timer.samples += micro_batch.num_samples or max(first_dimensions(micro_batch.batch), default=1)
         self.world.heartbeat("in training_step")
         self.recorder.flush()
-        reseed(self._seeds.for_step_method(micro_batch.batch_idx) + objective.seed_offset, self.world.device)
+        reseed(self._seed_for(micro_batch.batch_idx, objective), self.world.device)
         loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, objective.index)
         losses.logged += self.recorder.after_batch(lambda: micro_batch.weight, withhold=objective.loss_name)
         # A batch of weight 0 may have a NaN loss, and 0 times NaN is NaN. So its backward pass is skipped if possible.
         return _check_loss(loss) if loss is not None and (micro_batch.weight or self.needs_all_ranks) else None
+
+    def _seed_for(self, batch_idx: int, objective: Objective) -> int:
+        return self._seeds.for_step_method(batch_idx) + objective.seed_offset
 
     def _record(self, objective: Objective, losses: _Losses) -> None:
         """Add the losses to the training row. It is called after the update, so a skipped step is left out."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -109,6 +110,12 @@ class TrainingData:
     def epoch_length(self) -> int | None:
         """Return the current epoch's length in batches, if that is known."""
         return run_length.epoch_length(self.source, self.shard())
+
+    def most_micro_batches(self, step_batches: int) -> int:
+        """Return a number of micro-batches that no rank exceeds in a step that has this many batches in all."""
+        if self.source.is_sharded_stream:  # The last batches may all be on one rank.
+            return min(step_batches, math.ceil(self.batches_per_step / self._world.size))
+        return math.ceil(step_batches / self._world.size)
 
     def check_intervals(self, validates: bool) -> None:
         if run_length.epoch_length(self.source, self._whole_epoch()) is None:

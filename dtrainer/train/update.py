@@ -54,7 +54,9 @@ class WeightUpdate:
             return False
         self.world.heartbeat("in the optimizer's update")
         self.loss_weights.unscale(objective.optimizers, gradients)
-        norm = self.strategy.gradient_norm(gradients)
+        loss_sum, norm = self.strategy.loss_and_gradient_norm(loss_sum, gradients)
+        if self.strategy.is_sharded:
+            self.loss_weights.note_overflow_of_any_rank(norm)
         if not self.guard.allows_update(step, loss_sum, norm):
             return False
 

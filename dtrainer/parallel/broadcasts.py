@@ -1,4 +1,4 @@
-"""Gives all ranks rank 0's buffers, whose sizes may depend on the batches that each rank has seen."""
+"""Gives all ranks rank 0's tensors. The sizes of buffers may depend on the batches that each rank has seen."""
 
 from __future__ import annotations
 

@@ -1,0 +1,231 @@
+"""Runs forward and backward passes of a sharded model, and keeps a record of what each rank did in them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dtrainer import _compat
+from dtrainer.distributed import World
+from dtrainer.errors import UsageError, listing
+from dtrainer.parallel.fsdp_sharding import Root
+
+T = TypeVar("T")
+
+
+class ShardedModel:
+    """Owns the hooks on a sharded model. It stays with the model after a call of the trainer, as the shards do.
+
+    FSDP's collectives carry no names. If the ranks run different blocks of equal size, or have gradients for different
+    parameters, FSDP mixes them up without an error. So this records the blocks that ran, for the ranks to compare, and
+    has FSDP reduce a gradient for every trainable parameter of those blocks.
+
+    Between passes, all parameters are sharded.
+
+    Attributes:
+        world: The ranks of the last trainer that was given the model.
+        used: The ids of the sharded parameters to which this rank has added a gradient. The reducer empties it.
+        before_block: Called before each block is gathered in a forward pass.
+        block_outputs: Those of the last training pass that require a gradient, until its backward pass.
+    """
+
+    def __init__(self, root: Root, blocks: Sequence[nn.Module], world: World) -> None:
+        self.world, self.blocks = world, blocks
+        self.used: set[int] = set()
+        self.before_block: Callable[[], None] | None = None
+        self.block_outputs: list[Tensor] = []
+        self._root: Any = root
+        self._fsdp_modules: list[Any] = [*blocks, root]
+        paths = {module: _compat.uncompiled_name(path) for path, module in root.model.named_modules()}
+        self._names = [*(paths[block] for block in blocks), "the rest"]
+        self._ran: list[int] = []
+        self._reduced: list[int] = []
+        """These two have indices into `_fsdp_modules`, in the order of events since the last `take_record`."""
+        self._ran_with_gradients: set[int] = set()
+        self._is_in_pass = self._is_in_forward = self._discards_gradients = False
+        self._direct_call: tuple[nn.Module, ExitStack] | None = None
+        self._add_hooks()
+        self._prepare_memory()
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A model that FSDP has sharded cannot be copied or pickled. Use dt.load_weights(run_dir).")
+
+    # Passes
+
+    def forward(self, function: Callable[[], Tensor]) -> Tensor:
+        """Run a training pass. Give its result to `backward` before anything else uses the model."""
+        self._ran_with_gradients = {len(self.blocks)}
+        return self._forward(function)
+
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], discards: bool) -> None:
+        """With `discards`, this rank makes the same collectives, but adds only zeros, even if its values are NaN."""
+        self._discards_gradients, self.block_outputs = discards, []
+        torch.autograd.backward(outputs, gradients)
+        self._is_in_pass = False
+
+    def evaluate(self, function: Callable[[], T]) -> T:
+        """Run a pass that has no backward pass. Its result is returned only if all ranks ran the same blocks."""
+        results: list[T] = []
+        try:
+            self._forward(lambda: results.append(function()))
+        finally:
+            self.reset()
+        self.world.sync.point("the end of a forward pass", must_match=self.take_record())
+        return results[0]
+
+    def reset(self) -> None:
+        """Shard all parameters again, also in the middle of a pass that has failed."""
+        _compat.reset_fsdp_pass(self._root)
+        for module in self._fsdp_modules:
+            module.reshard()
+        self._is_in_pass, self.block_outputs = False, []
+
+    @property
+    def blocks_run(self) -> int:
+        """How many blocks have begun a forward pass since the last `take_record`."""
+        return len(self._ran)
+
+    def take_record(self) -> dict[str, str]:
+        """Return what this rank has done since the last call, as values that must match at a sync point."""
+        ran, reduced = self._describe(self._ran), self._describe(self._reduced)
+        self._ran, self._reduced = [], []
+        return {"the blocks that ran": ran, "the blocks of the backward pass": reduced}
+
+    def _forward(self, function: Callable[[], Any]) -> Any:
+        self._is_in_pass = self._is_in_forward = True
+        try:
+            return self._root(function)
+        except RuntimeError as error:
+            if _compat.MIXED_TENSOR_AND_DTENSOR in str(error):
+                raise _still_sharded_error() from error
+            raise
+        finally:
+            self._is_in_forward = False
+
+    def _describe(self, indices: list[int]) -> str:
+        """Return the blocks' names, with consecutive ones as in "blocks.0 to blocks.11"."""
+        runs: list[list[int]] = []
+        for index in indices:
+            run = runs[-1] if runs else []
+            if run and abs(index - run[-1]) == 1 and index not in run[-2:]:
+                run.append(index)
+            else:
+                runs.append([index])
+        texts = (" to ".join(self._names[index] for index in dict.fromkeys((run[0], run[-1]))) for run in runs)
+        repeats = [(text, len(list(group))) for text, group in itertools.groupby(texts)]
+        return listing((text if n == 1 else f"{text} ({n} times)" for text, n in repeats), sys.maxsize) or "none"
+
+    # Hooks
+
+    def _add_hooks(self) -> None:
+        for index, block in enumerate(self.blocks):
+            # Both run before FSDP's own.
+            block.register_forward_pre_hook(functools.partial(self._before_forward, index), prepend=True)
+            block.register_forward_hook(self._after_forward, prepend=True)
+        for index, module in enumerate(self._fsdp_modules):
+            _compat.call_before_fsdp_reduces(module, functools.partial(self._before_reduce, index))
+        for module in _modules_outside_blocks(self._root.model, set(self.blocks)):
+            module.register_forward_pre_hook(self._start_direct_call, prepend=True)
+            module.register_forward_hook(self._end_direct_call, always_call=True)
+
+    def _prepare_memory(self) -> None:
+        """FSDP keeps the tensors of its first all-gather. Made under `inference_mode`, they could not be trained."""
+        with torch.no_grad():
+            self._forward(lambda: None)
+            for block in self._fsdp_modules:
+                self.world.heartbeat("sharding the model")
+                block.unshard()
+                block.reshard()
+        self.reset()
+
+    @torch.compiler.disable
+    def _before_forward(self, index: int, block: nn.Module, arguments: Any) -> None:
+        if self._is_in_forward:  # And not in the second pass of activation checkpointing.
+            if self.before_block:
+                self.before_block()
+            self._ran.append(index)
+        if torch.is_grad_enabled():
+            self._ran_with_gradients.add(index)
+
+    @torch.compiler.disable
+    def _after_forward(self, block: nn.Module, arguments: Any, output: Any) -> Any:
+        torch.clear_autocast_cache()  # It has a copy of the block's weights.
+        if not torch.is_grad_enabled():
+            return output
+        return self._keep(output) if isinstance(output, Tensor) else _compat.map_tensors(self._keep, output)
+
+    def _keep(self, output: Tensor) -> Tensor:
+        if output.requires_grad:
+            # FSDP puts a hook on the output, which a view would lose if it were then changed in place.
+            output = output.clone() if _compat.is_view(output) else output
+            if self._is_in_forward:
+                self.block_outputs.append(output)
+        return output
+
+    def _before_reduce(self, index: int, sharded_and_whole: list[tuple[Tensor, Tensor]]) -> None:
+        if self._is_in_forward:
+            raise UsageError(
+                "The step method computed gradients through a block, as torch.autograd.grad or backward does. FSDP "
+                "takes that for the step's own backward pass, and frees the weights. Use dt.DDP for this model."
+            )
+        if index not in self._ran_with_gradients:
+            return
+        self._reduced.append(index)
+        for sharded, whole in sharded_and_whole:
+            if whole.grad is not None and not self._discards_gradients:
+                self.used.add(id(sharded))
+            elif whole.requires_grad:
+                whole.grad = whole.new_zeros(whole.shape)
+
+    # A call such as `model(x)` from a hook, or after `fit`
+
+    def _start_direct_call(self, module: nn.Module, arguments: Any) -> None:
+        if not self._is_in_pass:
+            with ExitStack() as stack:
+                stack.enter_context(self._gathered_for_direct_call())
+                self._direct_call = module, stack.pop_all()
+
+    def _end_direct_call(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        if self._direct_call is not None and self._direct_call[0] is module:
+            (_, stack), self._direct_call = self._direct_call, None
+            # torch calls this hook after an error too, and the watchdog must hear of that.
+            stack.__exit__(*sys.exc_info() if output is None else (None, None, None))
+
+    @contextmanager
+    def _gathered_for_direct_call(self) -> Iterator[None]:
+        with self.world.watch(), torch.no_grad():
+            # If only some ranks call the model, they get an error here, where the all-gather would hang.
+            self.world.sync.point("a call of the sharded model")
+            self._is_in_pass = self._is_in_forward = True
+            before = self._ran, self._reduced
+            self._ran, self._reduced = [], []
+            try:
+                self._root.unshard()
+                yield
+                self.world.sync.point("the end of a forward pass", must_match=self.take_record())
+            finally:
+                self._is_in_forward, (self._ran, self._reduced) = False, before
+                self.reset()
+
+
+def _modules_outside_blocks(module: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, None]:
+    """Return the modules that have parameters, down to and including the outermost blocks."""
+    found = {module: None} if next(module.parameters(), None) is not None else {}
+    for child in module.children() if module not in blocks else ():
+        found |= _modules_outside_blocks(child, blocks)
+    return found
+
+
+def _still_sharded_error() -> UsageError:
+    return UsageError(
+        "The step method used a block's parameter outside that block's forward, where FSDP keeps it sharded. Call the "
+        "block itself and not one of its parts or methods, move that code into its forward, or leave its class out "
+        "of wrap."
+    )

@@ -1,0 +1,131 @@
+"""Reduces the gradients and the step statistics under FSDP.
+
+FSDP reduces each block's gradients in every backward pass. On top of that, a step has one sync point, which carries the
+statistics that the host knows, and compares the blocks that the ranks ran. The sum of the losses is on the device, so
+it travels with the gradient norm.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dtrainer import _compat
+from dtrainer.distributed import World
+from dtrainer.parallel.broadcasts import broadcast_persistent_buffers, broadcast_tensors
+from dtrainer.parallel.fsdp_casts import casting_again_in_backward
+from dtrainer.parallel.fsdp_model import ShardedModel
+from dtrainer.parallel.strategy import LockstepReducer, StepStats
+
+
+class FSDPReducer(LockstepReducer):
+    stats_dtype = torch.float64
+
+    def __init__(
+        self, model: nn.Module, sharded: ShardedModel, world: World, broadcasts_buffers: bool, is_mixed_precision: bool
+    ) -> None:
+        self._model, self._sharded, self._world = model, sharded, world
+        self._forward_context = casting_again_in_backward if is_mixed_precision else nullcontext
+        self._parameters = list(model.parameters())
+        self._scalars = [parameter for parameter in self._parameters if not parameter.ndim]
+        has_buffers = next(_compat.persistent_buffers(model), None) is not None
+        self._broadcasts_buffers = broadcasts_buffers and has_buffers and world.size > 1
+        self._buffers_may_differ_in_shape = True
+        self._used_last_step = [parameter.requires_grad for parameter in self._parameters]
+        self.has_blocks = bool(sharded.blocks)
+
+        # What a forward pass leaves for its backward pass.
+        self._blocks_before = 0
+        self._filler_loss: Tensor | None = None
+        self._outputs: list[Tensor] = []
+
+    @property
+    def has_run_block(self) -> bool:
+        return self._sharded.blocks_run > self._blocks_before
+
+    def call_before_blocks(self, function: Callable[[], None] | None) -> None:
+        self._sharded.before_block = function
+
+    def follow_filler(self, loss: Tensor) -> None:
+        self._filler_loss = loss
+
+    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+        losses: list[Tensor | None] = []
+
+        def compute_last_output() -> Tensor:
+            with self._forward_context():
+                losses.append(compute_loss())
+            loss = self._filler_loss if losses[0] is None else losses[0]
+            # Without any loss, the backward pass starts from the blocks' outputs, and so makes the same collectives.
+            self._outputs = self._sharded.block_outputs if loss is None else []
+            if loss is None:
+                loss = torch.zeros((), device=self._world.device, requires_grad=True)
+            return loss.clone()  # FSDP's hook needs a tensor that is neither a leaf nor a view.
+
+        self._blocks_before, self._filler_loss = self._sharded.blocks_run, None
+        last_output = self._sharded.forward(compute_last_output)
+        self._outputs, self._filler_loss = [last_output, *self._outputs], None
+        return losses[0]
+
+    def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
+        outputs, self._outputs = self._outputs, []
+        if loss_weight is not None:
+            self._sharded.backward(outputs, [loss_weight], discards=False)
+            return
+        before = [scalar.grad for scalar in self._scalars]
+        for scalar in self._scalars:
+            scalar.grad = None
+        self._sharded.backward(outputs, [each.new_zeros(()).expand(each.shape) for each in outputs], discards=True)
+        for scalar, gradient in zip(self._scalars, before, strict=True):
+            scalar.grad = gradient
+
+    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
+        self.backward(loss, loss_weight)
+        used_ids, self._sharded.used = self._sharded.used, set()
+        used = [id(each) in used_ids if each.ndim else each.grad is not None for each in self._parameters]
+
+        # Most steps use the same parameters as the last one. Two more sums tell whether this one does.
+        uses_others = any(now and not before for now, before in zip(used, self._used_last_step, strict=True))
+        own = [stats.loss_count, stats.next_weight, stats.next_batches, used == self._used_last_step, uses_others]
+        trainable = zlib.crc32(bytes(parameter.requires_grad for parameter in self._parameters))
+        must_match = {**self._sharded.take_record(), "the checksum of requires_grad": trainable}
+        loss_count, next_weight, next_batches, ranks_with_same, ranks_with_others = self._world.sync.point_in_step(
+            "the end of a step's backward passes", [float(number) for number in own], must_match
+        )
+        if ranks_with_others or not ranks_with_same:
+            self._used_last_step = [bool(maximum) for maximum in self._world.sync.maxima(used)]
+
+        self._finish_gradients()
+        if self._broadcasts_buffers:
+            self._broadcast_buffers()
+        return StepStats(loss_count, stats.loss_sum, next_weight, next_batches)
+
+    def after_step_with_idle_ranks(self) -> None:
+        self._buffers_may_differ_in_shape = True
+
+    def _finish_gradients(self) -> None:
+        """Drop the zeros of parameters that no rank used, which an optimizer would decay, and sum the scalars'."""
+        scalars = []
+        for parameter, is_used in zip(self._parameters, self._used_last_step, strict=True):
+            if not is_used:
+                parameter.grad = None
+            elif not parameter.ndim:
+                scalars.append(parameter)
+        if scalars:
+            own = [torch.zeros_like(each) if each.grad is None else each.grad for each in scalars]
+            totals = torch.stack([gradient.double() for gradient in own])
+            dist.all_reduce(totals)
+            for scalar, total in zip(scalars, totals, strict=True):
+                scalar.grad = total.to(scalar.dtype, copy=True)
+
+    def _broadcast_buffers(self) -> None:
+        if self._buffers_may_differ_in_shape:  # Some buffers get their size from the first batch.
+            self._buffers_may_differ_in_shape = False
+            broadcast_persistent_buffers(self._model, self._world)
+        else:
+            broadcast_tensors(buffer for _, buffer in _compat.persistent_buffers(self._model))
