@@ -304,11 +304,6 @@ def as_subclass(tensor: Tensor, cls: type[Any]) -> Any:
     return Tensor._make_subclass(cls, tensor)
 
 
-def tensor_version(tensor: Tensor) -> int:
-    """Return a number that grows with each in-place operation. It is always 0 for an inference tensor."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def turn_into(tensor: Tensor, other: Tensor) -> bool:
     """Give the object `tensor` the class, attributes and contents of `other`, which must not be used afterwards.
 

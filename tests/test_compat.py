@@ -237,6 +237,50 @@ def test_map_tensors():
     assert _compat.map_tensors(torch.neg, {"a": [torch.tensor(1), 2]}) == {"a": [-1, 2]}
 
 
+def test_tensors_in():
+    assert _compat.tensors_in(([torch.tensor(1), 2], {"a": torch.tensor(3)})) == [1, 3]
+
+
+def test_dispatch_mode_plain_dispatch_and_written_tensors():
+    written, (first, second) = [], torch.ones(2).unbind()
+
+    class Mode(_compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            written.append([id(tensor) for tensor in _compat.written_tensors(func, args, kwargs or {})])
+            return func(*args, **(kwargs or {}))
+
+    with Mode():
+        first.add_(second), first.add(second), torch.neg(first, out=second)
+        with _compat.plain_dispatch():
+            first.zero_()
+    assert written == [[id(first)], [], [id(second)]]
+
+
+def test_storage_without_memory():
+    tensor = torch.empty(0).set_(_compat.storage_without_memory(2**50, "No memory."))
+    assert tensor.shape == (2**48,)
+    with pytest.raises(RuntimeError, match=r"No memory|Cannot access data pointer"):
+        tensor[:4].zero_()
+
+
+def test_as_subclass_and_parameter_flag():
+    tensor = _compat.as_subclass(torch.ones(2), type("Sub", (torch.Tensor,), {}))
+    assert type(tensor).__name__ == "Sub" and tensor._base is None and not isinstance(tensor, nn.Parameter)
+    assert vars(nn.Parameter(tensor)) == {_compat.PARAMETER_FLAG: True}
+
+
+def test_turn_into():
+    tensor, seen = torch.zeros(2, requires_grad=True), []
+    tensor.register_hook(lambda gradient: 2 * gradient)
+    tensor.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad.item()))
+    view = tensor[0]
+    assert not _compat.turn_into(tensor, nn.Parameter(torch.ones(())))
+    del view
+    assert _compat.turn_into(tensor, nn.Parameter(torch.tensor(3.0))) and type(tensor) is nn.Parameter
+    tensor.square().backward()
+    assert seen == [12]
+
+
 def test_index_sampler():
     assert list(_compat.index_sampler(DataLoader(range(3), 2))) == [[0, 1], [2]]
     assert list(_compat.index_sampler(DataLoader(range(3), None))) == [0, 1, 2]

@@ -1,0 +1,13 @@
+"""Builds a model without memory for its large tensors, and computes them later, one at a time.
+
+A deferred tensor (`tensor.py`) is a CPU tensor whose storage has no memory, but a `Record` (`record.py`) of the
+operations that give its values (`history.py`). `operations.py` says which operations can be recorded, and `block.py`
+intercepts those that make new tensors. `materialize.py` gives a model's tensors their memory.
+"""
+
+from dtrainer.deferred.block import defer_init, defer_init_without_values
+from dtrainer.deferred.materialize import materialize
+from dtrainer.deferred.record import compute, is_deferred
+from dtrainer.deferred.tensor import user_attributes
+
+__all__ = ["compute", "defer_init", "defer_init_without_values", "is_deferred", "materialize", "user_attributes"]
