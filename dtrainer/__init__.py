@@ -4,6 +4,8 @@ from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.ema import EMA
 from dtrainer.callbacks.monitors import EarlyStopping, KeepBest
 from dtrainer.callbacks.profiler import Profiler
+from dtrainer.checkpoint.export import export_weights
+from dtrainer.checkpoint.weights import load_weights
 from dtrainer.data.streams import Stream
 from dtrainer.deferred import defer_init
 from dtrainer.loggers.base import Logger
@@ -27,5 +29,7 @@ __all__ = [
     "Stream",
     "Trainer",
     "defer_init",
+    "export_weights",
+    "load_weights",
     "seed_everything",
 ]

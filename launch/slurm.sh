@@ -22,8 +22,14 @@ shift
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 
 newest_checkpoint() {
-  local checkpoints=("$run_dir"/checkpoints/step-*.pt)
-  echo "${checkpoints[-1]}"
+  # A checkpoint is a file, or with FSDP a folder that is complete once it has its manifest.
+  local checkpoint newest=
+  for checkpoint in "$run_dir"/checkpoints/step-*; do
+    if [[ ${checkpoint##*/} =~ ^step-[0-9]+(\.pt)?$ && (-f $checkpoint || -f $checkpoint/manifest.json) ]]; then
+      newest=$checkpoint
+    fi
+  done
+  echo "$newest"
 }
 started_from=$(newest_checkpoint)
 

@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from dtrainer.checkpoint.shared_reading import ranks_that_cannot_see
+from dtrainer.distributed import World
 from dtrainer.distributed.heartbeat import Heartbeat
-from dtrainer.errors import FolderTakenError, UsageError, advice_for
+from dtrainer.errors import FolderTakenError, UsageError, advice_for, name_ranks
 from dtrainer.loggers.launches import RunRecords
 from dtrainer.metrics.files import MetricsFiles
 from dtrainer.metrics.rows import Row
@@ -44,6 +46,17 @@ class RunFolder:
 
         cleanup.callback(self._close)
         self._ownership.claim(while_waiting)
+
+    def check_shared(self, world: World) -> None:
+        """On every rank, after rank 0's `claim`: raise an error on all of them unless they all see that folder."""
+        self._heartbeat("checking that the ranks share the run folder")
+        token, location = world.broadcast((self._ownership.token_name, self._storage.local_dir))
+        if ranks := ranks_that_cannot_see(self._storage, token, world):
+            raise UsageError(
+                f"Rank 0's run folder is {location}, and {name_ranks(ranks)} cannot see it. With dt.FSDP every rank "
+                "writes its own shards there. Put run_dir on a file system that all machines share, such as NFS or "
+                "Lustre, and give every rank the same run_dir."
+            )
 
     def add_row_as_visitor(self, row: Row) -> list[str]:
         """Add a row without owning the folder, and return notices. `Ownership.visit` says what this raises."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
-from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint
+from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, MakeShard
 from dtrainer.checkpoint.loader import CheckpointLoader, LoadTargets
+from dtrainer.checkpoint.sharded_save import Destination, ShardedSaver
+from dtrainer.checkpoint.sharded_state import check_ranks_match
 from dtrainer.checkpoint.snapshot import SnapshotBuffers, check_saveable
 from dtrainer.checkpoint.writer import BackgroundWriter, WriteFailure
 from dtrainer.distributed import World
@@ -26,7 +28,7 @@ class Stateful(Protocol):
     """An object that is saved in checkpoints."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Called on every rank, so it may run collectives. Rank 0's result is saved."""
+        """Called on every rank, so it may run collectives. Rank 0's result is saved, with all ranks' shards."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called on every rank with that result."""
@@ -51,7 +53,7 @@ class Checkpointer:
     """Decides what a checkpoint contains, when it is complete, which ones stay, and which one a run resumes from.
 
     A launch first calls `load_for_resume`, and then `register_and_restore` for each of its objects as it builds them.
-    Every rank calls each method, unless its docstring says otherwise. Only rank 0 touches the folder.
+    Every rank calls each method, unless its docstring says otherwise. Without FSDP, only rank 0 touches the folder.
 
     Args:
         folder: Where the checkpoints are.
@@ -60,6 +62,7 @@ class Checkpointer:
         keep_newest: How many of the newest checkpoints stay.
         rankings: Names the others that must stay.
         run_folder: Brought up to date before each checkpoint.
+        make_shard: Given only under FSDP. Checkpoints then have format 2, and each rank writes and reads its shards.
     """
 
     def __init__(
@@ -70,12 +73,15 @@ class Checkpointer:
         keep_newest: int,
         rankings: Rankings,
         run_folder: RunFolder,
+        make_shard: MakeShard | None = None,
     ) -> None:
         self._folder, self._world, self._state, self._run_folder = folder, world, state, run_folder
         self._keep_newest, self._rankings = keep_newest, rankings
         self._objects: dict[str, Stateful] = {}
         self._saved_best: BestCheckpoints = {}
         self._buffers, self._writer = SnapshotBuffers(world.heartbeat), BackgroundWriter()
+        self._make_shard = make_shard
+        self._sharded = ShardedSaver(folder, world, self._buffers, make_shard) if make_shard else None
         self._retry_at_s: float | None = None
         self._retry_delay_s = _FIRST_RETRY_S
         self._is_prepared = False
@@ -91,10 +97,10 @@ class Checkpointer:
         def read() -> Checkpoint | None:
             checkpoint = self._folder.read_newest()
             if checkpoint is None and fallback is not None:
-                return read_checkpoint(fallback, self._world.heartbeat)
+                return self._folder.read_path(fallback)
             return checkpoint
 
-        self._loader = CheckpointLoader(self._world, read, cleanup)
+        self._loader = CheckpointLoader(self._world, read, cleanup, self._make_shard, self._folder)
         if (checkpoint := self._loader.checkpoint) is None:
             return None
         self._saved_best = checkpoint.best
@@ -108,6 +114,11 @@ class Checkpointer:
         if self._loader.has(name):
             obj.load_state_dict(self._loader.take(name, targets, keys))
 
+    @property
+    def resumes_from_shards(self) -> bool:
+        """Whether the checkpoint has format 2, which says of each tensor whether it was sharded."""
+        return self._loader.checkpoint is not None and self._loader.checkpoint.version > 1
+
     def saved_steps(self) -> list[int]:
         return self._world.run_on_main(self._folder.steps)
 
@@ -115,6 +126,8 @@ class Checkpointer:
         """Raise an error now, and not at the first save, if some state could not be loaded again."""
         states = self._collect_states()
         self._world.run_on_main(lambda: check_saveable(states))
+        if self._sharded:
+            check_ranks_match(states, self._world)
 
     def clean_up(self) -> None:
         """On rank 0 only, before training: finish what a killed launch may have left half done in the folder."""
@@ -126,7 +139,10 @@ class Checkpointer:
     def reserve_memory(self, *names: str) -> None:
         """Allocate the snapshot's memory for these objects in the background, so that the first save is not slower."""
         states = {name: self._objects[name].state_dict() for name in names}
-        if self._world.is_main:
+        if self._sharded:
+            self._writer.wait()
+            self._writer.start(self._sharded.reserve(states))
+        elif self._world.is_main:
             self._writer.wait()
             self._writer.start(self._buffers.reserve(states))
 
@@ -137,11 +153,15 @@ class Checkpointer:
             FolderTakenError: Another job has taken over the run folder.
         """
         self._world.heartbeat("saving a checkpoint")
+        self._wait_for_other_ranks_writes()
         steps_left = self._world.run_on_main(self._prepare_folder)
         if steps_left is not None:
             self._rankings.forget_missing_checkpoints([*steps_left, self._state.step])
         states = self._collect_states()
-        self._world.run_on_main(lambda: self._start_write(states))
+        if self._sharded:
+            self._start_sharded_write(self._sharded, states)
+        else:
+            self._world.run_on_main(lambda: self._start_write(states))
 
     def save_and_wait(self) -> None:
         """Make the launch's last save. If that fails twice, raise `SaveError` on all ranks."""
@@ -153,6 +173,7 @@ class Checkpointer:
         # The second attempt is for a passing error, and for a folder that was deleted during the first.
         for _ in range(2):
             self.save()
+            self._wait_for_other_ranks_writes()
             if (failure := self._world.run_on_main(wait_on_main)) is None:
                 return
         assert failure is not None
@@ -181,6 +202,8 @@ class Checkpointer:
 
     def close(self) -> None:
         """Let a write that has started finish, even after an error, unless Ctrl-C was pressed twice."""
+        if self._sharded:
+            self._sharded.stop_waiting_soon()
         if not self._world.signals.interrupted_twice:
             self._writer.wait()
 
@@ -203,8 +226,15 @@ class Checkpointer:
             self._retry_at_s = time.monotonic() + self._retry_delay_s
             self._retry_delay_s = min(2 * self._retry_delay_s, _LONGEST_RETRY_S)
 
+    def _wait_for_other_ranks_writes(self) -> None:
+        """Rank 0's write waits for theirs. If it did so here, the watchdog would blame it for another's stuck disk."""
+        if self._sharded:
+            if not self._world.is_main:
+                self._writer.wait()
+            self._world.barrier()
+
     def _prepare_folder(self) -> list[int] | None:
-        """Return the steps that are left if checkpoints have vanished. After a failure, `_start_write` does nothing."""
+        """Return the steps that are left if checkpoints have vanished. After a failure, no write is started."""
         # The new snapshot reuses the memory of the previous one, so that must have been written.
         self._writer.wait()
         try:
@@ -229,7 +259,36 @@ class Checkpointer:
         def write() -> None:
             self._run_folder.sync()
             self._folder.write(checkpoint)
-            self._folder.update(self._keep_newest, checkpoint.best)
+
+        self._start_on_main(write, checkpoint.best)
+
+    def _start_sharded_write(self, saver: ShardedSaver, states: dict[str, Any]) -> None:
+        state, snapshot = self._state, saver.take_snapshot(states)
+
+        def begin() -> Destination | None:
+            try:
+                return saver.begin(state.step) if self._is_prepared else None
+            except FolderTakenError:
+                raise
+            except OSError as error:
+                self._writer.set_error(error)
+                return None
+
+        if (destination := self._world.run_on_main(begin)) is None:
+            return
+        if self._world.is_main:
+            checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot.states, self._best())
+            self._start_on_main(
+                lambda: saver.write_and_commit(checkpoint, snapshot, destination, self._run_folder.sync),
+                checkpoint.best,
+            )
+        else:
+            self._writer.start(lambda: saver.write_and_report(snapshot, destination))
+
+    def _start_on_main(self, write: Callable[[], None], best: BestCheckpoints) -> None:
+        def write_and_update() -> None:
+            write()
+            self._folder.update(self._keep_newest, best)
             self._retry_delay_s = _FIRST_RETRY_S
 
-        self._writer.start(write)
+        self._writer.start(write_and_update)

@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 
-from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, DamagedError, MissingCheckpointError
-from dtrainer.checkpoint.format1 import SingleFileFormat
+from dtrainer.checkpoint import checked_files, formats
+from dtrainer.checkpoint.format import (
+    BestCheckpoints,
+    Checkpoint,
+    CheckpointFormat,
+    DamagedError,
+    MissingCheckpointError,
+    VerifyFiles,
+)
+from dtrainer.checkpoint.formats import SHARDED, SINGLE_FILE
 from dtrainer.checkpoint.links import BEST, FOLDER, LAST, Links
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage, open_file, open_storage
 
-_FORMAT = SingleFileFormat()
 _READ_ATTEMPTS = 5
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], heartbeat: Callable[[], None] = lambda: None, only: Collection[str] | None = None
+    path: str | os.PathLike[str],
+    heartbeat: Callable[[], None] = lambda: None,
+    only: Collection[str] | None = None,
+    verify_files: VerifyFiles = checked_files.verify_files,
 ) -> Checkpoint:
     """Read the checkpoint at a path that the user gave. `CheckpointFormat.read` explains the other arguments."""
-    return _FORMAT.read(*_find_file(path), heartbeat, only)
+    storage, name = _find_file(path)
+    return formats.format_at(storage, name).read(storage, name, heartbeat, only, verify_files)
 
 
 def read_seed(path: str | os.PathLike[str]) -> int | None:
     """Return the seed of the checkpoint at a path that the user gave, or None if it is not a checkpoint."""
-    summary = _FORMAT.read_summary(*_find_file(path))
+    summary = formats.read_summary(*_find_file(path))
     return summary.seed if summary else None
 
 
@@ -37,30 +50,43 @@ def _find_file(path: str | os.PathLike[str]) -> tuple[Storage, str]:
     if link in (LAST, BEST) and not os.path.exists(storage.local_dir / name):
         folder = CheckpointFolder(open_storage(storage.local_dir.parent))
         step = folder.best_step() if link == BEST else max(folder.steps(), default=None)
-        name = name if step is None else _FORMAT.name_for(step)
+        name = name if step is None else posixpath.basename(folder.name_of(step))
     return storage, name
 
 
 class CheckpointFolder:
     """Reads and writes a run's checkpoints in one process. Reading changes nothing in the folder.
 
-    It deletes or replaces a file only if that is a checkpoint under its own step's name, and either was there at
-    `start_writing` or was written since.
+    It deletes or replaces a checkpoint only if that is under its own step's name, and either was there at
+    `start_writing` or was written since. The checkpoints may have different formats, and one step may have both.
     """
 
     def __init__(self, storage: Storage, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self.location = storage.location(FOLDER)
-        self._storage, self._heartbeat, self._links = storage, heartbeat, Links(storage, _FORMAT, heartbeat)
-        self._damaged_steps: list[int] = []
-        self._own: dict[int, int | None] = {}
-        """The steps of this run's checkpoints, with the size of each file that this launch wrote."""
+        self.storage, self.location = storage, storage.location(FOLDER)
+        self._heartbeat, self._links = heartbeat, Links(storage, heartbeat)
+        self._verify_files: VerifyFiles = checked_files.verify_files
+        self._damaged: list[str] = []
+        self._own: dict[str, object] = {}
+        """The names of this run's checkpoints, with the fingerprint of each one that this launch wrote."""
 
     # Reading
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, in order, without those that `read_newest` found to be damaged."""
-        steps = map(_FORMAT.step_of, retry(lambda: self._storage.list(FOLDER), self._heartbeat))
-        return sorted(step for step in steps if step is not None and step not in self._damaged_steps)
+        return list(_by_step(self._names()))
+
+    def name_of(self, step: int) -> str:
+        """Return the name of this step's checkpoint in the run folder, or that of format 1 if it has none."""
+        return _by_step(self._names()).get(step, _name(step, SINGLE_FILE))
+
+    @contextmanager
+    def verifying_with(self, verify_files: VerifyFiles) -> Iterator[None]:
+        """In the `with` block, use this function to verify the files of a checkpoint of format 2."""
+        before, self._verify_files = self._verify_files, verify_files
+        try:
+            yield
+        finally:
+            self._verify_files = before
 
     def best_step(self) -> int | None:
         """Return the step that `best.pt` points to or, without that link, the best one that the checkpoints record."""
@@ -82,13 +108,13 @@ class CheckpointFolder:
 
     def read_newest(self, only: Collection[str] | None = None) -> Checkpoint | None:
         """Return the newest checkpoint that is not damaged, or None if the folder has no checkpoints."""
-        for step in reversed(self.steps()):
+        for name in reversed(self._names()):
             try:
-                return self._read_step(step, only)
+                return self._read_step(name, only)
             except DamagedError as error:
-                self._damaged_steps.append(step)
+                self._damaged.append(name)
                 warnings.warn(f"{error} Trying the checkpoint before it.", stacklevel=2)
-        if self._damaged_steps:
+        if self._damaged:
             raise UsageError(
                 f"Every checkpoint in {self.location} is damaged. Restore one from a copy, or choose a new "
                 "run_dir to start again."
@@ -98,7 +124,7 @@ class CheckpointFolder:
     def read(self, which: str | os.PathLike[str], only: Collection[str] | None = None) -> Checkpoint:
         """Read the checkpoint that the user named with "best", "last" or a path."""
         if which not in ("best", "last"):
-            return read_checkpoint(which, self._heartbeat, only)
+            return self.read_path(which, only)
         read = self._read_best if which == "best" else self._read_last
         for _ in range(_READ_ATTEMPTS - 1):
             try:
@@ -107,15 +133,33 @@ class CheckpointFolder:
                 continue  # A live run has just replaced it with a newer one.
         return read(only)
 
+    def read_path(self, path: str | os.PathLike[str], only: Collection[str] | None = None) -> Checkpoint:
+        """Read a checkpoint that need not be in this folder."""
+        return read_checkpoint(path, self._heartbeat, only, self._verify_files)
+
     def read_seed(self) -> int | None:
         """Return the run's seed, or None if it has no checkpoint."""
-        copies = (_FORMAT.read_summary(self._storage, link) for link in (LAST, BEST))
+        copies = (formats.read_summary(self.storage, link) for link in (LAST, BEST))
         summary = self._newest_summary() or next(filter(None, copies), None)
         return summary.seed if summary else None
 
-    def _read_step(self, step: int, only: Collection[str] | None) -> Checkpoint:
-        checkpoint = _FORMAT.read(self._storage, _name(step), self._heartbeat, only)
-        if checkpoint.step == step:
+    def _names(self) -> list[str]:
+        """Return the checkpoints' names in the order of their steps. Of two at one step, that of format 2 is later."""
+
+        def list_saved() -> list[str]:
+            names = [f"{FOLDER}/{name}" for name in self.storage.list(FOLDER) if formats.step_of(name) is not None]
+            return [name for name in names if _format(name).is_saved(self.storage, name)]
+
+        names = (name for name in retry(list_saved, self._heartbeat) if name not in self._damaged)
+        return sorted(names, key=lambda name: (_step(name), _format(name) is SHARDED))
+
+    def _read_name(self, name: str, only: Collection[str] | None) -> Checkpoint:
+        checkpoint_format = formats.format_at(self.storage, name) if name in (LAST, BEST) else _format(name)
+        return checkpoint_format.read(self.storage, name, self._heartbeat, only, self._verify_files)
+
+    def _read_step(self, name: str, only: Collection[str] | None) -> Checkpoint:
+        checkpoint = self._read_name(name, only)
+        if checkpoint.step == _step(name):
             return checkpoint
         if checkpoint.reader:
             checkpoint.reader.close()
@@ -127,7 +171,7 @@ class CheckpointFolder:
     def _read_last(self, only: Collection[str] | None) -> Checkpoint:
         copied = self._links.copied_step(LAST)
         if copied is not None and copied > max(self.steps(), default=-1):
-            return _FORMAT.read(self._storage, LAST, self._heartbeat, only)
+            return self._read_name(LAST, only)
         if newest := self.read_newest(only):
             return newest
         raise UsageError(f"{self.location} has no checkpoint. Check run_dir, or run fit first.")
@@ -136,25 +180,25 @@ class CheckpointFolder:
         step = self.best_step()
         if step is None:
             raise MissingCheckpointError(
-                f"{self._storage.location(BEST)} does not exist. Fit with a dt.KeepBest callback, or use "
+                f"{self.storage.location(BEST)} does not exist. Fit with a dt.KeepBest callback, or use "
                 'checkpoint="last".'
             )
-        name = _name(step) if step in self.steps() or self._links.copied_step(BEST) != step else BEST
-        return _FORMAT.read(self._storage, name, self._heartbeat, only)
+        name = self.name_of(step) if step in self.steps() or self._links.copied_step(BEST) != step else BEST
+        return self._read_name(name, only)
 
     def _recorded_best_steps(self, among: Collection[int]) -> list[int]:
         newest = self._newest_summary()
         return _best_steps(newest.best, among) if newest else []
 
     def _newest_summary(self) -> Checkpoint | None:
-        summaries = (_FORMAT.read_summary(self._storage, _name(step)) for step in reversed(self.steps()))
+        summaries = (_format(name).read_summary(self.storage, name) for name in reversed(self._names()))
         return next(filter(None, summaries), None)
 
     # Writing
 
     def check_can_fit(self) -> None:
         """Raise an error if the folder has saved work that `fit` would not find."""
-        if (target := self._storage.read_link(FOLDER)) is not None and not self._storage.exists(FOLDER):
+        if (target := self.storage.read_link(FOLDER)) is not None and not self.storage.exists(FOLDER):
             raise UsageError(
                 f"{self.location} is a link to {target}, which does not exist. Mount or create that folder, or remove "
                 "the link to start from step 0."
@@ -165,49 +209,78 @@ class CheckpointFolder:
 
     def start_writing(self) -> None:
         """Rename the checkpoints that were found to be damaged, and delete what killed writes left behind."""
-        for step in self._damaged_steps:
-            self._storage.set_aside(_name(step), ".damaged")
-        self._damaged_steps = []
-        self._own = dict.fromkeys(self.steps())
-        self._storage.delete_partial_files(
-            FOLDER, is_ours=lambda name: f"{FOLDER}/{name}" in (LAST, BEST) or _FORMAT.step_of(name) is not None
+        for name in self._damaged:
+            self.storage.set_aside(name, ".damaged")
+        self._damaged = []
+        self._own = dict.fromkeys(self._names())
+        self.storage.delete_partial_files(
+            FOLDER, is_ours=lambda name: f"{FOLDER}/{name}" in (LAST, BEST) or SINGLE_FILE.step_of(name) is not None
         )
+        for entry in self.storage.list(FOLDER):
+            name = f"{FOLDER}/{entry}"
+            is_copy = name in (LAST, BEST) and SHARDED.has_own_files(self.storage, name)
+            if is_copy or SHARDED.step_of(entry) is not None:
+                SHARDED.clean_up_after_kill(self.storage, name)
 
     def forget_lost(self) -> list[int] | None:
         """If some of the run's checkpoints have vanished since the last call, return the steps that are left."""
-        present = set(self.steps())
+        present = set(self._names())
         if self._own.keys() <= present:
             return None
-        self._own = {step: size for step, size in self._own.items() if step in present}
-        return sorted(self._own)
+        self._own = {name: fingerprint for name, fingerprint in self._own.items() if name in present}
+        return sorted(_by_step(self._own))
 
     def write(self, checkpoint: Checkpoint) -> None:
-        step, name = checkpoint.step, _name(checkpoint.step)
-        if step in self.steps() and not self._is_own(step):
-            new_name = self._storage.set_aside(name, ".old.pt")
-            warnings.warn(f"Renamed {self._storage.location(name)} to {new_name} to save this step.", stacklevel=2)
-        _FORMAT.write(checkpoint, self._storage, name, self._heartbeat)
-        self._own[step] = self._storage.size(name)
+        """Write format 1. `sharded_save.py` writes format 2, with the next two methods."""
+        name = self.make_room(checkpoint.step, SINGLE_FILE)
+        SINGLE_FILE.write(checkpoint, self.storage, name, self._heartbeat)
+        self.remember_written(name)
+
+    def make_room(self, step: int, checkpoint_format: CheckpointFormat) -> str:
+        """Return the name for this step's checkpoint, after renaming anything of the user's that has it."""
+        name = _name(step, checkpoint_format)
+        if name in self._names():
+            is_in_the_way = not self._is_own(name)
+        else:
+            # A real folder without a checkpoint can stay, since the user's files in it are never deleted.
+            is_file = self.storage.exists(name) and not self.storage.is_folder(name)
+            is_in_the_way = is_file or self.storage.read_link(name) is not None
+        if is_in_the_way:
+            new_name = self.storage.set_aside(name, f".old{posixpath.splitext(name)[1]}")
+            warnings.warn(f"Renamed {self.storage.location(name)} to {new_name} to save this step.", stacklevel=2)
+        return name
+
+    def remember_written(self, name: str) -> None:
+        self._own[name] = _format(name).fingerprint(self.storage, name)
 
     def update(self, keep_newest: int, best: BestCheckpoints) -> None:
         """Move the two links, and then delete the checkpoints that are neither among the newest nor among the best."""
-        steps = [step for step in self.steps() if step in self._own]
+        names = [name for name in self._names() if name in self._own]
+        # A checkpoint that this launch wrote replaces one of the other format at the same step.
+        written = _by_step(name for name in names if self._own[name] is not None)
+        current = _by_step(names) | written
+        steps = list(current)
         best_steps = _best_steps(best, steps)
-        self._links.point(LAST, steps[-1] if steps else None)
-        self._links.point(BEST, best_steps[0] if best_steps else None)
+        self._links.point(LAST, current[steps[-1]] if steps else None)
+        self._links.point(BEST, current[best_steps[0]] if best_steps else None)
         # In a run that ranks no checkpoints, the user may have linked one as the best.
-        for step in set(steps[:-keep_newest]) - {*best_steps, self._links.step_of(BEST)}:
-            if self._is_own(step):
-                self._storage.delete(_name(step))
-            del self._own[step]
+        linked_step = self._links.step_of(BEST)
+        if linked_step in written and not best_steps:
+            self._links.point(BEST, written[linked_step])
+        unneeded = set(steps[:-keep_newest]) - {*best_steps, linked_step}
+        for name in names:
+            if _step(name) in unneeded or written.get(_step(name), name) != name:
+                if self._is_own(name):
+                    _format(name).delete(self.storage, name)
+                del self._own[name]
 
-    def _is_own(self, step: int) -> bool:
-        if step not in self._own or self._storage.read_link(_name(step)) is not None:
+    def _is_own(self, name: str) -> bool:
+        if name not in self._own or self.storage.read_link(name) is not None:
             return False
-        if self._own[step] == self._storage.size(_name(step)):
+        if self._own[name] is not None and self._own[name] == _format(name).fingerprint(self.storage, name):
             return True
-        summary = _FORMAT.read_summary(self._storage, _name(step))
-        return summary is not None and summary.step == step
+        summary = _format(name).read_summary(self.storage, name)
+        return summary is not None and summary.step == _step(name)
 
 
 def _best_steps(best: BestCheckpoints, saved: Collection[int]) -> list[int]:
@@ -215,5 +288,20 @@ def _best_steps(best: BestCheckpoints, saved: Collection[int]) -> list[int]:
     return [step for ranked, keep in best.values() for step in [each for each in ranked if each in saved][:keep]]
 
 
-def _name(step: int) -> str:
-    return f"{FOLDER}/{_FORMAT.name_for(step)}"
+def _name(step: int, checkpoint_format: CheckpointFormat) -> str:
+    return f"{FOLDER}/{checkpoint_format.name_for(step)}"
+
+
+def _step(name: str) -> int:
+    step = formats.step_of(posixpath.basename(name))
+    assert step is not None
+    return step
+
+
+def _format(name: str) -> CheckpointFormat:
+    return SINGLE_FILE if SHARDED.step_of(posixpath.basename(name)) is None else SHARDED
+
+
+def _by_step(names: Iterable[str]) -> dict[int, str]:
+    """Of two names at one step, this keeps the later."""
+    return {_step(name): name for name in names}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,11 @@ from dtrainer.storage import Storage
 
 BestCheckpoints = dict[str, tuple[list[int], int]]
 """For each callback, by its name: the steps that it ranks, best first, and how many of their checkpoints to keep."""
+
+MakeShard = Callable[[Tensor], Tensor]
+"""Returns an empty `DTensor` with the shape and dtype of its argument, sharded like a parameter."""
+
+NEWEST_VERSION = 2
 
 
 class DamagedError(UsageError):
@@ -28,8 +33,40 @@ class ReadError(UsageError):
     """The storage did not deliver a checkpoint's bytes. The checkpoint itself may be intact."""
 
 
+def check_not_newer(version: object, location: str) -> None:
+    if isinstance(version, int) and version > NEWEST_VERSION:
+        raise UsageError(
+            f"{location} has format {version}, and this dtrainer reads formats up to {NEWEST_VERSION}. "
+            "Upgrade dtrainer."
+        )
+
+
+class FileRecord(NamedTuple):
+    """One file of a checkpoint that is a folder."""
+
+    name: str
+    size_bytes: int
+    crc32: int
+
+
+VerifyFiles = Callable[[Storage, str, Sequence[FileRecord], Callable[[], None]], None]
+"""Does what `checked_files.verify_files` does, perhaps with the help of other ranks."""
+
+
+class ShardFiles(NamedTuple):
+    """What another rank needs to read a checkpoint's sharded tensors."""
+
+    root: str
+    """What `open_storage` takes to give the storage that has `folder`."""
+    folder: str
+    names: list[str]
+    """One file for each shard."""
+    tensors: list[Tensor]
+    """Those of `Checkpoint.unread` that the files have, in their order there."""
+
+
 class TensorReader(ABC):
-    """The open file of a checkpoint, which has the values of `Checkpoint.unread`."""
+    """The open files of a checkpoint, which have the values of `Checkpoint.unread`."""
 
     @abstractmethod
     def read_into(self, buffer: Tensor, saved: Tensor, start_byte: int) -> None:
@@ -41,7 +78,7 @@ class TensorReader(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Close the file, if it is open."""
+        """Close the files that are open."""
 
 
 @dataclass
@@ -63,10 +100,15 @@ class Checkpoint:
     """The tensors in `states` that have no values. They are contiguous, and on the meta device."""
     reader: TensorReader | None = None
     """Gives those values. The code in `loader.py` uses it, and closes it."""
+    shard_files: ShardFiles | None = None
+    """Only format 2 has them."""
 
 
 class CheckpointFormat(ABC):
-    """Turns a `Checkpoint` into files and back. Long reads and writes call `heartbeat` as they make progress."""
+    """Finds, reads and deletes the checkpoints of one format. Long reads call `heartbeat` as they make progress.
+
+    Each format has its own methods for writing, since one rank writes format 1 and many write format 2.
+    """
 
     @abstractmethod
     def name_for(self, step: int) -> str:
@@ -77,17 +119,30 @@ class CheckpointFormat(ABC):
         """Return the step for which `name_for` gives this name, or None if it is no such name."""
 
     @abstractmethod
-    def write(self, checkpoint: Checkpoint, storage: Storage, name: str, heartbeat: Callable[[], None]) -> None:
-        """Write a checkpoint. It gets its name only when it is complete."""
+    def is_saved(self, storage: Storage, name: str) -> bool:
+        """Return whether something that has a step's name counts as a checkpoint, which may be a damaged one."""
+
+    @abstractmethod
+    def fingerprint(self, storage: Storage, name: str) -> object:
+        """Return something quick to get that changes if the checkpoint is replaced, or None if it is missing."""
+
+    @abstractmethod
+    def delete(self, storage: Storage, name: str) -> None:
+        """Delete a checkpoint. A kill meanwhile leaves either all of it, or nothing that counts as a checkpoint."""
 
     @abstractmethod
     def read(
-        self, storage: Storage, name: str, heartbeat: Callable[[], None], only: Collection[str] | None = None
+        self,
+        storage: Storage,
+        name: str,
+        heartbeat: Callable[[], None],
+        only: Collection[str] | None,
+        verify_files: VerifyFiles,
     ) -> Checkpoint:
         """Verify all of a checkpoint, and load everything but the values of its dense tensors.
 
-        The file stays open. Pass the result to `CheckpointLoader` or `read_all_tensors`, which read those values.
-        With `only`, `states` has just those names.
+        Its files stay open. Pass the result to `CheckpointLoader` or `read_all_tensors`, which read those values.
+        With `only`, `states` has just those names. A format that has several files passes them to `verify_files`.
 
         Raises:
             MissingCheckpointError: The file does not exist.

@@ -3,6 +3,7 @@
 Its keys are fixed, since every later release must read it. `docs/checkpoints.md` lists them. This file translates
 between those keys and the state dicts of the objects that `calls/fit.py` registers with the checkpointer. Keys that
 this file does not rename are stored as they are, so renaming one in a `state_dict` means adding it to a table here.
+The state file of format 2 has the same keys.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dtrainer.checkpoint import torch_file
-from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat, ReadError
+from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat, ReadError, VerifyFiles, check_not_newer
 from dtrainer.checkpoint.torch_reader import TorchReader
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
@@ -38,18 +39,32 @@ class SingleFileFormat(CheckpointFormat):
         match = _NAME.fullmatch(name)
         return int(match[1]) if match else None
 
+    def is_saved(self, storage: Storage, name: str) -> bool:
+        return True  # The file gets its name only when it is complete.
+
+    def fingerprint(self, storage: Storage, name: str) -> object:
+        return storage.size(name)
+
     def write(self, checkpoint: Checkpoint, storage: Storage, name: str, heartbeat: Callable[[], None]) -> None:
-        torch_file.save(_to_file(checkpoint), storage, name, heartbeat)
+        torch_file.save(to_file(checkpoint), storage, name, heartbeat)
+
+    def delete(self, storage: Storage, name: str) -> None:
+        storage.delete(name)
 
     def read(
-        self, storage: Storage, name: str, heartbeat: Callable[[], None], only: Collection[str] | None = None
+        self,
+        storage: Storage,
+        name: str,
+        heartbeat: Callable[[], None],
+        only: Collection[str] | None,
+        verify_files: VerifyFiles,
     ) -> Checkpoint:
         with ExitStack() as closing_on_error:
             opened = closing_on_error.enter_context(TorchReader(storage, name, heartbeat))
             opened.verify()
-            checkpoint = _read_summary(opened)
+            checkpoint = summarize(opened, VERSION)
             file, checkpoint.unread = opened.load()
-            checkpoint.states = {key: read(file) for key, read in _READERS.items() if only is None or key in only}
+            checkpoint.states = read_states(file, only)
             checkpoint.reader = opened
             closing_on_error.pop_all()
         return checkpoint
@@ -57,28 +72,34 @@ class SingleFileFormat(CheckpointFormat):
     def read_summary(self, storage: Storage, name: str) -> Checkpoint | None:
         try:
             with TorchReader(storage, name, lambda: None) as opened:
-                return _read_summary(opened)
+                return summarize(opened, VERSION)
         except ReadError:
             raise
         except UsageError:
             return None  # `read` says what is wrong, if the checkpoint is used.
 
 
-def _read_summary(opened: TorchReader) -> Checkpoint:
+def summarize(opened: TorchReader, expected_version: int) -> Checkpoint:
+    """Return the file's checkpoint with empty `states`."""
     file, location = opened.outline.contents, opened.location
     version = file.get("format") if isinstance(file, dict) else None
-    if isinstance(version, int) and version > VERSION:
-        raise UsageError(
-            f"{location} has format {version}, and this dtrainer reads formats up to {VERSION}. Upgrade dtrainer."
-        )
+    check_not_newer(version, location)
     if not isinstance(version, int) or not {"step", "epoch", "seed"} <= file.keys():
         raise UsageError(f"{location} is not a dtrainer checkpoint. Load other weights with model.load_state_dict.")
+    if version > expected_version:
+        raise UsageError(
+            f"{location} is only one file of a checkpoint of format {version}. Give the path of its folder."
+        )
     # A checkpoint that was cut down to its weights has no rankings, and can still be evaluated.
     best = {each["owner"]: (each["steps"], each["k"]) for each in file.get("rankings", [])}
-    return Checkpoint(file["step"], file["epoch"], file["seed"], {}, best, location, VERSION, opened.size_bytes)
+    return Checkpoint(file["step"], file["epoch"], file["seed"], {}, best, location, version, opened.size_bytes)
 
 
-def _to_file(checkpoint: Checkpoint) -> dict[str, Any]:
+def read_states(file: dict[str, Any], only: Collection[str] | None) -> dict[str, Any]:
+    return {key: read(file) for key, read in _READERS.items() if only is None or key in only}
+
+
+def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
     states = checkpoint.states
     assert states.keys() == _READERS.keys(), "Each registered object needs a place in the file, and a reader."
     state, data, optimizers, metrics = states["state"], states["data"], states["optimizers"], states["metrics"]

@@ -6,7 +6,7 @@ import shlex
 import warnings
 from collections.abc import Callable, Collection
 
-from dtrainer.checkpoint.format import CheckpointFormat
+from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
@@ -22,17 +22,17 @@ class Links:
     `scp`, `zip` and `cp -L` turn a link into a copy of its target. Such a copy may be all that is left of a checkpoint.
     """
 
-    def __init__(self, storage: Storage, checkpoint_format: CheckpointFormat, heartbeat: Callable[[], None]) -> None:
-        self._storage, self._format, self._heartbeat = storage, checkpoint_format, heartbeat
+    def __init__(self, storage: Storage, heartbeat: Callable[[], None]) -> None:
+        self._storage, self._heartbeat = storage, heartbeat
         self._warnings: set[str] = set()
 
     def step_of(self, link: str) -> int | None:
         """Return the step that the link points to, or None if it is not a link that `point` made."""
-        return self._format.step_of(self._storage.read_link(link) or "")
+        return formats.step_of(self._storage.read_link(link) or "")
 
     def copied_step(self, link: str) -> int | None:
         """If a checkpoint is in the link's place, return its step."""
-        summary = self._format.read_summary(self._storage, link) if self._is_other_file(link) else None
+        summary = formats.read_summary(self._storage, link) if self._is_other_file(link) else None
         return summary.step if summary else None
 
     def refuse_only_copies(self, saved_steps: Collection[int], best_steps: Collection[int]) -> None:
@@ -48,7 +48,8 @@ class Links:
             if step is None or step in saved_steps:
                 continue
             if step in best_steps or step > max(saved_steps, default=-1):
-                new_location = self._storage.location(f"{FOLDER}/{self._format.name_for(step)}")
+                new_name = formats.format_at(self._storage, link).name_for(step)
+                new_location = self._storage.location(f"{FOLDER}/{new_name}")
                 renames.append(shlex.join(["mv", location, new_location]))
         if renames:
             raise UsageError(
@@ -58,20 +59,26 @@ class Links:
                 + "\nTo leave them as they are, choose another run_dir, and pass one of them as resume."
             )
 
-    def point(self, link: str, step: int | None) -> None:
-        """Make the link point to this step's checkpoint. With None, remove it if it points to nothing.
+    def point(self, link: str, name: str | None) -> None:
+        """Make the link point to the checkpoint with this name. With None, remove it if it points to nothing.
 
-        A file in its place is replaced only if it has the same bytes as that checkpoint.
+        A file or a folder in its place is replaced only if it has the same bytes as that checkpoint.
         """
-        if step is None:
+        if name is None:
             if self.step_of(link) is not None and not self._storage.exists(link):
                 self._storage.delete(link)
-        elif self._is_other_file(link) and not self._are_duplicates(link, f"{FOLDER}/{self._format.name_for(step)}"):
-            self._warn_once(
-                f"{self._storage.location(link)} is not a link that dtrainer made, so it stays as it is and will "
-                "not follow this run. Move it away to get the link back."
-            )
-        elif self.step_of(link) != step and not self._storage.link(link, self._format.name_for(step)):
+            return
+        if self._is_other_file(link):
+            if not self._are_duplicates(link, name):
+                self._warn_once(
+                    f"{self._storage.location(link)} is not a link that dtrainer made, so it stays as it is and will "
+                    "not follow this run. Move it away to get the link back."
+                )
+                return
+            if self._storage.is_folder(link):
+                formats.SHARDED.delete(self._storage, link)
+        target = name.removeprefix(f"{FOLDER}/")
+        if self._storage.read_link(link) != target and not self._storage.link(link, target):
             self._storage.delete(link)
             self._warn_once(
                 f"{self._storage.location(FOLDER)} cannot have symbolic links, so it gets no last.pt and best.pt. "
@@ -83,8 +90,14 @@ class Links:
         return link.removeprefix(f"{FOLDER}/") in names and self.step_of(link) is None
 
     def _are_duplicates(self, name: str, other: str) -> bool:
-        is_link = self._storage.read_link(name) is not None or self._storage.read_link(other) is not None
-        if is_link or self._storage.size(name) != self._storage.size(other):
+        if self._storage.read_link(name) is not None or self._storage.read_link(other) is not None:
+            return False
+        if self._storage.is_folder(name) or self._storage.is_folder(other):
+            # A copy that has any of the user's files in it could not be deleted.
+            files = formats.SHARDED.files_of(self._storage, other)
+            is_alike = files and self._storage.is_folder(name) and sorted(files) == sorted(self._storage.list(name))
+            return bool(is_alike) and all(self._are_duplicates(f"{name}/{file}", f"{other}/{file}") for file in files)
+        if self._storage.size(name) != self._storage.size(other):
             return False
         with self._storage.read(name) as file, self._storage.read(other) as other_file:
             while chunk := file.read(_CHUNK_BYTES):

@@ -1,4 +1,8 @@
-"""Reads a checkpoint's tensors on rank 0 and gives them to every rank, without a second copy of them in memory."""
+"""Gives a checkpoint's tensors to every rank, without a second copy of them in memory.
+
+Rank 0 reads them and broadcasts them in pieces. The exception is a sharded tensor of format 2 under FSDP, of which each
+rank reads its own rows.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtrainer.checkpoint.format import Checkpoint, ReadError, TensorReader
+from dtrainer import shards
+from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.checkpoint.format import Checkpoint, MakeShard, ReadError, TensorReader
 from dtrainer.checkpoint.nested import replace_tensors
+from dtrainer.checkpoint.shard_file import ShardReader, row_bytes
+from dtrainer.checkpoint.shared_reading import SharedReading
 from dtrainer.distributed import World
 
 MESSAGE_BYTES = 2**24
@@ -28,8 +36,11 @@ class _Piece(NamedTuple):
     saved: Tensor
     start_byte: int
     """Where the piece begins among the bytes of `saved`."""
+    size_bytes: int
     target: Tensor
-    """The part of a real tensor that gets the piece."""
+    """The part of a real tensor that gets the piece or, if the tensor is sharded, this rank's rows in the piece."""
+    skipped_bytes: int = 0
+    """How many bytes of the piece come before those of `target`."""
 
 
 class CheckpointLoader:
@@ -41,14 +52,24 @@ class CheckpointLoader:
         world: The ranks.
         read: Called on rank 0. It returns the result of `CheckpointFormat.read`, or None.
         cleanup: Closes the checkpoint's file, if the last state is never taken.
+        make_shard: Given only under FSDP. It makes the target for a tensor that was stored sharded and is given none.
+        folder: Needed with `make_shard`. It is the folder through which `read` reads.
 
     Attributes:
         checkpoint: What `read` returned, on every rank. Its `states` are those that have not been taken.
     """
 
-    def __init__(self, world: World, read: Callable[[], Checkpoint | None], cleanup: ExitStack) -> None:
-        self._world = world
+    def __init__(
+        self,
+        world: World,
+        read: Callable[[], Checkpoint | None],
+        cleanup: ExitStack,
+        make_shard: MakeShard | None = None,
+        folder: CheckpointFolder | None = None,
+    ) -> None:
+        self._world, self._make_shard = world, make_shard
         self._reader: TensorReader | None = None
+        self._own_reader: ShardReader | None = None
 
         def read_structure() -> Checkpoint | None:
             world.heartbeat("reading a checkpoint")
@@ -58,7 +79,16 @@ class CheckpointLoader:
                 cleanup.callback(checkpoint.reader.close)
             return checkpoint and dataclasses.replace(checkpoint, reader=None)
 
-        self.checkpoint = world.run_on_main(read_structure)
+        if make_shard is None:
+            self.checkpoint = world.run_on_main(read_structure)
+            return
+        assert folder is not None
+        shared = SharedReading(world, folder)
+        self.checkpoint = shared.run_on_main(read_structure)
+        if self.checkpoint and self.checkpoint.shard_files:
+            own_reader = self._own_reader = shared.open_shards(self.checkpoint.shard_files)
+            cleanup.callback(own_reader.close)
+            world.run_on_all(lambda: own_reader.open_early(world.rank, world.size))
 
     def has(self, name: str) -> bool:
         return self.checkpoint is not None and name in self.checkpoint.states
@@ -69,11 +99,12 @@ class CheckpointLoader:
         Args:
             name: The state's name.
             targets: Says where the values go. A tensor that it does not pair with one of the same shape and dtype is
-                read into a new one on the CPU.
+                read into a new one on the CPU, or into one from `make_shard`. A sharded target gets this rank's rows,
+                and is replaced by another sharded tensor if only its dtype differs.
             keys: The keys of the state that this rank will use. The values that no rank uses become None.
 
         Raises:
-            ReadError: On every rank, if rank 0's storage failed. The targets are then partly overwritten.
+            ReadError: On every rank, if a rank's storage failed. The targets are then partly overwritten.
         """
         assert self.checkpoint is not None
         self._world.heartbeat("reading a checkpoint")
@@ -85,30 +116,60 @@ class CheckpointLoader:
         unread, filled = set(self.checkpoint.unread), dict[Tensor, Tensor]()
 
         def choose_target(saved: Tensor) -> Tensor:
-            if saved in unread and saved not in filled:
+            if saved not in unread:
                 target = given.get(saved)
-                if target is None or (target.shape, target.dtype) != (saved.shape, saved.dtype):
-                    target = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
-                filled[saved] = target.detach()
-            return filled.get(saved, saved)
+                return shards.shard_like(saved, target) if target is not None and target.shape == saved.shape else saved
+            if saved not in filled:
+                filled[saved] = self._choose_target(saved, given.get(saved))
+            return filled[saved]
 
         state = replace_tensors(state, choose_target)
+        own = {saved: target for saved, target in filled.items() if self._is_read_by_each_rank(saved)}
+        broadcast = {saved: target for saved, target in filled.items() if saved not in own}
         buffer = torch.empty(MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
         try:
-            for message in _group_into_messages(_cut_into_pieces(filled)):
+            for message in _group_into_messages(_cut_into_pieces(broadcast)):
                 self._transfer(message, buffer)
+            if self._own_reader:
+                self._world.run_on_all(lambda: self._read_own_rows(own, buffer))
         except ReadError as error:
             raise ReadError(f"{error} This process may have loaded a part of the checkpoint's {name}.") from None
-        if self._reader and not self.checkpoint.states:
+        if not self.checkpoint.states:
             # An open file would keep its disk space after the run has deleted it.
-            self._reader.close()
+            for reader in filter(None, (self._reader, self._own_reader)):
+                reader.close()
         return state
+
+    def _is_read_by_each_rank(self, saved: Tensor) -> bool:
+        return self._own_reader is not None and self._own_reader.has(saved)
+
+    def _choose_target(self, saved: Tensor, given: Tensor | None) -> Tensor:
+        if given is not None and given.shape == saved.shape:
+            given = given.detach()
+            if shards.is_sharded(given):
+                if given.dtype == saved.dtype and shards.local(given).is_contiguous():
+                    return given
+                return torch.empty_like(given, dtype=saved.dtype, memory_format=torch.contiguous_format)
+            if given.dtype == saved.dtype and not shards.is_distributed(given):
+                return given
+        elif self._make_shard and self._is_read_by_each_rank(saved):
+            return self._make_shard(saved)
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+
+    def _read_own_rows(self, targets: dict[Tensor, Tensor], buffer: Tensor) -> None:
+        assert self._own_reader is not None
+        for saved, target in targets.items():
+            start_byte = _first_own_byte(target)
+            for part in _split(shards.local(target)):
+                self._own_reader.read_into(buffer[: part.nbytes], saved, start_byte)
+                _fill(part, buffer)
+                start_byte += part.nbytes
 
     def _transfer(self, message: list[_Piece], buffer: Tensor) -> None:
         """Read the pieces into `buffer` on rank 0, broadcast that, and copy them to their targets on every rank."""
         sizes = [_padded_bytes(piece) for piece in message]
         buffer = buffer[: sum(sizes)]
-        parts = [part[: piece.target.nbytes] for piece, part in zip(message, buffer.split(sizes), strict=True)]
+        parts = [part[: piece.size_bytes] for piece, part in zip(message, buffer.split(sizes), strict=True)]
 
         def read() -> None:
             assert self._reader is not None
@@ -118,7 +179,7 @@ class CheckpointLoader:
         self._world.run_on_main(read)
         self._world.broadcast_tensor(buffer)
         for piece, part in zip(message, parts, strict=True):
-            piece.target.copy_(part.view(piece.target.dtype).view(piece.target.shape))
+            _fill(piece.target, part[piece.skipped_bytes :])
         self._world.heartbeat()
 
 
@@ -129,22 +190,46 @@ def read_all_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
     @functools.cache  # Tied weights stay tied.
     def read(saved: Tensor) -> Tensor:
-        if saved not in unread:
-            return saved
-        buffer = torch.empty(saved.nbytes, dtype=torch.uint8, device="cpu")
-        reader.read_into(buffer, saved, 0)
-        return buffer.view(saved.dtype).view(saved.shape)
+        return read_tensor(reader, saved) if saved in unread else saved
 
     with closing(reader):
         return dataclasses.replace(checkpoint, states=replace_tensors(checkpoint.states, read), unread=[], reader=None)
 
 
+def read_tensor(reader: TensorReader, saved: Tensor) -> Tensor:
+    """Return a new CPU tensor with the values of one of `Checkpoint.unread`."""
+    tensor = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+    if tensor.numel():
+        reader.read_into(tensor.view(-1).view(torch.uint8), saved, 0)
+    return tensor
+
+
+def _fill(target: Tensor, data: Tensor) -> None:
+    """Copy the first bytes of `data` to `target`."""
+    if target.numel():
+        target.copy_(data[: target.nbytes].view(target.dtype).view(target.shape))
+
+
+def _first_own_byte(target: Tensor) -> int:
+    return shards.own_rows(target).start * row_bytes(target) if shards.is_sharded(target) else 0
+
+
 def _cut_into_pieces(targets: dict[Tensor, Tensor]) -> Iterator[_Piece]:
+    """The pieces have the same sizes on all ranks, whatever their targets are."""
     for saved, target in targets.items():
-        start_byte = 0
-        for part in _split(target):
-            yield _Piece(saved, start_byte, part)
+        is_sharded, start_byte = shards.is_sharded(target), 0
+        for part in _split(saved if is_sharded else target):
+            piece = _Piece(saved, start_byte, part.nbytes, part)
+            yield _narrow_to_own_rows(piece, target) if is_sharded else piece
             start_byte += part.nbytes
+
+
+def _narrow_to_own_rows(piece: _Piece, sharded: Tensor) -> _Piece:
+    # These count elements, from this rank's first one.
+    start = (piece.start_byte - _first_own_byte(sharded)) // sharded.itemsize
+    stop = start + piece.size_bytes // sharded.itemsize
+    target = shards.local(sharded).view(-1)[max(start, 0) : max(stop, 0)]
+    return piece._replace(target=target, skipped_bytes=max(-start, 0) * sharded.itemsize)
 
 
 def _split(tensor: Tensor) -> Iterator[Tensor]:
@@ -173,4 +258,4 @@ def _group_into_messages(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _padded_bytes(piece: _Piece) -> int:
-    return math.ceil(piece.target.nbytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    return math.ceil(piece.size_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -21,3 +21,12 @@ def replace_tensors(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
             copied[key] = replace_tensors(item, replace)
         return copied
     return value
+
+
+def find_tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor with its place, such as "state['model']['bias']", in the order of `replace_tensors`."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif type(value) in (list, tuple) or isinstance(value, dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from find_tensors(item, f"{path}[{key!r}]")

@@ -22,7 +22,7 @@ _HEARTBEAT_PERIOD_S = 0.25
 _LASTING_ERRORS: dict[type[OSError], tuple[type[UsageError], str]] = {
     FileNotFoundError: (MissingCheckpointError, "Check the path."),
     NotADirectoryError: (MissingCheckpointError, "Check the path."),
-    IsADirectoryError: (UsageError, "Give the path of a checkpoint file, such as checkpoints/last.pt in a run folder."),
+    IsADirectoryError: (UsageError, "Give the path of a checkpoint, such as checkpoints/last.pt in a run folder."),
     PermissionError: (ReadError, "Check the permissions of the file and of its folders."),
 }
 """The errors that waiting does not fix, each with the error to raise and its advice."""

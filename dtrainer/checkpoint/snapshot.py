@@ -6,7 +6,7 @@ import copy
 import io
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,12 @@ class SnapshotBuffers:
         self._heartbeat = heartbeat
         self._buffers: dict[str, Tensor] = {}
 
-    def take(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Return a snapshot of `state`. The previous snapshot must no longer be in use."""
-        snapshot, pairs = self._assign_buffers(state)
+    def take(self, state: dict[str, Any], placeholders: Collection[Tensor] = ()) -> dict[str, Any]:
+        """Return a snapshot of `state`. The previous snapshot must no longer be in use.
+
+        The tensors in `placeholders` have no values, and are not copied.
+        """
+        snapshot, pairs = self._assign_buffers(state, set(placeholders))
         for buffer, tensor in pairs:
             self._heartbeat()
             buffer.copy_(tensor, non_blocking=True)
@@ -36,9 +39,9 @@ class SnapshotBuffers:
             devices.current_stream(gpu).synchronize()
         return snapshot
 
-    def reserve(self, state: dict[str, Any]) -> Callable[[], None]:
+    def reserve(self, state: dict[str, Any], placeholders: Collection[Tensor] = ()) -> Callable[[], None]:
         """Allocate the buffers for `state`. Return a function that touches their pages, to run in the background."""
-        self._assign_buffers(state)
+        self._assign_buffers(state, set(placeholders))
         buffers = list(self._buffers.values())
 
         def touch() -> None:
@@ -47,12 +50,16 @@ class SnapshotBuffers:
 
         return touch
 
-    def _assign_buffers(self, state: dict[str, Any]) -> tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]:
+    def _assign_buffers(
+        self, state: dict[str, Any], placeholders: set[Tensor]
+    ) -> tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]:
         """Return `state` with an unfilled buffer in place of each tensor, and the (buffer, tensor) pairs to copy."""
         pairs: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         previous, self._buffers = self._buffers, {}
 
         def buffer_for(tensor: Tensor, path: str) -> Tensor:
+            if tensor in placeholders:
+                return tensor
             tensor = tensor.detach()
             if tensor.layout != torch.strided or tensor.is_quantized:
                 return tensor.to("cpu", copy=True)

@@ -14,7 +14,13 @@ _CHUNK_BYTES = 2**24
 
 
 def save(contents: Any, storage: Storage, name: str, heartbeat: Callable[[], None]) -> None:
-    with storage.write(name) as file, config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+    with storage.write(name) as file:
+        save_to(file, contents, heartbeat)
+
+
+def save_to(file: Any, contents: Any, heartbeat: Callable[[], None]) -> None:
+    """`file` needs only `write` and `flush`."""
+    with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
         writer = _ChunkWriter(file, heartbeat)
         try:
             torch.save(contents, writer)  # type: ignore[arg-type]

@@ -13,6 +13,17 @@ class WriteFailure(NamedTuple):
     reason: str
     advice: str
 
+    @classmethod
+    def of(cls, error: Exception) -> WriteFailure:
+        """Keep only the text, since a traceback's frames would keep the snapshot in memory."""
+        if isinstance(error, ReportedError):
+            return error.args[0]
+        return cls(str(error) or type(error).__name__, advice_for(error))
+
+
+class ReportedError(Exception):
+    """Another rank's write has failed. The argument is its `WriteFailure`."""
+
 
 class BackgroundWriter:
     """Call `wait` before each `start`. A write's error is kept for `take_error`, and is not raised."""
@@ -33,8 +44,7 @@ class BackgroundWriter:
             self.set_error(error)
 
     def set_error(self, error: Exception) -> None:
-        # Only the text, since a traceback's frames would keep the snapshot in memory.
-        self._error = WriteFailure(str(error) or type(error).__name__, advice_for(error))
+        self._error = WriteFailure.of(error)
 
     def wait(self) -> None:
         if self._thread:

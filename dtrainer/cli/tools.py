@@ -16,7 +16,7 @@ from dtrainer.storage import local_path
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
-    "export": "Write a checkpoint's weights as a safetensors file.",
+    "export": "Write a checkpoint's weights as safetensors.",
     "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
 }
 
@@ -53,7 +53,7 @@ def _make_parser(command: str) -> _Parser:
     parser = _Parser(prog=f"dtrainer {command}", description=TOOLS[command], allow_abbrev=False)
     add = parser.add_argument
     if command in ("inspect", "export"):
-        add("source", type=_path, metavar="CHECKPOINT_OR_RUN_DIR", help="A checkpoint file, or a run folder.")
+        add("source", type=_path, metavar="CHECKPOINT_OR_RUN_DIR", help="A checkpoint, or a run folder.")
         default = "the last" if command == "inspect" else "the best if there is one, else the last"
         add("--checkpoint", choices=["best", "last"], help=f"Which checkpoint of a run folder. By default {default}.")
     if command == "inspect":

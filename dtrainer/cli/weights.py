@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,23 +9,24 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
+from dtrainer.checkpoint import export as exporting
+from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.loader import read_all_tensors
+from dtrainer.checkpoint.weights import folder_at, model_tensors, tie_key
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import open_storage
-from dtrainer.storage.local import atomic_path
 
 
 def describe(source: Path, which: str | None, lists_tensors: bool) -> str:
-    """Return the output of `inspect` for a checkpoint file, or for a run folder's "best" or "last" checkpoint."""
+    """Return the output of `inspect` for a checkpoint, or for a run folder's "best" or "last" checkpoint."""
     checkpoint = _read(source, which, prefers_best=False, only=("state", "settings", "data", "model", "callbacks"))
+    if checkpoint.reader:
+        checkpoint.reader.close()
     state, data, settings = (checkpoint.states[name] for name in ("state", "data", "settings"))
     size = tqdm.format_sizeof(checkpoint.size_bytes, "B")
     step = f"{checkpoint.step} of {data['total_steps']}" if data["total_steps"] else str(checkpoint.step)
     metrics = {name: f"{value:.6g}" for name, value in state["metrics"].items() if not name.startswith("sys/")}
-    tensors = _tensors(checkpoint.states["model"])
+    tensors = model_tensors(checkpoint)
     lines = [
         ("File", f"{checkpoint.location} ({size}, verified, format {checkpoint.version})"),
         ("Step", f"{step}, finished" if state["finished"] else step),
@@ -45,103 +44,39 @@ def describe(source: Path, which: str | None, lists_tensors: bool) -> str:
 
 
 def _describe_model(tensors: dict[str, Tensor]) -> str:
-    distinct = list({_identity(tensor): tensor for tensor in tensors.values()}.values())
+    distinct = list({tie_key(tensor): tensor for tensor in tensors.values()}.values())
     dtypes = dict.fromkeys(_dtype(tensor) for tensor in distinct)
     tied = f", {len(tensors) - len(distinct)} tied" if len(distinct) < len(tensors) else ""
     return f"{sum(tensor.numel() for tensor in distinct):,} values in {len(tensors)} tensors{tied}; {listing(dtypes)}"
 
 
 def export(source: Path, which: str | None, output: Path | None, uses_ema: bool) -> Path:
-    """Write a checkpoint's weights as a safetensors file, and return its path."""
-    if importlib.util.find_spec("safetensors") is None:
-        raise UsageError(
-            "The export needs the package safetensors, which is not installed. "
-            "Install dtrainer's export extra: in its source folder, run pip install '.[export]'."
-        )
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    checkpoint = _read(source, which, prefers_best=True, only=("model", "callbacks"))
-    output = output or (source / "model.safetensors" if source.is_dir() else source.with_suffix(".safetensors"))
-    if output.suffix != ".safetensors":
-        raise UsageError(f"The output is {output}; expected a file name that ends in .safetensors.")
-    tensors = _tensors(checkpoint.states["model"])
-    if others := [name for name in checkpoint.states["model"] if name not in tensors]:
+    """Write a checkpoint's weights as safetensors, and return the path of the one file or of the index."""
+    exporting.require_safetensors()
+    checkpoint = _read(source, which, prefers_best=True, only=exporting.STATES)
+    output = output or (source / "model.safetensors" if folder_at(source) else _beside(source))
+    if others := [name for name, value in checkpoint.states["model"].items() if not isinstance(value, Tensor)]:
         say(f"Leaving out {printable(listing(others))}, since safetensors stores only tensors.")
-    if uses_ema:
-        tensors = _averaged(tensors, checkpoint)
-    elif _averages(checkpoint):
+    if not uses_ema and exporting.ema_averages(checkpoint):
         say("This run was validated with dt.EMA's averages. Pass --ema to export those.")
-
-    metadata = {"format": "pt", "step": str(checkpoint.step), "epoch": str(checkpoint.epoch)}
-    try:
-        if output.exists() and _metadata_of(output).keys() != metadata.keys():
-            raise UsageError(
-                f"{output} exists, and dtrainer export did not write it. Move it, or choose another file with --output."
-            )
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(output) as partial:
-            save_file(_untied(tensors), partial, metadata)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"Cannot write {output}: {error}. Choose another file with --output.") from None
+    written = exporting.write_export(checkpoint, output, names=None, ema=uses_ema)
     kind = "averaged weights" if uses_ema else "weights"
     say(f"Exported the {kind} of {checkpoint.location}, of step {checkpoint.step}.")
-    return output
+    return written
 
 
-def _metadata_of(path: Path) -> dict[str, str]:
-    """Return the metadata of a safetensors file. Any other file has none."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            return file.metadata() or {}
-    except SafetensorError:
-        return {}
+def _beside(checkpoint: Path) -> Path:
+    """A checkpoint that is a folder may have been given as "." or "..", which cannot take a suffix."""
+    return (checkpoint.resolve() if checkpoint.name in ("", "..") else checkpoint).with_suffix(".safetensors")
 
 
 def _read(source: Path, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
-    """`source` is a checkpoint file, a run folder, or the `checkpoints` folder inside one."""
-    if not source.is_dir():
-        if which:
-            raise UsageError(f"--checkpoint chooses within a run folder, and {source} is not one. Leave it out.")
-        return read_all_tensors(read_checkpoint(source, only=only))
-    is_inner_folder = source.name == "checkpoints" and not (source / "checkpoints").exists()
-    folder = CheckpointFolder(open_storage(source.parent if is_inner_folder else source))
-    return read_all_tensors(folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only))
-
-
-def _tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: value.to_dense() for name, value in state.items() if isinstance(value, Tensor)}
-
-
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Return a key that is equal for tied weights, which a checkpoint stores once."""
-    return tensor.data_ptr(), tensor.dtype, tensor.shape
-
-
-def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return dt.EMA's averages. They are found by their key, since a subclass's state is saved under its own name."""
-    states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
-    return next((state["averages"] for state in states if state.keys() == {"averages"}), {})
-
-
-def _averaged(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor]:
-    averages = _averages(checkpoint)
-    if not averages:
-        raise UsageError(f"{checkpoint.location} has no averages. Fit with the callback dt.EMA, or leave out --ema.")
-    # A tied weight has its average only under the first of its names.
-    by_identity = {_identity(tensors[name]): average for name, average in averages.items() if name in tensors}
-    return {name: by_identity.get(_identity(tensor), tensor).to(tensor.dtype) for name, tensor in tensors.items()}
-
-
-def _untied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors cannot share memory. Each name gets its own copy, so that a strict `load_state_dict` works."""
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    return {
-        name: (tensor.clone() if users[tensor.untyped_storage().data_ptr()] > 1 else tensor).contiguous()
-        for name, tensor in tensors.items()
-    }
+    """`source` is a checkpoint, a run folder, or the `checkpoints` folder inside one. No tensor is read yet."""
+    if folder := folder_at(source):
+        return folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only)
+    if which:
+        raise UsageError(f"--checkpoint chooses within a run folder, and {source} is not one. Leave it out.")
+    return read_checkpoint(source, only=only)
 
 
 def _dtype(tensor: Tensor) -> str:

@@ -60,6 +60,10 @@ class Storage(ABC):
         """Return whether the file exists. A link exists if its target does."""
 
     @abstractmethod
+    def is_folder(self, name: str) -> bool:
+        """Return whether it is a subfolder, or a link to one."""
+
+    @abstractmethod
     def size(self, name: str) -> int | None:
         """Return the file's current length in bytes, or None if it does not exist."""
 
@@ -73,7 +77,10 @@ class Storage(ABC):
 
     @abstractmethod
     def write(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """Write a file atomically: it replaces any older one only when the `with` block has ended without an error."""
+        """Write a file atomically: it replaces any older one only when the `with` block has ended without an error.
+
+        This creates the file's subfolders, but never the run folder itself.
+        """
 
     @abstractmethod
     def append(self, name: str, data: bytes) -> None:
@@ -85,11 +92,15 @@ class Storage(ABC):
 
     @abstractmethod
     def rename(self, name: str, new_name: str) -> None:
-        """Give a file another name."""
+        """Give a file or a subfolder another name."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
         """Delete a file or a link, if it exists."""
+
+    @abstractmethod
+    def delete_empty_folder(self, name: str) -> None:
+        """Delete a subfolder if it exists and has nothing in it."""
 
     @abstractmethod
     def delete_partial_files(self, folder: str, is_ours: Callable[[str], bool]) -> None:

@@ -37,6 +37,9 @@ class LocalStorage(Storage):
     def exists(self, name: str) -> bool:
         return (self.local_dir / name).exists()
 
+    def is_folder(self, name: str) -> bool:
+        return os.path.isdir(self.local_dir / name)
+
     def size(self, name: str) -> int | None:
         # The file is opened, because NFS may answer a plain `stat` from its cache.
         with suppress(FileNotFoundError), self.read(name) as file:
@@ -55,8 +58,10 @@ class LocalStorage(Storage):
     def write(self, name: str) -> Iterator[BinaryIO]:
         self.before_change()
         path = self.local_dir / name
-        if path.parent != self.local_dir:
-            path.parent.mkdir(exist_ok=True)
+        for subfolder in reversed(Path(name).parents[:-1]):
+            if not (self.local_dir / subfolder).is_dir():
+                (self.local_dir / subfolder).mkdir(exist_ok=True)
+                _fsync(self.local_dir / subfolder.parent)
         with atomic_path(path, before_rename=self.before_change) as partial, partial.open("wb") as file:
             yield file
 
@@ -81,6 +86,14 @@ class LocalStorage(Storage):
     def delete(self, name: str) -> None:
         self.before_change()
         (self.local_dir / name).unlink(missing_ok=True)
+
+    def delete_empty_folder(self, name: str) -> None:
+        self.before_change()
+        try:
+            (self.local_dir / name).rmdir()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
 
     def delete_partial_files(self, folder: str, is_ours: Callable[[str], bool]) -> None:
         for name in self.list(folder):

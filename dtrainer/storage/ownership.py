@@ -73,6 +73,11 @@ class Ownership:
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="dtrainer-owner", daemon=True)
 
+    @property
+    def token_name(self) -> str:
+        """A file that only this claim's folder has."""
+        return self._token.name
+
     def claim(self, while_waiting: Callable[[str], None]) -> None:
         """Create the folder, and become its owner. Call `release` afterwards, even if this raises.
 

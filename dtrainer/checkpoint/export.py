@@ -1,0 +1,198 @@
+"""Writes a checkpoint's weights as safetensors files."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.loader import read_tensor
+from dtrainer.checkpoint.weights import model_tensors, open_checkpoint, tie_key
+from dtrainer.errors import UsageError, listing
+from dtrainer.storage import local_path
+from dtrainer.storage.local import atomic_path
+
+MAX_FILE_BYTES = 5 * 10**9
+STATES = ("model", "callbacks")
+"""What an export needs of a checkpoint."""
+_HEADER_BYTES_PER_TENSOR = 256
+"""More than a tensor's entry in a file's header takes without its name, together with the file's metadata."""
+_METADATA_KEYS = {"format", "step", "epoch"}
+_WRITER = {"written_by": "dtrainer export"}
+
+
+class _Weight(NamedTuple):
+    saved: Tensor
+    """It may be one of `Checkpoint.unread`."""
+    dtype: torch.dtype
+
+
+def export_weights(
+    path: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    names: Mapping[str, str] | None = None,
+    ema: bool = False,
+) -> Path:
+    """Write a checkpoint's weights as safetensors. It needs no process group.
+
+    Format 1 gives one file. Format 2 gives files of at most 5 GB, named as Hugging Face names them, and the index
+    `<output>.index.json`. Only one file's tensors are in memory at a time.
+
+    Args:
+        path: A checkpoint of either format, or a run folder, which stands for its last checkpoint.
+        output: The file to write, such as "model.safetensors". An earlier export is replaced, and nothing else is.
+        names: The exported name for each name in the checkpoint. All other weights are left out.
+        ema: Whether to write `dt.EMA`'s averages in the place of the trained weights.
+
+    Returns:
+        `output`, or the index if the weights take several files.
+    """
+    require_safetensors()
+    return write_export(open_checkpoint(path, STATES), local_path(output), names, ema)
+
+
+def require_safetensors() -> None:
+    if importlib.util.find_spec("safetensors") is None:
+        raise UsageError(
+            "The export needs the package safetensors, which is not installed. "
+            "Install dtrainer's export extra: in its source folder, run pip install '.[export]'."
+        )
+
+
+def ema_averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return dt.EMA's averages. They are found by their key, since a subclass's state is saved under its own name."""
+    states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
+    return next((state["averages"] for state in states if state.keys() == {"averages"}), {})
+
+
+def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] | None, ema: bool) -> Path:
+    """Do the work of `export_weights` for the result of `CheckpointFormat.read`, and close that."""
+    from safetensors import SafetensorError
+
+    reader, unread = checkpoint.reader, set(checkpoint.unread)
+    assert reader is not None
+
+    def read(weight: _Weight) -> Tensor:
+        """safetensors cannot share memory. Each name gets its own copy, so that a strict `load_state_dict` works."""
+        if weight.saved in unread:
+            return read_tensor(reader, weight.saved).to(weight.dtype)
+        return weight.saved.to(weight.dtype, copy=True).contiguous()
+
+    with closing(reader):
+        if output.suffix != ".safetensors":
+            raise UsageError(f"The output is {output}; expected a file name that ends in .safetensors.")
+        weights = _choose_weights(checkpoint, names, ema)
+        has_index = checkpoint.shard_files is not None
+        files = _divide_into_files(weights, output) if has_index else {output: weights}
+        metadata = {"format": "pt", "step": str(checkpoint.step), "epoch": str(checkpoint.epoch)}
+        try:
+            _write_files(files, read, metadata, output, has_index)
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"Cannot write {output}: {error}. Choose another file with --output.") from None
+    return output if output in files else _index_path(output)
+
+
+def _choose_weights(checkpoint: Checkpoint, names: Mapping[str, str] | None, ema: bool) -> dict[str, _Weight]:
+    tensors = model_tensors(checkpoint)
+    names = {name: name for name in tensors} if names is None else names
+    if missing := [name for name in names if name not in tensors]:
+        raise UsageError(
+            f"{checkpoint.location} has no weights named {listing(missing)}. The keys of names must be among its "
+            f"own: {listing(tensors)}."
+        )
+    if len(set(names.values())) < len(names):
+        raise UsageError("names gives two weights the same exported name. Give each its own, or leave one out.")
+    averages = ema_averages(checkpoint) if ema else {}
+    if ema and not averages:
+        raise UsageError(f"{checkpoint.location} has no averages. Fit with the callback dt.EMA, or leave out --ema.")
+    # A tied weight has its average only under the first of its names.
+    by_tie = {tie_key(tensors[name]): average for name, average in averages.items() if name in tensors}
+    return {
+        exported: _Weight(by_tie.get(tie_key(tensors[name]), tensors[name]), tensors[name].dtype)
+        for name, exported in names.items()
+    }
+
+
+def _divide_into_files(weights: dict[str, _Weight], output: Path) -> dict[Path, dict[str, _Weight]]:
+    """A tensor that is larger than the limit gets a file of its own."""
+    groups: list[dict[str, _Weight]] = [{}]
+    file_bytes = 0
+    for name, weight in weights.items():
+        size_bytes = weight.saved.numel() * weight.dtype.itemsize + len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR
+        if groups[-1] and file_bytes + size_bytes > MAX_FILE_BYTES:
+            groups.append({})
+            file_bytes = 0
+        groups[-1][name] = weight
+        file_bytes += size_bytes
+    if len(groups) == 1:
+        return {output: groups[0]}
+    return {
+        output.with_stem(f"{output.stem}-{number:05d}-of-{len(groups):05d}"): group
+        for number, group in enumerate(groups, start=1)
+    }
+
+
+def _write_files(
+    files: dict[Path, dict[str, _Weight]],
+    read: Callable[[_Weight], Tensor],
+    metadata: dict[str, str],
+    output: Path,
+    has_index: bool,
+) -> None:
+    from safetensors.torch import save_file
+
+    index = _index_path(output)
+    written = [*files, index] if has_index else [*files]
+    # `output` counts even if it is not written, since loaders prefer it to an index.
+    for path in (output, *written):
+        if path.exists() and not _is_exported(path):
+            raise UsageError(
+                f"{path} exists, and dtrainer export did not write it. Move it, or choose another file with --output."
+            )
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    # No file gets its name until all are written. The index is entered first, so it is renamed last.
+    with ExitStack() as renaming:
+        if has_index:
+            renaming.enter_context(atomic_path(index)).write_text(_index_text(files))
+        for path, weights in files.items():
+            partial = renaming.enter_context(atomic_path(path))
+            save_file({name: read(weight) for name, weight in weights.items()}, partial, metadata)
+
+    earlier = re.compile(rf"{re.escape(output.stem)}(-\d{{5}}-of-\d{{5}}\.safetensors|\.safetensors(\.index\.json)?)")
+    for path in list(output.parent.iterdir()):
+        if earlier.fullmatch(path.name) and path not in written and _is_exported(path):
+            path.unlink()
+
+
+def _index_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.index.json")
+
+
+def _index_text(files: dict[Path, dict[str, _Weight]]) -> str:
+    sizes = (weight.saved.numel() * weight.dtype.itemsize for weights in files.values() for weight in weights.values())
+    weight_map = {name: path.name for path, weights in files.items() for name in weights}
+    return json.dumps({"metadata": {"total_size": sum(sizes), **_WRITER}, "weight_map": weight_map}, indent=2) + "\n"
+
+
+def _is_exported(path: Path) -> bool:
+    """Return whether an export wrote this index or safetensors file."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        if path.suffix == ".json":
+            return _WRITER.items() <= json.loads(path.read_bytes())["metadata"].items()
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).keys() == _METADATA_KEYS
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
+        return False

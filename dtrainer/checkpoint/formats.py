@@ -1,0 +1,32 @@
+"""The formats that this release reads, and which of them a file or a folder has."""
+
+from __future__ import annotations
+
+import posixpath
+
+from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat
+from dtrainer.checkpoint.format1 import SingleFileFormat
+from dtrainer.checkpoint.format2 import ShardedFormat
+from dtrainer.storage import Storage
+
+SINGLE_FILE, SHARDED = SingleFileFormat(), ShardedFormat()
+
+
+def step_of(name: str) -> int | None:
+    """Return the step whose checkpoint has this name in either format, or None if it is no such name."""
+    step = SINGLE_FILE.step_of(name)
+    return SHARDED.step_of(name) if step is None else step
+
+
+def format_at(storage: Storage, name: str) -> CheckpointFormat:
+    """For anything that is not a checkpoint, this is format 1, whose `read` says what is wrong."""
+    if SINGLE_FILE.step_of(posixpath.basename(name)) is not None:
+        return SINGLE_FILE
+    if SHARDED.step_of(posixpath.basename(name)) is not None and SHARDED.is_saved(storage, name):
+        return SHARDED
+    return SHARDED if SHARDED.has_own_files(storage, name) else SINGLE_FILE
+
+
+def read_summary(storage: Storage, name: str) -> Checkpoint | None:
+    """See `CheckpointFormat.read_summary`."""
+    return format_at(storage, name).read_summary(storage, name)

@@ -1,0 +1,54 @@
+"""A checkpoint's weights, read in one process and without the model's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dtrainer.checkpoint import formats
+from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
+from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.links import FOLDER
+from dtrainer.checkpoint.loader import read_all_tensors
+from dtrainer.storage import local_path, open_file, open_storage
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the model's state dict from a checkpoint, with whole tensors on the CPU. Tied weights stay tied.
+
+    It needs no process group, whichever strategy and number of ranks wrote the checkpoint.
+
+    Args:
+        path: A checkpoint of either format, such as "runs/a/checkpoints/best.pt", or a run folder, which stands for its
+            last checkpoint.
+    """
+    return read_all_tensors(open_checkpoint(path, only=("model",))).states["model"]
+
+
+def open_checkpoint(path: str | os.PathLike[str], only: Collection[str]) -> Checkpoint:
+    """Verify the checkpoint at `path`, or a run folder's last. `CheckpointFormat.read` describes the result."""
+    folder = folder_at(local_path(path))
+    return folder.read("last", only) if folder else read_checkpoint(path, only=only)
+
+
+def folder_at(path: Path) -> CheckpointFolder | None:
+    """Return the checkpoints of a run folder, or of the `checkpoints` folder in one. For a checkpoint, return None."""
+    if not path.is_dir() or formats.format_at(*open_file(path)) is formats.SHARDED:
+        return None
+    is_inner_folder = path.name == FOLDER and not (path / FOLDER).exists()
+    return CheckpointFolder(open_storage(path.parent if is_inner_folder else path))
+
+
+def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the entries of the model's state that are tensors, as dense ones. Some may be `Checkpoint.unread`."""
+    state = checkpoint.states["model"]
+    return {name: value.to_dense() for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def tie_key(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that is equal for tied weights, which a checkpoint stores once."""
+    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape
