@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contenders import BASELINE, PEERS
+from benchmarks.contenders import BASELINE, PEERS, SHARDED_BASELINE
 from benchmarks.resume import CASES
 
 TITLES = {"tensors": "MLP, TensorDataset", "dataset": "MLP, any other dataset", "gpt": "Built-in GPT"}
@@ -28,6 +28,9 @@ TARGETS = {
 }
 """The highest acceptable ratio of dtrainer's step time to the baseline's, by workload and number of ranks."""
 COMPILED_TARGET = 0.80
+FSDP_TARGET = 1.05
+FSDP_MEMORY_TARGETS = {2: 0.65, 4: 0.40}
+"""The highest acceptable ratio of FSDP's largest peak memory above the imports to DDP's, by the number of ranks."""
 RESUME_TARGET = 1.15
 """The highest acceptable ratio of a rank's peak memory with a checkpoint to its peak without one."""
 
@@ -60,17 +63,20 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
-def race(workload: str, ranks: int, rounds: int, names: list[str], device: str = "cpu") -> None:
+def race(
+    workload: str, ranks: int, rounds: int, names: list[str], device: str = "cpu", baseline: str = BASELINE
+) -> None:
     """Time the named contenders on one workload, and print their ratios to the baseline."""
-    times = launch("benchmarks.race", device, workload, rounds, BASELINE, *names, ranks=ranks)
+    times = launch("benchmarks.race", device, workload, rounds, baseline, *names, ranks=ranks)
     title = TITLES.get(workload) or f"GPT-2's size in bf16 on {torch.cuda.get_device_name()}"
     noun = "rank" if ranks == 1 else "ranks"
     print(f"\n{title}, {ranks} {noun}: median ratio (quartiles) of {rounds} rounds")
-    print(f"  {BASELINE:<26} 1.00  {statistics.median(times[BASELINE]) * 1e6:,.0f} µs a step")
+    print(f"  {baseline:<26} 1.00  {statistics.median(times[baseline]) * 1e6:,.0f} µs a step")
     for name in names:
-        ratios = [own / baseline for own, baseline in zip(times[name], times[BASELINE], strict=True)]
+        ratios = [own / theirs for own, theirs in zip(times[name], times[baseline], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
-        target = {"dtrainer": TARGETS.get((workload, ranks)), "dtrainer, compiled": COMPILED_TARGET}.get(name)
+        targets = {"dtrainer, compiled": COMPILED_TARGET, "dtrainer, FSDP": FSDP_TARGET}
+        target = TARGETS.get((workload, ranks)) if name == "dtrainer" else targets.get(name)
         judged = f"  target {target:.2f}: {verdict(median <= target)}" if target else ""
         print(f"  {name:<26} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
 
@@ -130,9 +136,33 @@ def resume(case: str, ranks: int) -> None:
                 print(f"{ratio:.2f}, target {RESUME_TARGET:.2f}: {verdict(ratio <= RESUME_TARGET)}", flush=True)
 
 
+def fsdp_collectives() -> None:
+    counts = launch("benchmarks.fsdp", "collectives")
+    extra, sync_points = counts["dtrainer"] - counts["by_hand"], counts["sync_points"]
+    print(
+        f"\nOn 256 fake ranks, FSDP makes {counts['by_hand']:g} collectives a step. dtrainer adds {extra:g},", end=" "
+    )
+    print(f"and {sync_points:g} sync point: {verdict(extra <= 1 and sync_points <= 1)}")
+
+
+def fsdp_memory(ranks: int) -> None:
+    print(f"\nThe largest rank's peak memory above the imports, with 101M parameters and AdamW, {ranks} ranks")
+    largest_mib = {}
+    for parallel in ("DDP", "FSDP"):
+        with tempfile.TemporaryDirectory() as run_dir:
+            fit_mib, resume_mib = (
+                launch("benchmarks.fsdp", "memory", run_dir, parallel, steps, ranks=ranks)["peak_mib"]
+                for steps in (4, 8)
+            )
+        largest_mib[parallel] = max(fit_mib, resume_mib)
+        print(f"  {parallel:<5} fit {fit_mib:,.0f} MiB, resume {resume_mib:,.0f} MiB", flush=True)
+    ratio, target = largest_mib["FSDP"] / largest_mib["DDP"], FSDP_MEMORY_TARGETS.get(ranks)
+    print(f"  Ratio {ratio:.2f}" + (f", target {target:.2f}: {verdict(ratio <= target)}" if target else ""))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parts = [*TITLES, "scale", "resume"]
+    parts = [*TITLES, "scale", "resume", "fsdp", "fsdp-memory"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default up to 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how many times each trainer runs")
@@ -147,6 +177,7 @@ def main() -> None:
             parser.error("--device cuda needs a GPU, and PyTorch sees none")
         for ranks in options.ranks or [1]:
             race("gpt2", ranks, options.rounds, ["dtrainer", "Hand-written, compiled", "dtrainer, compiled"], "cuda")
+            race("gpt2", ranks, options.rounds, ["dtrainer, FSDP"], "cuda", SHARDED_BASELINE)
         return
     for workload in (part for part in options.only if part in TITLES):
         for ranks in options.ranks or [1, 2]:
@@ -164,6 +195,13 @@ def main() -> None:
         for case, default_ranks in CASES.items():
             for ranks in options.ranks or [default_ranks]:
                 resume(case, ranks)
+    if "fsdp" in options.only:
+        for ranks in options.ranks or [2]:
+            race("gpt", ranks, 6 * options.rounds, ["dtrainer, FSDP"], baseline=SHARDED_BASELINE)
+        fsdp_collectives()
+    if "fsdp-memory" in options.only:
+        for ranks in options.ranks or FSDP_MEMORY_TARGETS:
+            fsdp_memory(ranks)
 
 
 if __name__ == "__main__":

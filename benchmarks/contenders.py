@@ -37,6 +37,22 @@ class Trial:
         return optimizer
 
 
+def shard_by_hand(model: nn.Module) -> None:
+    """Shard the built-in GPT as the FSDP2 tutorial does."""
+    from torch.distributed.fsdp import fully_shard
+
+    for block in model.gpt.blocks:
+        fully_shard(block)
+    fully_shard(model)
+
+
+def by_hand_sharded(trial: Trial) -> None:
+    """The baseline for FSDP. It has dtrainer's scheduling policy for gloo too, and its mixed precision: autocast."""
+    shard_by_hand(trial.model.to(trial.device))
+    with batch_scheduling():
+        by_hand(trial, wrap=False)
+
+
 def by_hand(trial: Trial, wrap: bool = True, compile: bool = False) -> None:
     """The baseline: a plain PyTorch loop with no logging, progress bar, checkpoints or checks."""
     work, device, sampler = trial.work, trial.device, DistributedSampler(trial.dataset)
@@ -65,7 +81,7 @@ def by_hand_with_batch_scheduling(trial: Trial) -> None:
         by_hand(trial)
 
 
-def dtrainer(trial: Trial, compile: bool = False) -> None:
+def dtrainer(trial: Trial, compile: bool = False, parallel: type = dt.DDP) -> None:
     class Model(dt.Module):
         def __init__(self):
             super().__init__()
@@ -84,6 +100,7 @@ def dtrainer(trial: Trial, compile: bool = False) -> None:
         precision="bf16" if trial.work.bf16 else "fp32",
         device=trial.device.type,
         compile=compile,
+        parallel=parallel(),
         log_every="10 steps" if trial.work.is_gpt and trial.device.type == "cpu" else "50 steps",
     )
     trainer.fit(Model(), trial.loader(shuffle=True))
@@ -178,7 +195,7 @@ def ignite(trial: Trial) -> None:
     engine.run(trial.loader(sampler=sampler), max_epochs=trial.work.epochs)
 
 
-BASELINE = "Hand-written DDP loop"
+BASELINE, SHARDED_BASELINE = "Hand-written DDP loop", "Hand-written FSDP loop"
 CONTENDERS = {
     BASELINE: by_hand,
     "dtrainer": dtrainer,
@@ -186,6 +203,8 @@ CONTENDERS = {
     "Hand-written, tuned gloo": by_hand_with_batch_scheduling,
     "Hand-written, compiled": functools.partial(by_hand, compile=True),
     "dtrainer, compiled": functools.partial(dtrainer, compile=True),
+    SHARDED_BASELINE: by_hand_sharded,
+    "dtrainer, FSDP": functools.partial(dtrainer, parallel=dt.FSDP),
     "Lightning": lightning,
     "Hugging Face Trainer": hugging_face,
     "Accelerate": accelerate,

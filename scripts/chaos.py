@@ -19,9 +19,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from chaos_faults import FAULTS
 from chaos_launch import PAUSE_S, Failure, Launch, expect
+
+import dtrainer as dt
 
 FAULTS_PER_RUN = 20
 STEPS_PER_FAULT = 20
@@ -33,7 +34,7 @@ def outcome(run_dir: Path) -> dict[str, object]:
     def without_timings(row: dict) -> dict:
         return {name: value for name, value in row.items() if name != "time" and not name.startswith("sys/")}
 
-    weights = torch.load(run_dir / "checkpoints/last.pt", weights_only=True)["model"]
+    weights = dt.load_weights(run_dir)
     jsonl, table = ((run_dir / name).read_text().splitlines() for name in ("metrics.jsonl", "metrics.csv"))
     return {
         "weights": {name: weight.numpy().tobytes() for name, weight in weights.items()},
@@ -92,6 +93,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--restarts", type=int, metavar="N", help="instead of --faults, kill a rank in N jobs that torchrun restarts"
     )
+    parser.add_argument("--fsdp", action="store_true", help="shard the model, and so its checkpoints")
     arguments = parser.parse_args()
     if min(arguments.faults, arguments.jobs, 1 if arguments.restarts is None else arguments.restarts) < 1:
         parser.error("--faults, --jobs and --restarts must be 1 or more")
@@ -100,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, start_s = parse_arguments(), time.monotonic()
+    os.environ["CHAOS_FSDP"] = "1" if arguments.fsdp else ""
     if arguments.restarts:
         run_job, runs = run_with_restart, [["restart"]] * arguments.restarts
     else:

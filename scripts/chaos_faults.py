@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from chaos_launch import PAUSE_S, Launch, expect, wait_for
+from chaos_launch import PAUSE_S, Launch, complete_checkpoints, expect, uses_fsdp, wait_for
 
 
 def stop_gently(launch: Launch, pid: int, number: int) -> None:
@@ -89,24 +89,28 @@ def sigstop_worker(launch: Launch, rng: random.Random) -> None:
         launch.expect_text(f"rank {rank} stalled")
 
 
-def limit_files(launch: Launch, size: int) -> None:
-    resource.prlimit(launch.ranks[0], resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+def choose_writer(rng: random.Random) -> int:
+    """Return a rank that writes a part of each checkpoint."""
+    return rng.randrange(2) if uses_fsdp() else 0
+
+
+def limit_files(launch: Launch, rank: int, size: int) -> None:
+    resource.prlimit(launch.ranks[rank], resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
 def kill_in_write(launch: Launch, rng: random.Random) -> None:
-    limit_files(launch, rng.randrange(2**17, 2**19))
+    limit_files(launch, choose_writer(rng), rng.randrange(2**17, 2**19))
     launch.wait_for_end()
-    expect(
-        list(launch.run_dir.glob("checkpoints/.step-*.partial")), "the rank was not killed during a checkpoint write"
-    )
+    expect(list(launch.run_dir.glob("checkpoints/**/.s*.partial")), "the rank was not killed during a checkpoint write")
 
 
 def full_disk(launch: Launch, rng: random.Random) -> None:
-    """Simulate a full disk with a file size limit on rank 0. A small limit also blocks the metrics files."""
-    limit_files(launch, rng.choice([2**12, rng.randrange(2**12, 2**19)]))
+    """Simulate a full disk with a file size limit on one rank. A small limit also blocks the metrics files."""
+    rank = choose_writer(rng)
+    limit_files(launch, rank, rng.choice([2**12, rng.randrange(2**12, 2**19)]))
     launch.wait_until(lambda: "could not be saved" in launch.output, "a save failed")
     if rng.random() < 0.5:
-        limit_files(launch, resource.RLIM_INFINITY)
+        limit_files(launch, rank, resource.RLIM_INFINITY)
         stop_gently(launch, launch.torchrun.pid, signal.SIGTERM)
     else:
         launch.torchrun.terminate()
@@ -124,6 +128,11 @@ def damaged_checkpoint(launch: Launch, rng: random.Random) -> None:
     launch.wait_until(lambda: launch.saved_step() > launch.start and launch.checkpoints()[1:], "it saved twice")
     lose_power(launch)
     path = launch.checkpoints()[-1]
+    if path.is_dir():  # Damage or lose one shard, the rest of the state, or the manifest.
+        path = rng.choice(sorted(path.glob("[!.]*")))
+        if path.name != "manifest.json" and rng.random() < 0.25:
+            path.unlink()
+            return
     content = bytearray(path.read_bytes())
     at = int(rng.random() * len(content))
     content[at] ^= 1 << rng.randrange(8)
@@ -155,9 +164,9 @@ def delete_folder(launch: Launch, rng: random.Random) -> None:
 
 def move_folder(launch: Launch, rng: random.Random) -> None:
     moved = launch.run_dir.rename(launch.folder / "moved")
-    checkpoints = sorted(moved.glob("checkpoints/step-*.pt"))
+    checkpoints = complete_checkpoints(moved)
     stop_now_or_after_a_save(launch, rng)
-    expect(sorted(moved.glob("checkpoints/step-*.pt")) == checkpoints, "the moved folder's checkpoints changed")
+    expect(complete_checkpoints(moved) == checkpoints, "the moved folder's checkpoints changed")
     shutil.rmtree(moved)
 
 

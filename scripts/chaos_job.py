@@ -31,7 +31,8 @@ class Net(dt.Module):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 1))
         # Makes a checkpoint larger than the metrics files, so that a file size limit affects the checkpoint first.
-        self.ballast = nn.Parameter(torch.randn(2**17), requires_grad=False)
+        # Under FSDP, each of the two shards has that size.
+        self.ballast = nn.Parameter(torch.randn(2**18 if os.environ.get("CHAOS_FSDP") else 2**17), requires_grad=False)
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return nn.functional.mse_loss(self.net(batch[0]), batch[1])
@@ -68,6 +69,9 @@ if os.environ.get("CHAOS_FAULT") == "kill-in-write":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 
+if os.environ.get("CHAOS_FSDP"):
+    import torch.distributed.fsdp  # Like torch._dynamo above.
+
 dt.seed_everything(0)
 dt.Trainer(
     sys.argv[1],
@@ -78,5 +82,6 @@ dt.Trainer(
     checkpoint_every="5 steps",
     timeout="10 s",
     device="cpu",
+    parallel=dt.FSDP() if os.environ.get("CHAOS_FSDP") else dt.DDP(),
     callbacks=[Report(), dt.KeepBest("val_loss")],
 ).fit(Net(), DataLoader(Points(270), 4, shuffle=True, num_workers=1), DataLoader(Points(20), 4))

@@ -45,6 +45,18 @@ def free_port() -> int:
             return port
 
 
+def uses_fsdp() -> bool:
+    """`--fsdp` sets this variable, which the job reads too."""
+    return bool(os.environ.get("CHAOS_FSDP"))
+
+
+def complete_checkpoints(run_dir: Path) -> list[Path]:
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # The job may delete a folder while it is being searched.
+            manifests = run_dir.glob("checkpoints/step-????????/manifest.json")
+            return sorted([*run_dir.glob("checkpoints/step-*.pt"), *(manifest.parent for manifest in manifests)])
+
+
 class Launch:
     """One torchrun process. A thread reads its output to track the ranks' process ids and the current step."""
 
@@ -121,7 +133,7 @@ class Launch:
         expect(self.torchrun.returncode == 0, "a launch with no fault failed")
 
     def checkpoints(self) -> list[Path]:
-        return sorted(self.run_dir.glob("checkpoints/step-*.pt"))
+        return complete_checkpoints(self.run_dir)
 
     def saved_step(self) -> int:
         return max((int(path.stem.removeprefix("step-")) for path in self.checkpoints()), default=0)

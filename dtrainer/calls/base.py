@@ -53,6 +53,7 @@ class Call:
     def __post_init__(self) -> None:
         self.strategy = make_strategy(self.parallel, self.model, self.world, self.config.precision)
         self.cleanup.callback(self.strategy.close)
+        self.make_shard = self.strategy.empty_like_parameter if self.strategy.is_sharded else None
         self.callbacks = CallbackRunner(self.callback_list, self.trainer, self.state, self.world)
         self.checkpoints = CheckpointFolder(self.storage, self.world.heartbeat)
         self.run_folder = RunFolder(self.storage, self.world.heartbeat)

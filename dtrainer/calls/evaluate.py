@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,7 +64,8 @@ class EvaluateCall(Call):
         """Prepare the data and the model, and yield the loaders by the suffix of their metrics."""
         with self._showing_own_state(), self.world.watch(self.state), self.callbacks.reporting_exceptions():
             self._check_ranks_agree(phase)
-            loader = CheckpointLoader(self.world, lambda: self._read(checkpoint), self.cleanup)
+            read = functools.partial(self._read, checkpoint)
+            loader = CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
             saved = loader.checkpoint
             self._choose_seed(saved.seed if saved else self.attributes.fit_seed)
             method = f"{phase}_dataloader"
@@ -114,5 +116,6 @@ class EvaluateCall(Call):
 
     def _restore(self, checkpoint: Checkpoint, loader: CheckpointLoader) -> None:
         self.strategy.load_state_dict(loader.take("model", self.strategy.load_targets))
-        self.callbacks.load_for_evaluation(loader.take("callbacks", keys=self.callbacks.names(for_evaluation=True)))
+        targets = self.strategy.callback_load_targets if checkpoint.version == 1 else None
+        self.callbacks.load_for_evaluation(loader.take("callbacks", targets, self.callbacks.names(for_evaluation=True)))
         self.state.move_to(checkpoint.step, checkpoint.epoch)

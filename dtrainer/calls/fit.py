@@ -65,6 +65,8 @@ class FitCall(Call):
                 self._only_check_sanity(val_loaders)
                 return
             self.world.run_on_main(lambda: self._claim_run_folder(resume_from))
+            if self.strategy.is_sharded:
+                self.run_folder.check_shared(self.world)
             self._set_up(train_loader, val_loaders, resume_from)
             if self.state.finished:
                 self._skip_training()
@@ -96,7 +98,7 @@ class FitCall(Call):
         model, config, state, world, attributes = self.model, self.config, self.state, self.world, self.attributes
         require_method(model, "training_step")
         checkpointer = self._checkpointer = Checkpointer(
-            self.checkpoints, world, state, config.keep_checkpoints, self.callbacks, self.run_folder
+            self.checkpoints, world, state, config.keep_checkpoints, self.callbacks, self.run_folder, self.make_shard
         )
         fallback = None if resume_from in ("auto", "never") else resume_from
         resumed_from = checkpointer.load_for_resume(fallback, self.cleanup)
@@ -128,7 +130,8 @@ class FitCall(Call):
         self._build_train_step()
 
         self.callbacks.reset_state_dict()
-        checkpointer.register_and_restore("callbacks", self.callbacks, keys=self.callbacks.names())
+        targets = None if checkpointer.resumes_from_shards else self.strategy.callback_load_targets
+        checkpointer.register_and_restore("callbacks", self.callbacks, targets, keys=self.callbacks.names())
         self.callbacks.forget_missing_checkpoints(checkpointer.saved_steps())
         checkpointer.register_and_restore("metrics", TrainingMetricsState(self._recorder, model, world))
         checkpointer.register_and_restore("optimizers", self._optimizers, self._optimizers.load_targets)

@@ -89,6 +89,8 @@ def find_stall(statuses: Sequence[RankStatus], timeout_s: float) -> str | None:
     lines = [f"{ranks} stalled: no progress for more than the timeout of {timeout_s:g} s."]
     if all(status.gpu_is_busy and not status.is_silent for status in stalled):
         lines.append(_describe_busy_gpus(stalled))
+    if len(stalled) > 1 and any("distributed/fsdp/" in status.stack for status in stalled):
+        lines.append("FSDP needs every rank to run the same blocks in the same order, and these may not have.")
     for status in stalled[:4]:
         lines += _describe(status)
     lines.append("Run the same command to resume. If this work is meant to take so long, raise timeout.")

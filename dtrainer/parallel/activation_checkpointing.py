@@ -39,9 +39,11 @@ def checkpointing_activations(model: nn.Module, setting: bool | Classes, wrap: C
         for module in _hugging_face_models(model) if blocks else []:
             # Its own switch also turns off its key-value cache, to which the second pass would append again.
             layers = [each for each in module.modules() if hasattr(each, "gradient_checkpointing") and each in blocks]
-            if layers and not module.is_gradient_checkpointing:
-                module.gradient_checkpointing_enable({"use_reentrant": False})
-                stack.callback(module.gradient_checkpointing_disable)
+            if layers and not any(layer.gradient_checkpointing for layer in layers):
+                # Newer releases of transformers have renamed these two methods.
+                kind = "activation" if hasattr(module, "activation_checkpointing_enable") else "gradient"
+                getattr(module, f"{kind}_checkpointing_enable")({"use_reentrant": False})
+                stack.callback(getattr(module, f"{kind}_checkpointing_disable"))
         for block in blocks:
             if not getattr(block, "gradient_checkpointing", False):
                 stack.enter_context(_checkpointing(block))

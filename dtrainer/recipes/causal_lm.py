@@ -98,9 +98,27 @@ class CausalLM(dt.Module):
         return [optimizer, dt.Schedule(scheduler, every="step")]
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write the model and its tokenizer to `folder`, from which `from_pretrained` can load them."""
-        self.net.save_pretrained(folder)
+        """Write the model and its tokenizer to `folder`, from which `from_pretrained` can load them.
+
+        If FSDP has sharded the model, the weights come from the run's last checkpoint, so one rank can call this alone.
+        """
+        if any(hasattr(parameter, "to_local") for parameter in self.parameters()):
+            self._save_from_checkpoint(Path(folder))
+        else:
+            self.net.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def _save_from_checkpoint(self, folder: Path) -> None:
+        trainer: Any = self.trainer
+        # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
+        source = trainer.local_dir if any(trainer.local_dir.glob("checkpoints/*")) else trainer.resume
+        # As transformers does, this keeps a tied weight under its first name only.
+        first_names = {id(tensor): name for name, tensor in reversed(self.net.state_dict(keep_vars=True).items())}
+        names = {f"net.{name}": name for name in reversed(first_names.values())}
+        dt.export_weights(source, folder / "model.safetensors", names=names)
+        self.net.config.architectures = [type(self.net).__name__]
+        self.net.config.save_pretrained(folder)
+        self.net.generation_config.save_pretrained(folder)
 
 
 class SavePretrained(dt.Callback):

@@ -241,8 +241,10 @@ class PrintSample(dt.Callback):
         self.length = length
 
     def on_fit_end(self, trainer: Any) -> None:
+        if not (trainer.world.is_main or isinstance(trainer.parallel, dt.FSDP)):  # A sharded model needs all ranks.
+            return
+        text = trainer.model.eval().generate(self.prompt, self.length)
         if trainer.world.is_main:
-            text = trainer.model.eval().generate(self.prompt, self.length)
             print("\nA sample of what the model writes:", file=sys.stderr)
             print(_replace_control_characters(text))
 

@@ -24,7 +24,7 @@ from dtrainer.cli.self_test import training_checks, workload
 from dtrainer.launch import main
 from dtrainer.storage.local import LocalStorage
 
-NAMES = ["devices", "files", "links", "locks", "training", "same weights", "resume", "fp32", "bf16", "fp16"]
+NAMES = ["devices", "files", "links", "locks", "training", "same weights", "resume", "fp32", "bf16", "fp16", "fsdp"]
 
 
 def only(*names):
@@ -58,6 +58,14 @@ def test_it_passes_quietly_and_leaves_the_folder_as_it_was(ranks, tmp_path):
     assert (status, statuses(lines), errors) == (0, expected, "")
     assert others == [(0, {}, "")] * (ranks.size - 1)
     assert os.listdir(tmp_path) == ["mine.txt"]
+
+
+def test_fsdp_is_skipped_if_a_rank_cannot_see_the_folder(two_ranks, tmp_path):
+    def other_machine():
+        return mock.patch.object(Path, "is_dir", lambda self: False) if rank() else contextlib.nullcontext()
+
+    status, lines, _ = two_ranks.run(lambda: run(tmp_path, "fsdp", fault=other_machine))[0]
+    assert status == 0 and re.match("skipped .* rank 1 cannot see this one", lines["fsdp"])
 
 
 @pytest.mark.gpu
@@ -106,6 +114,12 @@ def other_sum_on_one_rank():
     return reducing_with(change_after=lambda gradient: gradient.mul_(1 + 1e-5))
 
 
+def averaged_shards():
+    from torch.distributed.fsdp import FSDPModule
+
+    return mock.patch.object(FSDPModule, "set_gradient_divide_factor", lambda self, factor: None)
+
+
 def unweighted_validation():
     def validation_step(self, batch):
         self.log("val_loss", torch.nn.functional.mse_loss(self.network(batch[0]), batch[1]), weight=1)
@@ -144,6 +158,8 @@ def overflowing_loss_scale():
         (other_sum_on_one_rank, ["same weights"], "the weights of rank 1 are not rank 0's"),
         (lost_optimizer_state, ["resume"], "differ from an uninterrupted run's"),
         (no_checkpoint_found, ["resume"], "differ from an uninterrupted run's"),
+        (averaged_shards, ["fsdp"], "The weights differ from a plain loop's"),
+        (no_checkpoint_found, ["fsdp"], "The weights differ from a plain loop's"),
         (lost_signal, ["resume"], "SIGUSR1 did not stop the run"),
         (no_autocast_in_the_trainer, ["bf16"], "computed in torch.float32; expected torch.bfloat16"),
         (overflowing_loss_scale, ["fp16"], "The weights differ from a plain loop's by 1.0e+00"),

@@ -142,6 +142,13 @@ class ChangesOutputsInPlace(Stack):
         return x
 
 
+class CheckpointsItself(Stack):
+    def features(self, x):
+        for block, is_reentrant in zip(self.blocks, (True, False, True), strict=True):
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=is_reentrant)
+        return x
+
+
 class NoneAfterForward(Stack):
     def loss(self, batch, step, batch_idx):
         loss = super().loss(batch, step, batch_idx)
@@ -174,6 +181,7 @@ class EmptiesItsBatch(Stack):
         CallsItselfTwice,
         SkipsABlock,
         ChangesOutputsInPlace,
+        CheckpointsItself,
         NoneAfterForward,
         NoneAtOnce,
         EmptiesItsBatch,

@@ -98,7 +98,7 @@ def test_losses_match_the_hugging_face_trainer(tmp_path, tiny):
     assert largest < 1e-4
 
 
-def fit(folder, name, corpus, interrupt_at=None):
+def fit(folder, name, corpus, interrupt_at=None, **settings):
     model = CausalLM(name, lr=1e-2, warmup_steps=2).double()
     trainer = trainer_in(
         folder,
@@ -107,6 +107,7 @@ def fit(folder, name, corpus, interrupt_at=None):
         log_every="3 steps",
         checkpoint_every="1 step",
         callbacks=[At(interrupt_at, interrupt)],
+        **settings,
     )
     trainer.fit(model, datamodule=TextData(name, corpus, val_share=0.2, max_length=24, batch_size=4))
     return model.net.state_dict()
@@ -139,6 +140,20 @@ def test_two_ranks_and_a_resume_give_the_same_numbers(tmp_path, tiny, two_ranks)
     torch.testing.assert_close(exported.state_dict(), pair, rtol=0, atol=0)
     assert exported.lm_head.weight is exported.transformer.wte.weight
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "pair-resumed/pretrained").eos_token_id == 256
+
+
+@pytest.mark.slow
+def test_a_sharded_run_exports_the_model_of_one_process(tmp_path, tiny, two_ranks):
+    inputs = tiny, write_corpus(tmp_path, 21)
+    two_ranks.run(lambda: len(fit(tmp_path / "sharded", *inputs, parallel=dt.FSDP(activation_checkpointing=True))))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "sharded/pretrained", dtype=torch.float64)
+    torch.testing.assert_close(exported.state_dict(), fit(tmp_path / "alone", *inputs), rtol=0, atol=1e-6)
+    assert exported.lm_head.weight is exported.transformer.wte.weight
+    assert rows(tmp_path / "sharded") == [pytest.approx(row) for row in rows(tmp_path / "alone")]
+    names, expected = (
+        {path.name for path in (tmp_path / run / "pretrained").iterdir()} for run in ("sharded", "alone")
+    )
+    assert names == expected | {"model.safetensors.index.json"}
 
 
 def test_perplexity_is_that_of_all_tokens(tmp_path, tiny):

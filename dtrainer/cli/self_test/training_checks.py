@@ -1,10 +1,12 @@
-"""Checks that train: against a plain loop, between the ranks, across a resume, and in each precision."""
+"""Checks that train: against a plain loop, between the ranks, across a resume, in each precision, and sharded."""
 
 from __future__ import annotations
 
 import hashlib
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from dtrainer.cli.self_test.workload import (
     train_with_plain_loop,
 )
 from dtrainer.errors import listing, name_ranks
+from dtrainer.parallel import FSDP
 
 _TOLERANCES = {
     # TF32 does not apply to float64. So this is small enough to show one wrong gradient among thousands of ranks.
@@ -64,13 +67,8 @@ def check_resume(context: Context) -> str:
         return flat_weights(model)
 
     expected = train("uninterrupted", 0)
-    try:
+    with _expecting_stop():
         train("resumed", 0, _SignalOnLastRank())
-    except SystemExit as stop:
-        if stop.code != 128 + _STOP_SIGNAL:  # Somebody is stopping the self-test itself.
-            raise
-    else:
-        raise Failed(f"{_STOP_SIGNAL.name} did not stop the run. Check that the job's launcher does not block signals.")
     # With other first weights, a run that starts again from step 0 gets another result.
     difference = _relative_difference(train("resumed", 1), expected)
 
@@ -98,6 +96,33 @@ def check_fp16(context: Context) -> str:
     return f"the results {_compare_with_plain_loop(context, 'fp16', torch.float16, precision='fp16')}"
 
 
+def check_fsdp(context: Context) -> str:
+    world = context.world
+    if not world.has_group:
+        raise Skipped("nothing is sharded without torchrun")
+    with world.watch():
+        sees_folder = world.gather(context.folder.is_dir())
+    if blind := [rank for rank, sees in enumerate(sees_folder) if not sees]:
+        raise Skipped(f"FSDP needs a folder that all ranks share, and {name_ranks(blind)} cannot see this one")
+    with _expecting_stop():
+        model = Model(seed=world.rank, dtype=torch.float64)
+        train_on_all_ranks(context, "fsdp", model, parallel=FSDP(), callbacks=[_SignalOnLastRank()])
+    # With other first weights, a run that starts again from step 0 gets another result.
+    seen = _compare_with_plain_loop(context, "fsdp", torch.float64, precision="fp32", seed=1, parallel=FSDP())
+    return f"the results of a sharded run that stops and resumes {seen}"
+
+
+@contextmanager
+def _expecting_stop() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code != 128 + _STOP_SIGNAL:  # Somebody is stopping the self-test itself.
+            raise
+    else:
+        raise Failed(f"{_STOP_SIGNAL.name} did not stop the run. Check that the job's launcher does not block signals.")
+
+
 class _SignalOnLastRank(Callback):
     def on_step_end(self, trainer: Any) -> None:
         world = trainer.world
@@ -106,16 +131,18 @@ class _SignalOnLastRank(Callback):
             signal.raise_signal(_STOP_SIGNAL)
 
 
-def _compare_with_plain_loop(context: Context, name: str, dtype: torch.dtype, precision: str) -> str:
+def _compare_with_plain_loop(
+    context: Context, name: str, dtype: torch.dtype, precision: str, seed: int = 0, **settings: Any
+) -> str:
     """Train on all ranks, computing in `dtype`. On rank 0, compare the weights and the validation loss."""
     world, tolerance = context.world, _TOLERANCES[dtype]
-    model = Model(seed=world.rank, dtype=dtype if precision == "fp32" else torch.float32)
-    loss = train_on_all_ranks(context, name, model, precision=precision)
+    model = Model(seed=seed + world.rank, dtype=dtype if precision == "fp32" else torch.float32)
+    loss = train_on_all_ranks(context, name, model, precision=precision, **settings)
     with world.watch():
         world.heartbeat("in the self-test's plain loop")
+        weights = flat_weights(model)
         if not world.is_main:
             return ""
-        weights = flat_weights(model)
         expected_weights, expected_loss = train_with_plain_loop(world.size, world.device)
 
     advice = _FIND_THE_CAUSE if dtype == torch.float64 else "If the training check passed, use another precision."

@@ -16,7 +16,7 @@ from torch.nn.functional import mse_loss
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from dtrainer import devices
+from dtrainer import devices, shards
 from dtrainer.cli.self_test.check import Context
 from dtrainer.module import Module, Schedule
 from dtrainer.trainer import Trainer
@@ -34,8 +34,10 @@ def make_network(seed: int, dropout: float = 0.0) -> nn.Module:
 
 
 def flat_weights(network: nn.Module) -> Tensor:
-    """Return all weights as one float64 vector on the CPU."""
-    return torch.cat([weight.detach().cpu().double().flatten() for weight in network.parameters()])
+    """Return all weights as one float64 vector on the CPU. If they are sharded, every rank must call this."""
+    parts: list[Any] = [weight.detach() for weight in network.parameters()]
+    weights = [part.full_tensor() if shards.is_distributed(part) else part for part in parts]
+    return torch.cat([weight.cpu().double().flatten() for weight in weights])
 
 
 def _make_samples(ranks: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
