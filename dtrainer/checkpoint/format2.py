@@ -52,6 +52,8 @@ class ShardedFormat(CheckpointFormat):
         return int(match[1]) if match else None
 
     def is_saved(self, storage: Storage, name: str) -> bool:
+        if storage.read_link(name) is not None and not storage.exists(name):
+            return True  # Its disk may not be mounted, and a resume must not pass over it in silence.
         files = _files_in(storage, name)
         return MANIFEST in files or (MARKER not in files and any(map(DATA_FILE.fullmatch, files)))
 
@@ -90,9 +92,10 @@ class ShardedFormat(CheckpointFormat):
                 raise MissingCheckpointError(
                     f"{storage.location(name)} was saved again while it was being read. Run the same command again."
                 ) from None
-            files = _files_in(storage, folder) if isinstance(error, MissingCheckpointError) else None
-            if files and (missing := [record.name for record in manifest.files if record.name not in files]):
-                raise DamagedError(f"{storage.location(name)} is damaged (it lacks {missing[0]}).") from None
+            if isinstance(error, MissingCheckpointError):
+                files = retry(lambda: _files_in(storage, folder), heartbeat)
+                if missing := [record.name for record in manifest.files if record.name not in files]:
+                    raise DamagedError(f"{storage.location(name)} is damaged (it lacks {missing[0]}).") from None
             raise
         checkpoint.location = storage.location(name)
         return checkpoint
@@ -112,11 +115,11 @@ class ShardedFormat(CheckpointFormat):
             with RetryingFile(storage, f"{name}/{MANIFEST}", heartbeat) as file:
                 return parse_manifest(file.read(), file.location)
         except MissingCheckpointError:
-            if retry(lambda: self.is_saved(storage, name), heartbeat):
+            if retry(lambda: storage.is_folder(name) and self.is_saved(storage, name), heartbeat):
                 raise DamagedError(f"{storage.location(name)} is damaged (it lacks {MANIFEST}).") from None
             raise MissingCheckpointError(
-                f"{storage.location(name)} is not a complete checkpoint: it has been deleted, or its save has not "
-                "finished. Choose another checkpoint."
+                f"{storage.location(name)} is not a complete checkpoint: it does not exist, or its save or deletion "
+                "has not finished. Check the path, or choose another checkpoint."
             ) from None
 
     # Writing. A save calls these in this order, and then `clean_up`.

@@ -7,6 +7,7 @@ import posixpath
 from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat
 from dtrainer.checkpoint.format1 import SingleFileFormat
 from dtrainer.checkpoint.format2 import ShardedFormat
+from dtrainer.checkpoint.retrying_file import explain, retry
 from dtrainer.storage import Storage
 
 SINGLE_FILE, SHARDED = SingleFileFormat(), ShardedFormat()
@@ -20,11 +21,18 @@ def step_of(name: str) -> int | None:
 
 def format_at(storage: Storage, name: str) -> CheckpointFormat:
     """For anything that is not a checkpoint, this is format 1, whose `read` says what is wrong."""
-    if SINGLE_FILE.step_of(posixpath.basename(name)) is not None:
+    entry = posixpath.basename(name)
+    if SINGLE_FILE.step_of(entry) is not None:
         return SINGLE_FILE
-    if SHARDED.step_of(posixpath.basename(name)) is not None and SHARDED.is_saved(storage, name):
-        return SHARDED
-    return SHARDED if SHARDED.has_own_files(storage, name) else SINGLE_FILE
+
+    def is_sharded() -> bool:
+        has_step_name = SHARDED.step_of(entry) is not None
+        return SHARDED.has_own_files(storage, name) or (has_step_name and SHARDED.is_saved(storage, name))
+
+    try:
+        return SHARDED if retry(is_sharded, lambda: None) else SINGLE_FILE
+    except OSError as error:
+        raise explain(error, f"Cannot open the checkpoint {storage.location(name)}") from None
 
 
 def read_summary(storage: Storage, name: str) -> Checkpoint | None:

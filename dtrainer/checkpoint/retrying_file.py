@@ -97,7 +97,7 @@ class RetryingFile(io.RawIOBase):
             try:
                 return retry(operation, self._heartbeat)
             except OSError as error:
-                self.failure = _explain(error, f"Cannot {verb} the checkpoint {self.location}")
+                self.failure = explain(error, f"Cannot {verb} the checkpoint {self.location}")
             except Exception as error:
                 self.failure = error
         raise self.failure
@@ -117,7 +117,8 @@ def retry(operation: Callable[[], T], heartbeat: Callable[[], None]) -> T:
     return operation()
 
 
-def _explain(error: OSError, what_failed: str) -> UsageError:
+def explain(error: OSError, what_failed: str) -> UsageError:
+    """Return the error for the user, after `retry` has given up."""
     seen = f"{what_failed}: {error.strerror or error}."
     for kind, (usage_error, advice) in _LASTING_ERRORS.items():
         if isinstance(error, kind):

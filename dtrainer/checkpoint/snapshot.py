@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrainer import devices
-from dtrainer.errors import UsageTypeError
+from dtrainer import devices, shards
+from dtrainer.errors import UsageError, UsageTypeError
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -108,6 +108,7 @@ def _round_trip(value: Any, path: str) -> Any:
     """Copy any other object by saving and loading it, which also shows whether a resume could load it."""
     buffer = io.BytesIO()
     try:
+        _RefusingDTensors(path).dump(value)
         torch.save(value, buffer)
         buffer.seek(0)
         return torch.load(buffer, weights_only=True)
@@ -116,3 +117,19 @@ def _round_trip(value: Any, path: str) -> Any:
             f"The checkpoint's {path} is a {type(value).__name__}, which torch.load(weights_only=True) could "
             "not load. Make state_dict return tensors, numbers, strings, lists, tuples and dicts."
         ) from None
+
+
+class _RefusingDTensors(pickle.Pickler):
+    """Looks through an object for a `DTensor`, of which a pickle would have only this rank's part."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(io.BytesIO())
+        self._path = path
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if isinstance(obj, Tensor) and shards.is_distributed(obj):
+            raise UsageError(
+                f"The checkpoint's {self._path} has a DTensor inside it, and the trainer finds those only in lists, "
+                "tuples and dicts. Make state_dict return it in one of them."
+            )
+        return "left out" if torch.is_tensor(obj) or torch.is_storage(obj) else None

@@ -6,6 +6,7 @@ that differs between the ranks. So these reports go through the job's store.
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 import time
@@ -26,14 +27,19 @@ class Reports:
     """For one task at a time, some ranks each `send` a report, and rank 0 `collect`s them.
 
     Args:
-        store: A connection to the job's store that no other thread uses.
+        store: The job's store.
         rank: This rank.
     """
 
     def __init__(self, store: dist.Store, rank: int) -> None:
-        self._store, self._rank = dist.PrefixStore("reports", store), rank
+        self._shared_store, self._rank = store, rank
         self._next_progress_s = 0.0
         self._is_ending = threading.Event()
+
+    @functools.cached_property
+    def _store(self) -> dist.Store:
+        """A connection of its own, since a store serves one request at a time and the watchdog must not wait."""
+        return dist.PrefixStore("reports", self._shared_store.clone())  # type: ignore[attr-defined]
 
     def show_progress(self, task: str) -> None:
         """Tell rank 0 that this rank is still working on `task`, which is a name that the job has not used before."""
@@ -51,9 +57,11 @@ class Reports:
         Raises:
             RankError: `stop_waiting_soon` was called, and some ranks then made no progress for a few seconds.
         """
+        if not ranks:
+            return []
         keys = [f"{task}/{rank}" for rank in ranks]
         progress, idle_s, poll_s = 0, 0.0, 0.001
-        while keys and not self._store.check(keys):
+        while not self._store.check(keys):
             before, progress = progress, self._store.add(f"{task}/progress", 0)
             if progress != before:
                 heartbeat()

@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import secrets
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,7 +39,10 @@ class LocalStorage(Storage):
         return (self.local_dir / name).exists()
 
     def is_folder(self, name: str) -> bool:
-        return os.path.isdir(self.local_dir / name)
+        # `os.path.isdir` would answer False after an I/O error, and so hide a checkpoint.
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return stat.S_ISDIR((self.local_dir / name).stat().st_mode)
+        return False
 
     def size(self, name: str) -> int | None:
         # The file is opened, because NFS may answer a plain `stat` from its cache.

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import time
+import uuid
 from unittest import mock
 
 import pytest
@@ -15,7 +17,8 @@ from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import ReadError
 from dtrainer.checkpoint.loader import CheckpointLoader, read_all_tensors
-from dtrainer.distributed import World
+from dtrainer.distributed import World, reports
+from dtrainer.errors import RankError
 from dtrainer.state import TrainingState
 from dtrainer.storage import open_storage
 
@@ -153,13 +156,47 @@ def test_ranks_with_different_sharded_tensors_get_an_error(two_ranks, tmp_path):
     two_ranks.run(save)
 
 
+def test_a_dtensor_inside_another_kind_of_object_is_refused(two_ranks, tmp_path):
+    def save():
+        job = Job(tmp_path)
+        with pytest.raises(ValueError, match=r"\['in a set'\] has a DTensor inside it"):
+            job.save({"in a set": {job.shard(torch.ones(2))}})
+
+    two_ranks.run(save)
+
+
+def test_an_ending_job_waits_for_a_rank_that_makes_progress_and_not_for_a_silent_one(two_ranks):
+    def report():
+        world, heartbeat = World("cpu", 60), mock.Mock()
+        task, waiting = world.broadcast(uuid.uuid4().hex), world.open_reports()
+        if not world.is_main:
+            for _ in range(25):
+                time.sleep(0.1)
+                waiting.show_progress(task)
+            waiting.send(task, "done")
+            return
+        waiting.stop_waiting_soon()
+        with mock.patch.object(reports, "_PATIENCE_S", 1.5):
+            assert waiting.collect(task, [1], heartbeat) == ["done"] and heartbeat.called
+        heartbeat.reset_mock()
+        # The first report is gone from the store.
+        with mock.patch.object(reports, "_PATIENCE_S", 0.2), pytest.raises(RankError, match="rank 1 did not finish"):
+            waiting.collect(task, [1], heartbeat)
+        assert not heartbeat.called
+
+    two_ranks.run(report)
+
+
 def test_a_read_error_on_one_rank_is_raised_on_all(two_ranks, tmp_path):
     def load():
         job, failing = (
             Job(tmp_path),
             mock.patch.object(shard_file.ShardReader, "read_into", side_effect=ReadError("X.")),
         )
-        with failing if job.world.rank else contextlib.nullcontext(), pytest.raises(ReadError, match="X. This process"):
+        with (
+            failing if job.world.rank else contextlib.nullcontext(),
+            pytest.raises(ReadError, match=r"X\. This process"),
+        ):
             job.load()
 
     two_ranks.run(save_values, tmp_path)

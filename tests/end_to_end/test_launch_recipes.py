@@ -176,6 +176,32 @@ def test_slurm_ends_the_other_nodes_after_a_failure_and_never_after_a_success(tm
     assert arguments[: arguments.index("bash")] == ["--kill-on-bad-exit=1", "--wait=0"]
 
 
+@pytest.mark.parametrize(
+    ("saved", "requeues"),
+    [
+        ("step-00000009.pt", True),
+        ("step-00000009/manifest.json", True),
+        ("step-00000009/.incomplete", False),
+        ("step-00000009.damaged/manifest.json", False),
+    ],
+)
+def test_slurm_requeues_only_after_a_new_complete_checkpoint_of_either_format(tmp_path, saved, requeues):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/step-00000005.pt").touch()
+    path = tmp_path / "checkpoints" / saved
+    commands = {
+        "srun": f'mkdir -p "{path.parent}"; touch "{path}"; kill -USR1 $PPID; sleep 0.2; exit 1',
+        "scancel": "",
+        "scontrol": 'echo "$@"',
+    }
+    for name, command in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2"}
+    ended = subprocess.run([ROOT / "launch/slurm.sh", tmp_path], env=variables, text=True, capture_output=True)
+    assert ("requeue 1" in ended.stdout, "is not requeued" in ended.stderr) == (requeues, not requeues)
+
+
 def image_instructions(variant):
     """The instructions that build a variant, in order, as pairs such as ("RUN", "pip install torch")."""
     stages = re.split(r"^FROM ", DOCKERFILE.read_text().replace("\\\n", ""), flags=re.MULTILINE)

@@ -45,6 +45,19 @@ def test_what_a_killed_write_left_is_deleted_and_nothing_else(storage):
     assert [name[:6] for name in storage.list("folder")] == [".other", "a"]
 
 
+def test_subfolders_are_made_renamed_and_deleted_only_when_empty(storage):
+    write(storage, "outer/inner/a", b"kept")
+    storage.delete_empty_folder("outer/inner")
+    storage.rename("outer/inner", "outer/moved")
+    assert read(storage, "outer/moved/a") == b"kept"
+    names = ("outer/moved", "outer/moved/a", "outer/moved/a/b", "outer/inner")
+    assert [storage.is_folder(name) for name in names] == [True, False, False, False]
+    storage.delete("outer/moved/a")
+    for _ in range(2):
+        storage.delete_empty_folder("outer/moved")
+    assert storage.list("outer") == []
+
+
 def test_append_rename_and_delete(storage):
     assert not storage.exists("a") and storage.list("missing") == []
     with pytest.raises(FileNotFoundError):
