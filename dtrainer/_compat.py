@@ -261,6 +261,9 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 # Intercepting operations, and tensors without memory
 
+ITEM_OPERATION, TO_OPERATION, RESHAPE_OPERATION = "_local_scalar_dense", "_to_copy", "_unsafe_view"
+"""The names of the operations that a mode sees for `item`, for `to`, and for `reshape` after it has made a copy."""
+
 PARAMETER_FLAG = "_is_param"
 """The attribute that makes an instance of a tensor subclass count as an `nn.Parameter`."""
 
@@ -290,7 +293,7 @@ def storage_without_memory(nbytes: int, message: str) -> torch.UntypedStorage:
 
     With a build of torch for CUDA, reading does too, and the error has this `message`. Other builds crash on a read.
     """
-    storage = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
+    storage: Any = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
     if refuse_access := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         refuse_access(storage._cdata, message)
     else:
@@ -312,7 +315,7 @@ def turn_into(tensor: Tensor, other: Tensor) -> bool:
     Returns:
         False, with nothing changed, if a view or an autograd graph refers to the tensor.
     """
-    if tensor._use_count() > 1:
+    if tensor._use_count() > 1:  # type: ignore[attr-defined]
         return False
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     torch._C._swap_tensor_impl(tensor, other)
@@ -323,6 +326,37 @@ def turn_into(tensor: Tensor, other: Tensor) -> bool:
     if hooks[1]:
         tensor._post_accumulate_grad_hooks = hooks[1]
     return True
+
+
+# Fake tensors and the fake process group. Importing them takes time, so each function does that itself.
+
+
+def make_fake_mode() -> Any:
+    """Return a context in which new tensors have a shape, a dtype and a device, but no memory and no values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def needs_values(error: Exception) -> bool:
+    """Return whether an operation on fake tensors failed because its result, or the shape of that, needs values."""
+    module = torch._subclasses.fake_tensor
+    return isinstance(error, module.DataDependentOutputException | module.DynamicOutputShapeException)
+
+
+def init_fake_process_group(size: int) -> None:
+    """Make this process rank 0 of a default group whose collectives return at once."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
 
 
 # DataLoader

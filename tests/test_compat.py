@@ -233,6 +233,61 @@ def test_share_members():
     assert sorted(module.state_dict()) == ["count", "layer.bias", "layer.weight", "weight"]
 
 
+def test_apply_to_tensors():
+    metric = torchmetrics.SumMetric()
+    _compat.apply_to_tensors(metric, torch.Tensor.double)
+    assert metric.sum_value.dtype == torch.float64
+
+
+@pytest.mark.slow
+def test_hugging_face_block_names():
+    import transformers
+
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=2, n_embd=2, n_layer=1, n_head=1))
+    assert (_compat.hugging_face_block_names(model), _compat.hugging_face_block_names(model.h)) == (["GPT2Block"], [])
+
+
+def test_is_view_tensor_version_and_parameter_cast_to():
+    parameter = nn.Parameter(torch.ones(2, 3))
+    cast = parameter.to(torch.bfloat16)
+    assert _compat.is_view(cast.T) and not _compat.is_view(cast)
+    assert _compat.parameter_cast_to(cast) is _compat.parameter_cast_to(cast.T) is parameter
+    assert _compat.parameter_cast_to((2 * parameter).to(torch.bfloat16)) is None
+    before = _compat.tensor_version(cast)
+    cast.T.mul_(2)
+    assert _compat.tensor_version(cast) > before and _compat.parameter_cast_to(cast) is None
+
+
+def test_what_is_used_of_fsdp(two_ranks):
+    def check():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        join()
+        layer, seen = fully_shard(nn.Linear(3, 4, bias=False), mesh=init_device_mesh("cpu", (2,))), []
+        sharded = layer.weight
+        assert _compat.class_before_fsdp(layer) is nn.Linear
+        assert _compat.local_tensor(sharded).data_ptr() == sharded.to_local().data_ptr()
+        with pytest.raises(RuntimeError, match=_compat.MIXED_TENSOR_AND_DTENSOR):
+            sharded + torch.ones(4, 3)
+
+        with pytest.raises(RuntimeError):
+            layer(torch.ones(5))
+        _compat.reset_fsdp_pass(layer)
+        layer.reshard()
+        assert layer.weight is sharded
+
+        def replace_gradient(pairs):
+            seen.extend(pairs)
+            pairs[0][1].grad = torch.full((4, 3), 7.0)
+
+        _compat.call_before_fsdp_reduces(layer, replace_gradient)
+        layer(torch.ones(1, 3)).sum().backward()
+        assert len(seen) == 1 and seen[0][0] is sharded and sharded.grad.to_local().eq(7).all()
+
+    two_ranks.run(check)
+
+
 def test_map_tensors():
     assert _compat.map_tensors(torch.neg, {"a": [torch.tensor(1), 2]}) == {"a": [-1, 2]}
 
@@ -279,6 +334,40 @@ def test_turn_into():
     assert _compat.turn_into(tensor, nn.Parameter(torch.tensor(3.0))) and type(tensor) is nn.Parameter
     tensor.square().backward()
     assert seen == [12]
+
+
+def test_fake_tensors():
+    with _compat.make_fake_mode():
+        fake, was_in_mode = torch.empty(2**50), _compat.is_in_fake_mode()
+    assert was_in_mode and not _compat.is_in_fake_mode()
+    assert _compat.is_fake(fake) and not _compat.is_fake(torch.empty(1))
+    for function, needs_values in ((fake.nonzero, True), (fake[0].item, True), (lambda: fake.view(3), False)):
+        with pytest.raises((RuntimeError, ValueError)) as error:
+            function()
+        assert _compat.needs_values(error.value) == needs_values
+
+
+def test_names_of_operations():
+    scalar, transposed, names = torch.ones(()), torch.ones(2, 2).t(), []
+
+    class Mode(_compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Mode():
+        scalar.item(), scalar.to(torch.int64), transposed.reshape(4)
+    assert names == [_compat.ITEM_OPERATION, _compat.TO_OPERATION, "clone", _compat.RESHAPE_OPERATION]
+
+
+def test_init_fake_process_group(monkeypatch):
+    monkeypatch.setattr("sys.excepthook", print)  # torch wraps it.
+    _compat.init_fake_process_group(256)
+    try:
+        dist.all_reduce(torch.ones(1))
+        assert (dist.get_rank(), dist.get_world_size()) == (0, 256)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_index_sampler():

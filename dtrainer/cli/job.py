@@ -1,4 +1,4 @@
-"""Runs fit, validate, test and predict: builds the trainer, the model and the data, and calls the trainer."""
+"""Runs the commands that need a model: builds the trainer, the model and the data, and calls the trainer."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from jsonargparse import Namespace
 
 import dtrainer as dt
 from dtrainer.checkpoint.folder import CheckpointFolder, read_seed
-from dtrainer.cli import outputs, resolved
+from dtrainer.cli import estimate, outputs, resolved
 from dtrainer.cli.console import is_first_rank, say
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
+from dtrainer.deferred import defer_init_without_values
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.storage import local_path, open_storage
 
@@ -49,6 +50,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
         config.trainer.run_dir = str(trainer.run_dir)
         trainer._attributes.config_yaml = resolved.for_run_folder(options.parser, config)
         trainer.fit(model, datamodule=data)
+    elif command == "estimate":
+        print(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
     elif command == "predict":
         path = local_path(config.output) if config.output else trainer.local_dir / "predictions.jsonl"
         trainer.world.run_on_main(lambda: outputs.check_replaceable(path))
@@ -67,7 +70,7 @@ def _list_commands() -> str:
 
 def _choose_checkpoint(command: str, config: Namespace) -> str | None:
     """Return the `checkpoint` argument for validate, test or predict. None leaves the model's weights as they are."""
-    if command == "fit" or config.checkpoint == "none":
+    if command in ("fit", "estimate") or config.checkpoint == "none":
         return None
     if config.trainer.run_dir is None and config.checkpoint in ("best", "last"):
         raise UsageError(f"--checkpoint {config.checkpoint} needs a run folder. Pass --config RUN_DIR/config.yaml.")
@@ -90,14 +93,32 @@ def _build(options: Options, config: Namespace, checkpoint: str | None) -> tuple
 
     given_seed = config.trainer.seed or 0
     dt.seed_everything(given_seed)
-    trainer = dt.Trainer(**build("trainer"))
+    overrides = estimate.TRAINER_OVERRIDES if options.command == "estimate" else {}
+    trainer = dt.Trainer(**{**build("trainer"), **overrides})
     saved_seed = trainer.world.run_on_main(lambda: _saved_seed(trainer, options.command, checkpoint))
     config.trainer.seed = dt.seed_everything(given_seed if saved_seed is None else saved_seed)
     for section in ("model", "data"):
         _check_untyped_arguments(section, config[section])
-    model = _adapt_if_lightning(build("model"), "Module")
+    with _deferring_if_chosen(options.command, config.defer_init, trainer):
+        model = build("model")
+    model = _adapt_if_lightning(model, "Module")
     data = _adapt_if_lightning(build("data"), "DataModule") if config.data else None
     return trainer, model, data
+
+
+@contextlib.contextmanager
+def _deferring_if_chosen(command: str, defer_init: bool | None, trainer: dt.Trainer) -> Iterator[None]:
+    """Defer the model's tensors if --defer_init says so, and by default where no rank should hold all of them."""
+    is_sharded = isinstance(trainer.parallel, dt.FSDP) and trainer.world.has_group
+    if defer_init is False or not (defer_init or is_sharded or command == "estimate"):
+        yield
+        return
+    try:
+        with defer_init_without_values() if command == "estimate" else dt.defer_init():
+            yield
+    except (RuntimeError, TypeError):
+        say("The model was being built under dt.defer_init(). If that causes this error, pass --defer_init false.")
+        raise
 
 
 @contextlib.contextmanager
@@ -149,5 +170,7 @@ def _check_data_and_limit(command: str, trainer: dt.Trainer, model: dt.Module, d
     if data is None and model.own_datamodule is None:
         raise UsageError(f"{command} has no data. Name a dt.DataModule with --data, as in --data data.Digits.")
     limits = (trainer.max_epochs, trainer.max_steps, trainer.max_time)
-    if command == "fit" and all(limit is None for limit in limits):
-        raise UsageError("fit needs a limit. Set --trainer.max_epochs, --trainer.max_steps or --trainer.max_time.")
+    if command in ("fit", "estimate") and all(limit is None for limit in limits):
+        raise UsageError(
+            f"{command} needs a limit. Set --trainer.max_epochs, --trainer.max_steps or --trainer.max_time."
+        )

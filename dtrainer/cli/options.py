@@ -1,4 +1,4 @@
-"""Parses the options of fit, validate, test and predict.
+"""Parses the options of fit, validate, test, predict and estimate.
 
 jsonargparse makes an option of each `__init__` argument of the model, the data module and the trainer.
 """
@@ -27,6 +27,7 @@ COMMANDS = {
     "validate": "Run validation_step, and print its metrics as JSON.",
     "test": "Run test_step, and print its metrics as JSON.",
     "predict": "Run predict_step, and write its outputs as lines of JSON.",
+    "estimate": "Print the memory that fit would need on each rank, without a GPU.",
 }
 _SHORT_USAGE = "%(prog)s [--config FILE] [--model CLASS] [--data CLASS] [options]"
 _DEFAULTS = {"trainer.parallel": {"class_path": "dtrainer.DDP"}}
@@ -55,6 +56,19 @@ class Module(_OptionType):
 
 class DataModule(_OptionType):
     """A dt.DataModule or a LightningDataModule."""
+
+
+class Parallel(abc.ABC):
+    """A dt.DDP or a dt.FSDP. With their union as the type, each error message would be about both classes."""
+
+    @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """`issubclass` looks here, and so does jsonargparse for a bare name such as FSDP."""
+        return [dt.DDP, dt.FSDP]
+
+    @abc.abstractmethod
+    def _abstract(self) -> None:
+        """Keeps jsonargparse from offering this type itself."""
 
 
 class _Parser(typed_parser.TypedParser):
@@ -170,7 +184,14 @@ class Options:
         add("--config", action="config", help="A YAML file of settings. Later files and options override it.")
         add("--print_config", action="store_true", help="Print all settings as YAML, and stop.")
         add("--dry_run", action="store_true", help="Check the settings, build the classes, print the device, and stop.")
-        if self.command != "fit":
+        add(
+            "--defer_init",
+            type=bool | None,
+            help="Build the model without memory, as dt.defer_init does. By default only with FSDP under torchrun.",
+        )
+        if self.command == "estimate":
+            add("--ranks", type=int, default=1, help="The number of ranks of the job, over all machines.")
+        if self.command not in ("fit", "estimate"):
             add(
                 "--checkpoint",
                 type=str | None,
@@ -190,6 +211,10 @@ class Options:
             if action.dest in ("model", "data"):
                 # Accept arguments without type annotations, as most Lightning code has none.
                 action.sub_add_kwargs = {"fail_untyped": False}  # type: ignore[attr-defined]
+            if action.dest == "trainer.parallel":
+                action._typehint = Parallel  # type: ignore[attr-defined]
+            if action.dest == "trainer.parallel.help":
+                action.nargs, action.const = "?", "DDP"
         parser.set_defaults({**_DEFAULTS, **defaults})
         return parser
 

@@ -41,7 +41,8 @@ def _as_dict(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
     # Nulls are kept, because a setting that is left out would be read back as its default.
     config = _map_values(config, _sorted_if_set)
     settings = yaml.safe_load(parser.dump(config, format="yaml", skip_unset=False, skip_validation=True))
-    return {section: settings.get(section) for section in ("model", "data", "trainer")}
+    sections = {section: settings.get(section) for section in ("model", "data", "trainer")}
+    return sections if config.defer_init is None else {"defer_init": config.defer_init, **sections}
 
 
 def _flatten(name: str, value: Any) -> dict[str, Any]:

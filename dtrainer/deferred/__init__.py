@@ -7,7 +7,15 @@ intercepts those that make new tensors. `materialize.py` gives a model's tensors
 
 from dtrainer.deferred.block import defer_init, defer_init_without_values
 from dtrainer.deferred.materialize import materialize
-from dtrainer.deferred.record import compute, is_deferred
+from dtrainer.deferred.record import address_of, compute, is_deferred
 from dtrainer.deferred.tensor import user_attributes
 
-__all__ = ["compute", "defer_init", "defer_init_without_values", "is_deferred", "materialize", "user_attributes"]
+__all__ = [
+    "address_of",
+    "compute",
+    "defer_init",
+    "defer_init_without_values",
+    "is_deferred",
+    "materialize",
+    "user_attributes",
+]

@@ -80,7 +80,7 @@ def _real_parameter_subclasses() -> Iterator[None]:
             data = real_twin(data)
         return original(cls, data, requires_grad)
 
-    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ class Constant:
 
     def __init__(self, tensor: Tensor) -> None:
         if is_in_file(tensor):
-            self._tensor = tensor
+            self._tensor = weakref.ref(tensor)
             # The alias keeps the memory even if the tensor's `data` is replaced.
             self._values = tensor.detach()
             self._version = _version(tensor)
@@ -32,9 +32,7 @@ class Constant:
 
     def read(self) -> Tensor:
         """Return the values, which the caller must not change."""
-        if self in _in_files and (
-            _version(self._tensor) != self._version or not torch.equal(_sample(self._values), self._sample)
-        ):
+        if self in _in_files and self._has_changed():
             raise UsageError(
                 f"A tensor of shape {tuple(self._values.shape)} from a memory-mapped file was changed after a deferred "
                 "tensor was made from it. Leave the file and its tensors as they are until training has started, "
@@ -45,6 +43,13 @@ class Constant:
     def copy_from_file(self) -> None:
         self._values = self.read().clone()
         _in_files.discard(self)
+
+    def _has_changed(self) -> bool:
+        tensor = self._tensor()
+        is_on_file = tensor is not None and is_plain(tensor) and tensor.data_ptr() == self.addresses.start
+        if tensor is not None and is_on_file and _version(tensor) != self._version:
+            return True
+        return not torch.equal(_sample(self._values), self._sample)
 
 
 def before_write(tensor: Tensor) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from dtrainer import _compat
+
 MIN_ELEMENTS = 2**14
 """Smaller tensors are real, so a constructor that reads them, as with `.item()`, replays nothing."""
 
@@ -25,7 +27,7 @@ LIKE_FACTORIES = {
 }
 """Operations that use the shape and the dtype of their first argument, but not its values."""
 
-_COPIES = {"_to_copy", "clone", "cat", "stack", "repeat", "tril", "triu", "flip", "roll", "constant_pad_nd"}
+_COPIES = {_compat.TO_OPERATION, "clone", "cat", "stack", "repeat", "tril", "triu", "flip", "roll", "constant_pad_nd"}
 
 
 def name_of(operation: Any) -> str:
@@ -39,7 +41,8 @@ def is_random(operation: Any) -> bool:
 
 def is_view(operation: Any) -> bool:
     """Return whether the results share the first argument's storage. The "unsafe" views do not declare that."""
-    return operation.is_view or name_of(operation) in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+    unsafe = (_compat.RESHAPE_OPERATION, "unsafe_split", "unsafe_split_with_sizes")
+    return operation.is_view or name_of(operation) in unsafe
 
 
 def is_in_place_view(operation: Any) -> bool:

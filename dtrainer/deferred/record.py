@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -63,6 +65,14 @@ def record_of(tensor: Tensor) -> Record | None:
 def is_deferred(tensor: Tensor) -> bool:
     """Return whether the tensor was made under `defer_init`, and still needs `materialize` or `compute`."""
     return record_of(tensor) is not None
+
+
+def address_of(tensor: Tensor) -> Hashable:
+    """Return a value that is equal for tensors that start at the same memory. Unlike `data_ptr`, it allocates none."""
+    record = record_of(tensor)
+    if record is None or record.step is None:
+        return tensor.data_ptr()
+    return record, tensor.storage_offset() * tensor.element_size()
 
 
 def compute(tensor: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def record_result(
     if not is_for_cpu or not operations.can_record_result(operation):
         return None
     is_like = operations.name_of(operation) in operations.LIKE_FACTORIES
-    if is_like and not (is_deferred(args[0]) or constants.is_plain(args[0])):
+    if is_like and not _gives_only_shape(args[0], has_device=kwargs.get("device") is not None):
         return None
     inputs = _compat.tensors_in((args[1:] if is_like else args, kwargs))
     if not _can_replay(operation, inputs) or not _saves_memory(inputs, in_block):
@@ -53,6 +53,12 @@ def record_result(
     if is_like:
         args = (Input(None, Layout.of(args[0])), *args[1:])
     return _step(operation, args, kwargs, Layout.of(result), draws)
+
+
+def _gives_only_shape(template: Tensor, has_device: bool) -> bool:
+    """transformers makes the weights that its files lack as `empty_like(meta_tensor, device="cpu")`."""
+    is_plain_meta = template.is_meta and type(template) in (Tensor, torch.nn.Parameter)
+    return is_deferred(template) or constants.is_plain(template) or (is_plain_meta and has_device)
 
 
 def _can_replay(operation: Any, inputs: list[Tensor]) -> bool:

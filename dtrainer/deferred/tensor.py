@@ -122,12 +122,12 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], in_blo
     written = _compat.written_tensors(operation, args, kwargs)
     with _compat.plain_dispatch():
         # Tensors that have memory by now are ordinary inputs.
-        inputs = _compat.map_tensors(_real_if_it_has_memory, (args, kwargs))
+        seen_args, seen_kwargs = _compat.map_tensors(_real_if_it_has_memory, (args, kwargs))
         if written:
             is_first_only = len(written) == 1 and args and written[0] is args[0]
-            if is_first_only and recording.record_write(operation, *inputs, draws=draws):
+            if is_first_only and recording.record_write(operation, seen_args, seen_kwargs, draws):
                 return args[0]
-        elif step := recording.record_result(operation, *inputs, in_block=in_block, draws=draws):
+        elif step := recording.record_result(operation, seen_args, seen_kwargs, in_block, draws):
             assert step.result is not None
             return _deferred(step.result, new_storage(step, step.result.storage_bytes))
     return _run(operation, args, kwargs, written)
@@ -156,8 +156,9 @@ def _run(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], written: l
         constants.before_write(_real(tensor, Record.make_real))
 
     if args and isinstance(args[0], Tensor) and record_of(args[0]):
-        is_to_meta = operations.name_of(operation) == "_to_copy" and kwargs.get("device") == torch.device("meta")
-        if is_to_meta or operations.name_of(operation) in operations.LIKE_FACTORIES:
+        name = operations.name_of(operation)
+        is_to_meta = name == _compat.TO_OPERATION and kwargs.get("device") == torch.device("meta")
+        if is_to_meta or name in operations.LIKE_FACTORIES:
             args = (Layout.of(args[0]).empty(), *args[1:])
 
     real = {id(tensor): _real(tensor, Record.read) for tensor in _compat.tensors_in((args, kwargs))}

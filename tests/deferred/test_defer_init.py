@@ -9,7 +9,7 @@ import torchmetrics
 from torch import nn
 
 import dtrainer as dt
-from dtrainer.deferred import compute, defer_init_without_values, is_deferred, materialize, user_attributes
+from dtrainer.deferred import address_of, compute, defer_init_without_values, is_deferred, materialize, user_attributes
 from dtrainer.deferred.record import record_of
 
 N = 160
@@ -172,6 +172,7 @@ RECORDED = {
     "inference mode": in_inference_mode,
     "legacy constructor": lambda: torch.Tensor(N, N).fill_(2),
     "like": lambda: torch.randn_like(torch.empty(N, N).t()),
+    "like meta": lambda: torch.empty_like(torch.empty(N, N, device="meta"), device="cpu").normal_(),
     "cat": lambda: torch.cat([torch.ones(N, N).tril(), torch.randint(5, (2, N))]).bfloat16(),
     "bits": lambda: torch.randn(N, N).view(torch.int16)[:, 1:],
     "deepcopy": lambda: copy.deepcopy(torch.randn(N, N)[1:]).mul_(2),
@@ -310,6 +311,13 @@ def test_changes_after_the_block(change):
     assert_same_model(deferred, ordinary)
     for actual, expected in zip(deferred.parameters(), ordinary.parameters(), strict=True):
         assert actual.grad is expected.grad is None or torch.equal(actual.grad, expected.grad)
+
+
+def test_address_of_tells_which_parameters_share_memory():
+    with dt.defer_init():
+        first, second = linear(), linear()
+        assert address_of(nn.Parameter(first)) == address_of(first) != address_of(second)
+    assert address_of(first[1]) != address_of(first) and has_no_memory(first)
 
 
 def test_repr_computes_nothing():

@@ -1,0 +1,217 @@
+"""`dtrainer estimate`: builds the training step as `fit` does, and runs it on fake tensors as one rank of a job."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dtrainer import _compat, deferred
+from dtrainer.batches import first_dimensions, map_movable
+from dtrainer.calls.fit import FitCall
+from dtrainer.data.batch_weights import choose_batch_weight
+from dtrainer.data.loaders import empty_loader_error
+from dtrainer.data.micro_batch import MicroBatch
+from dtrainer.data.prefetcher import Prefetcher
+from dtrainer.data.transfer import DeviceTransfer
+from dtrainer.errors import Mistake
+from dtrainer.estimate import stand_ins
+from dtrainer.estimate.fake_tensors import FakeTensors
+from dtrainer.estimate.memory_log import MemoryLog
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.parallel import FSDP, activation_checkpointing_for
+from dtrainer.train.optimizer_config import parameters_of
+from dtrainer.train.optimizers import Optimizers
+from dtrainer.train.step_method import require_method
+
+_STEPS = 2
+"""The first step makes the optimizers' state, so the second is the first that runs with it."""
+_MAX_MICRO_BATCHES = 2
+"""The second runs while the gradients of the first exist, and later ones need no more than that."""
+
+
+@dataclass(kw_only=True)
+class Estimate:
+    """One rank's memory. The sizes are in bytes."""
+
+    description: str
+    weights: int
+    """With the buffers."""
+    gradients: int
+    optimizer: int
+    callbacks: int
+    activations: int | None
+    """The most that everything else needs at once, or None after a `failure`."""
+    peak: int | None
+    is_offloaded: bool
+    """Whether the first four are in CPU memory. `peak` then leaves them out."""
+    snapshot: int
+    """The copy in CPU memory from which a checkpoint is written."""
+    snapshot_ranks: str
+    guessed_operations: list[str]
+    failure: str | None
+
+
+class EstimateCall(FitCall):
+    """Needs a `SimulatedWorld` with its fake group. It leaves the run folder alone, and the model without values."""
+
+    def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
+        """Return the memory of one of so many ranks. `is_for_gpu` follows a GPU where it is known to differ."""
+        # The strategy was chosen for one rank, so DDP's is the plain one, to which `_place_model` adds the buckets.
+        self.world.size = ranks
+        self.attributes.state = self.state
+        self._is_offloaded = isinstance(self.parallel, FSDP) and self.parallel.cpu_offload
+        self._recorder, self._log = Recorder(self.model, self.world), MemoryLog()
+        self._gradients: dict[int, int] = {}
+        """The bytes of each storage that held gradients at the end of the last step."""
+        self._all_gradients: set[int] = set()
+        require_method(self.model, "training_step")
+        self._choose_seed(None)
+        self._load_first_step()
+        deferred.materialize(self.model, parameters=False)
+
+        fake_tensors = FakeTensors(self._log)
+        attention = stand_ins.attention_as_on_gpu() if is_for_gpu else nullcontext()
+        with self._recorder.recording(), torch.enable_grad(), self._log.following_resizes(), fake_tensors, attention:
+            self._place_model()
+            self._set_up_training(is_for_gpu)
+            failure = self._try_steps()
+            return self._summarize(failure, sorted(fake_tensors.guessed_operations))
+
+    def _load_first_step(self) -> None:
+        self._data, _ = self._open_data(None, None)
+        self.attributes.total_steps = self._data.total_steps
+        self.state.start_epoch()
+        source, shard = self._data.source, self._data.shard()
+        source.set_epoch(shard)
+        self._micro_batches: list[MicroBatch] = []
+        with closing(source.micro_batches(shard)) as micro_batches:
+            for micro_batch in micro_batches:
+                self._micro_batches.append(micro_batch)
+                if micro_batch.is_last or len(self._micro_batches) == _MAX_MICRO_BATCHES:
+                    break
+        if not self._micro_batches or self._micro_batches[0].batch_idx is None:
+            raise empty_loader_error(source, self.state.epoch)
+
+    def _place_model(self) -> None:
+        self._buckets: list[Tensor] = []
+        if isinstance(self.parallel, FSDP):
+            self.world.is_main = False  # Only rank 0 computes the first weights.
+            self.strategy.setup()
+            self.world.is_main = True
+        else:
+            self.strategy._refuse_lazy_modules()
+            stand_ins.empty_parameters(self.model)
+            if self.world.size > 1:
+                are_views = self.parallel.options["gradient_as_bucket_view"]
+                ddp = stand_ins.GradientBuckets(self.model, len(self._micro_batches), are_views)
+                self._buckets = list(ddp.buckets.values())
+        self._log.sizes_of(self.model.buffers())
+
+    def _set_up_training(self, is_for_gpu: bool) -> None:
+        model = self.model
+        self.cleanup.enter_context(activation_checkpointing_for(self.parallel, model))
+        self._enter_training_mode()
+        self._optimizers = Optimizers(model, self.strategy, self.config, self.state, self._data.total_steps, self.world)
+        self.attributes.optimizers = self._optimizers.all
+        if is_for_gpu and not self._is_offloaded:
+            stand_ins.update_as_on_gpu(self._optimizers.all)
+        self._build_train_step()
+        self.callbacks.call("on_fit_start")
+        self._optimizers.modes.train()
+        self._log.restart()
+
+    def _try_steps(self) -> str | None:
+        """Run the steps. If that fails, make gradients and optimizer state without them, and return the reason."""
+        try:
+            self._run_steps()
+            return None
+        except Mistake:
+            raise
+        except Exception as error:
+            failure = _describe_failure(error)
+        self.strategy.close()
+        self._buckets = []  # The gradients below stand in for them.
+        for parameter in parameters_of(*self._optimizers.all):
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        self._note_gradients()
+        for optimizer in self._optimizers.all:
+            optimizer.step()
+        return failure
+
+    def _run_steps(self) -> None:
+        batch_weight = choose_batch_weight(self.model, self._data.source)
+        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(self.world.device))
+        self._train_step.start_epoch(prefetcher, self._data.shard())
+        for _ in range(_STEPS):
+            self._data.advance(self._train_step(prefetcher))
+            self._note_gradients()
+            self.callbacks.call("on_step_end")
+
+    def _repeat_first_step(self) -> Iterator[MicroBatch]:
+        first = self._micro_batches
+        step = dataclasses.replace(first[0].step, batches=len(first) * self.world.size, ends_epoch=False)
+        for _ in range(_STEPS):
+            for micro_batch in first:
+                # A copy counts as memory, as the one on a GPU would.
+                batch = map_movable(micro_batch.batch, lambda item: item.clone() if isinstance(item, Tensor) else item)
+                yield dataclasses.replace(micro_batch, step=step, batch=batch, is_last=micro_batch is first[-1])
+
+    def _note_gradients(self) -> None:
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        self._gradients = self._log.sizes_of([*gradients, *self._buckets])
+        self._all_gradients.update(self._gradients)
+
+    def _summarize(self, failure: str | None, guessed_operations: list[str]) -> Estimate:
+        log = self._log
+        weights = log.sizes_of([*self.model.parameters(), *self.model.buffers()])
+        optimizer = log.sizes_of(_compat.tensors_in([list(each.state.values()) for each in self._optimizers.all]))
+        callbacks = log.sizes_of(_compat.tensors_in(self.callbacks.state_dict()))
+        activations = log.peak(without={*weights, *self._all_gradients, *optimizer, *callbacks})
+        peak = activations if self._is_offloaded else log.peak()
+        return Estimate(
+            description=self._describe(),
+            weights=sum(weights.values()),
+            gradients=sum(self._gradients.values()),
+            optimizer=sum(optimizer.values()),
+            callbacks=sum(callbacks.values()),
+            activations=None if failure else activations,
+            peak=None if failure else peak,
+            is_offloaded=self._is_offloaded,
+            snapshot=sum((weights | optimizer | callbacks).values()),
+            snapshot_ranks=self._who_saves(),
+            guessed_operations=guessed_operations,
+            failure=failure,
+        )
+
+    def _describe(self) -> str:
+        ranks, parameters = self.world.size, sum(parameter.numel() for parameter in self.model.parameters())
+        spread = self.strategy.describe() or ("DDP" if ranks > 1 else "not sharded")
+        first = self._micro_batches[0]
+        samples = first.num_samples or max(first_dimensions(first.batch), default=1)
+        return (
+            f"{type(self.model).__name__}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"
+            f"Precision {self.config.precision}, batch size {samples}, "
+            f"accumulation {math.ceil(self._data.batches_per_step / ranks)}."
+        )
+
+    def _who_saves(self) -> str:
+        if not isinstance(self.parallel, FSDP):
+            return "on rank 0"
+        return "on each rank" if self.parallel.replicas == 1 else "on each rank of the first replica"
+
+
+def _describe_failure(error: Exception) -> str:
+    """Return the error's first line, and the innermost place that is in neither torch nor dtrainer."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))] or frames
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__} at {own[-1].filename}:{own[-1].lineno}: {first_line}"

@@ -1,0 +1,62 @@
+"""`dtrainer estimate`: runs the estimate, and writes it as a table."""
+
+from __future__ import annotations
+
+import textwrap
+
+import dtrainer as dt
+from dtrainer.calls.estimate import Estimate, EstimateCall
+from dtrainer.config import check_count
+from dtrainer.distributed.simulated import SimulatedWorld
+from dtrainer.errors import UsageError, listing
+
+TRAINER_OVERRIDES = {"device": "cpu", "compile": False}
+"""Fake tensors work only on the CPU, and compiled code would bypass the counting."""
+
+_LEFT_OUT = (
+    "Not included: the CUDA context and NCCL's buffers, memory that the allocator keeps but does not use, validation, "
+    "and callbacks other than EMA. The steps ran on the first batches, uncompiled and with the CPU's kernels and "
+    "autocast rules, which keep somewhat different tensors than a GPU's. Longer batches need more. Leave a margin."
+)
+
+
+def run(trainer: dt.Trainer, model: dt.Module, data: dt.DataModule | None, ranks: int, is_for_gpu: bool) -> str:
+    """Return the text to print. The trainer and the model cannot be used afterwards."""
+    check_count("--ranks", ranks, 1)
+    if trainer.world.has_group:
+        raise UsageError("estimate runs in one process. Start it without torchrun, and pass the job's size as --ranks.")
+    # Other callbacks may write files.
+    trainer.callbacks = [callback for callback in trainer.callbacks if isinstance(callback, dt.EMA)]
+    model.own_callbacks = [callback for callback in model.own_callbacks if isinstance(callback, dt.EMA)]
+    world = trainer.world = SimulatedWorld(trainer.world.timeout_s)
+    with world.fake_group(ranks), trainer._call(EstimateCall, "fit", model, data) as call:
+        return _as_text(call.estimate(ranks, is_for_gpu))
+
+
+def _as_text(estimate: Estimate) -> str:
+    rows = {"weights": estimate.weights, "gradients": estimate.gradients, "optimizer": estimate.optimizer}
+    if estimate.callbacks:
+        rows["EMA"] = estimate.callbacks
+    lines = [estimate.description, "", "Memory per rank:"]
+    lines += [_row(name, size, "in CPU memory" if estimate.is_offloaded else "") for name, size in rows.items()]
+    if estimate.activations is not None and estimate.peak is not None:
+        lines.append(_row("activations", estimate.activations, "with temporaries and gathered blocks"))
+        remark = "on the GPU" if estimate.is_offloaded else "the others are not all at their largest at once"
+        lines.append(_row("peak", estimate.peak, remark))
+    lines += ["", "CPU memory for saving checkpoints:", _row("snapshot", estimate.snapshot, estimate.snapshot_ranks)]
+
+    notes = [_LEFT_OUT]
+    if estimate.guessed_operations:
+        notes.insert(
+            0,
+            f"The results of {listing(estimate.guessed_operations)} depend on values, which fake tensors lack. They "
+            "ran on zeros and on masks that select everything, so the activations may be far off.",
+        )
+    if estimate.failure:
+        notes.insert(0, f"Activations and the peak are missing, as a step failed on fake tensors: {estimate.failure}")
+    return "\n\n".join(["\n".join(lines), *(textwrap.fill(note, 100) for note in notes)])
+
+
+def _row(name: str, size: int, remark: str) -> str:
+    amount = f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
+    return f"  {name:<12}{amount:>12}  {remark}".rstrip()
