@@ -229,7 +229,7 @@ def _narrow_to_own_rows(piece: _Piece, sharded: Tensor) -> _Piece:
     start = (piece.start_byte - _first_own_byte(sharded)) // sharded.itemsize
     stop = start + piece.size_bytes // sharded.itemsize
     target = shards.local(sharded).view(-1)[max(start, 0) : max(stop, 0)]
-    return piece._replace(target=target, skipped_bytes=max(-start, 0) * sharded.itemsize)
+    return _Piece(piece.saved, piece.start_byte, piece.size_bytes, target, max(-start, 0) * sharded.itemsize)
 
 
 def _split(tensor: Tensor) -> Iterator[Tensor]:

@@ -30,8 +30,8 @@ class Manifest(NamedTuple):
             "format": VERSION,
             "step": self.step,
             "byteorder": sys.byteorder,
-            "state": self.state._asdict(),
-            "shards": [shard._asdict() for shard in self.shards],
+            "state": _describe(self.state),
+            "shards": [_describe(shard) for shard in self.shards],
         }
         return json.dumps({**fields, "crc32": _checksum(fields)}, indent=1).encode() + b"\n"
 
@@ -65,6 +65,10 @@ def parse_manifest(data: bytes, location: str) -> Manifest:
             "Run dtrainer export on a machine of that kind, and load the exported weights here."
         )
     return manifest
+
+
+def _describe(record: FileRecord) -> dict[str, Any]:
+    return {"name": record.name, "size_bytes": record.size_bytes, "crc32": record.crc32}
 
 
 def _checksum(fields: dict[str, Any]) -> int:

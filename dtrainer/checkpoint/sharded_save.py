@@ -79,9 +79,9 @@ class ShardedSaver:
             self._reports.show_progress(destination.token)
 
         try:
-            report = {"file": self._write_shard(snapshot, destination, heartbeat)._asdict()}
+            report: dict[str, Any] = {"file": self._write_shard(snapshot, destination, heartbeat)}
         except Exception as error:
-            report = {"failure": WriteFailure.of(error)._asdict()}
+            report = {"failure": WriteFailure.of(error)}
         self._reports.send(destination.token, report)
 
     def write_and_commit(
@@ -99,7 +99,7 @@ class ShardedSaver:
             finally:
                 reports = self._reports.collect(token, others, heartbeat)
             _raise_first_failure(dict(zip(others, reports, strict=True)))
-            shard_files = [own_file, *(FileRecord(**report["file"]) for report in reports)]
+            shard_files = [own_file, *(FileRecord(*report["file"]) for report in reports)]
             SHARDED.commit(Manifest(checkpoint.step, state_file, shard_files), storage, name)
             self._folder.remember_written(name)
         finally:
@@ -119,7 +119,7 @@ class ShardedSaver:
 
 
 def _raise_first_failure(reports: dict[int, Any]) -> None:
-    failures = {rank: WriteFailure(**report["failure"]) for rank, report in reports.items() if "failure" in report}
+    failures = {rank: WriteFailure(*report["failure"]) for rank, report in reports.items() if "failure" in report}
     if failures:
         reason, advice = next(iter(failures.values()))
         raise ReportedError(WriteFailure(f"{reason} (on {name_ranks(failures)})", advice))
