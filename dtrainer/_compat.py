@@ -288,18 +288,18 @@ def written_tensors(operation: Any, args: Sequence[Any], kwargs: Mapping[str, An
     return tensors_in(written)
 
 
-def storage_without_memory(nbytes: int, message: str) -> torch.UntypedStorage:
-    """Return a CPU storage that has a size but no memory. Writing to it raises an error.
+def bytes_without_memory(count: int, message: str) -> Tensor:
+    """Return a CPU tensor of uint8 that has a size but no memory. Views of it work, and writing to it is an error.
 
-    With a build of torch for CUDA, reading does too, and the error has this `message`. Other builds crash on a read.
+    With a build of torch for CUDA, reading is an error too, and both have this `message`. Other builds crash on a read.
     """
-    storage: Any = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), nbytes)
+    storage: Any = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), count)
+    tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     if refuse_access := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         refuse_access(storage._cdata, message)
     else:
-        with plain_dispatch():
-            torch._C._set_throw_on_mutable_data_ptr(torch.empty(0, device="cpu").set_(storage))
-    return storage
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def as_subclass(tensor: Tensor, cls: type[Any]) -> Any:

@@ -311,8 +311,8 @@ def test_dispatch_mode_plain_dispatch_and_written_tensors():
     assert written == [[id(first)], [], [id(second)]]
 
 
-def test_storage_without_memory():
-    tensor = torch.empty(0).set_(_compat.storage_without_memory(2**50, "No memory."))
+def test_bytes_without_memory():
+    tensor = _compat.bytes_without_memory(2**50, "No memory.").view(torch.float32)
     assert tensor.shape == (2**48,)
     with pytest.raises(RuntimeError, match=r"No memory|Cannot access data pointer"):
         tensor[:4].zero_()

@@ -47,12 +47,13 @@ class Record:
         return replay(self.step)
 
 
-def new_storage(step: Step, nbytes: int) -> UntypedStorage:
-    """Return a storage without memory, whose contents are the result of the step."""
-    storage = _compat.storage_without_memory(nbytes, _NO_MEMORY)
-    # On the storage, the record follows views and assignments to `.data` by itself.
-    setattr(storage, _ATTRIBUTE, Record(step))
-    return storage
+def deferred_bytes(step: Step, count: int) -> Tensor:
+    """Return the bytes of a new storage without memory, whose contents are the result of the step."""
+    with _compat.plain_dispatch():
+        tensor = _compat.bytes_without_memory(count, _NO_MEMORY)
+        # On the storage, the record follows views and assignments to `.data` by itself.
+        setattr(tensor.untyped_storage(), _ATTRIBUTE, Record(step))
+    return tensor
 
 
 def record_of(tensor: Tensor) -> Record | None:

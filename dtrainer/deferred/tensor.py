@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 from dtrainer import _compat
 from dtrainer.deferred import constants, operations, recording
 from dtrainer.deferred.history import Layout
-from dtrainer.deferred.record import Record, new_storage, record_of
+from dtrainer.deferred.record import Record, deferred_bytes, record_of
 
 
 def _with_memory(name: str) -> Callable[..., Any]:
@@ -69,8 +69,8 @@ class DeferredTensor(Tensor):
             return copy.deepcopy(real_twin(self), memo)
         # Like torch, this makes copies of views share their storage.
         layout = Layout.of(self)
-        storage = memo.setdefault(record, new_storage(record.step, layout.storage_bytes))
-        copied = _deferred(layout, storage).requires_grad_(self.requires_grad)
+        storage_bytes = memo.setdefault(record, deferred_bytes(record.step, layout.storage_bytes))
+        copied = _deferred(layout, storage_bytes).requires_grad_(self.requires_grad)
         vars(copied).update(copy.deepcopy(vars(self), memo))
         return copied
 
@@ -89,9 +89,11 @@ def real_twin(tensor: Tensor) -> Tensor:
     return twin.requires_grad_(tensor.requires_grad)
 
 
-def _deferred(layout: Layout, storage: UntypedStorage) -> Tensor:
+def _deferred(layout: Layout, storage_bytes: Tensor) -> Tensor:
     with _compat.plain_dispatch():
-        return _compat.as_subclass(layout.on(storage), DeferredTensor)
+        # `Layout.on` would look at the storage's address.
+        elements = storage_bytes[:0].view(layout.dtype)
+        return _compat.as_subclass(elements.as_strided(layout.shape, layout.strides, layout.offset), DeferredTensor)
 
 
 def _real(tensor: Tensor, get_contents: Callable[[Record], UntypedStorage]) -> Tensor:
@@ -129,7 +131,7 @@ def dispatch(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], in_blo
                 return args[0]
         elif step := recording.record_result(operation, seen_args, seen_kwargs, in_block, draws):
             assert step.result is not None
-            return _deferred(step.result, new_storage(step, step.result.storage_bytes))
+            return _deferred(step.result, deferred_bytes(step, step.result.storage_bytes))
     return _run(operation, args, kwargs, written)
 
 
