@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from dtrainer import _compat
 from dtrainer.deferred.constants import Constant
+from dtrainer.deferred.heap import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def _set(getter: Callable[[], Any], setter: Callable[[Any], Any], value: Any) ->
 
 def replay(last: Step) -> UntypedStorage:
     """Return a new storage with the contents of a step. The contents of earlier steps are freed at their last use."""
+    release_freed_memory()  # Above all, that of the tensor that was computed before.
     order = _in_order(last)
     readers = Counter(needed for step in order for needed in step.needs())
     contents: dict[Step, UntypedStorage] = {}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dtrainer import _compat
 from dtrainer.deferred import constants, operations
+from dtrainer.deferred.heap import release_freed_memory
 from dtrainer.deferred.history import Input, Layout, Step
 from dtrainer.deferred.record import is_deferred, record_of
 
@@ -106,6 +107,7 @@ def _step(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: L
     if draws:
         # Only the operation itself knows how many numbers it draws, so it runs once on memory that is freed at once.
         operation(*(value.layout.empty() if isinstance(value, Input) else value for value in args), **kwargs)
+        release_freed_memory()
     else:
         # `trunc_normal_` draws again until all values are in range, so each draw must still differ from the last.
         torch.rand(1, generator=generator, device="cpu")

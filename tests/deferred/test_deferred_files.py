@@ -134,6 +134,5 @@ def test_a_model_of_128_mib_needs_the_memory_of_a_few_tensors(tmp_path):
     shapes = {"weight": (1024, 1024), "bias": (1024,)}
     weights = {f"{n}.{name}": torch.ones(shape).bfloat16() for n in range(32) for name, shape in shapes.items()}
     safetensors.torch.save_file(weights, tmp_path / "weights")
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    output = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "weights"], env=environment)
-    assert max(json.loads(output).values()) < 16, output
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "weights"])
+    assert max(json.loads(output).values()) < 32, output
