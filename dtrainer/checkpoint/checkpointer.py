@@ -231,7 +231,7 @@ class Checkpointer:
         if self._sharded:
             if not self._world.is_main:
                 self._writer.wait()
-            self._world.barrier()
+            self._sharded.hand_over_reports()
 
     def _prepare_folder(self) -> list[int] | None:
         """Return the steps that are left if checkpoints have vanished. After a failure, no write is started."""

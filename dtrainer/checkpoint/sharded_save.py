@@ -108,6 +108,10 @@ class ShardedSaver:
                 with suppress(OSError):
                     SHARDED.clean_up(storage, name)
 
+    def hand_over_reports(self) -> None:
+        """In every rank's training thread, once the other ranks than rank 0 have waited for their writes."""
+        self._reports.hand_over()
+
     def stop_waiting_soon(self) -> None:
         """Call this when the launch is ending, so that rank 0 does not wait for a rank that has died."""
         self._reports.stop_waiting_soon()

@@ -144,7 +144,7 @@ class World:
     def open_reports(self) -> Reports:
         """Return a way for one background thread on each rank to report to rank 0's. The job must have a group."""
         assert self._groups is not None
-        return Reports(self._groups.store, self.rank)
+        return Reports(self._groups.store, self.rank, self.gather_to_main)
 
     def keep_across_restarts(self, value: str) -> str:
         """Return rank 0's `value` or, after torchrun has restarted the job, what this call returned the first time."""

@@ -169,6 +169,20 @@ def test_ranks_whose_torchrun_was_killed_save_and_end_themselves(jobs):
     jobs.resume_exactly(stopped_step(jobs, job.wait()))
 
 
+def test_sharded_ranks_save_without_the_store_of_their_killed_torchrun(jobs):
+    def wait_for_signal(trainer):
+        if trainer.step == 5:
+            Path("held").touch()
+            wait_for(lambda: trainer.world.signal_seen)
+            trainer.world.barrier()
+
+    job = jobs.torchrun(lambda: train(hook("on_step_end", wait_for_signal), parallel=dt.FSDP()))
+    job.reaches(jobs.folder / "held").processes[0].kill()
+    jobs.leave_no_process()
+    assert "Stopped by SIGTERM, and saved step 5" in job.wait().output
+    assert dt.load_weights(jobs.run_dir / "checkpoints/step-00000005")
+
+
 def test_a_closed_stderr_does_not_keep_a_run_from_its_save(jobs):
     job = jobs.python(lambda: train(hold(5)), stderr=subprocess.PIPE).reaches(jobs.folder / "held")
     job.processes[0].stderr.close()
