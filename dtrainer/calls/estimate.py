@@ -69,9 +69,10 @@ class EstimateCall(FitCall):
         self.attributes.state = self.state
         self._is_offloaded = isinstance(self.parallel, FSDP) and self.parallel.cpu_offload
         self._recorder, self._log = Recorder(self.model, self.world), MemoryLog()
-        self._gradients: dict[int, int] = {}
-        """The bytes of each storage that held gradients at the end of the last step."""
+        self._gradient_bytes = 0
+        """The most that any optimizer's update has seen."""
         self._all_gradients: set[int] = set()
+        """The log's numbers of the storages that have held gradients."""
         require_method(self.model, "training_step")
         self._choose_seed(None)
         self._load_first_step()
@@ -123,6 +124,8 @@ class EstimateCall(FitCall):
         self.attributes.optimizers = self._optimizers.all
         if is_for_gpu and not self._is_offloaded:
             stand_ins.update_as_on_gpu(self._optimizers.all)
+        for optimizer in self._optimizers.all:
+            optimizer.register_step_pre_hook(lambda *_: self._note_gradients())
         self._build_train_step()
         self.callbacks.call("on_fit_start")
         self._optimizers.modes.train()
@@ -141,7 +144,6 @@ class EstimateCall(FitCall):
         self._buckets = []  # The gradients below stand in for them.
         for parameter in parameters_of(*self._optimizers.all):
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        self._note_gradients()
         for optimizer in self._optimizers.all:
             optimizer.step()
         return failure
@@ -152,7 +154,6 @@ class EstimateCall(FitCall):
         self._train_step.start_epoch(prefetcher, self._data.shard())
         for _ in range(_STEPS):
             self._data.advance(self._train_step(prefetcher))
-            self._note_gradients()
             self.callbacks.call("on_step_end")
 
     def _repeat_first_step(self) -> Iterator[MicroBatch]:
@@ -166,8 +167,9 @@ class EstimateCall(FitCall):
 
     def _note_gradients(self) -> None:
         gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        self._gradients = self._log.sizes_of([*gradients, *self._buckets])
-        self._all_gradients.update(self._gradients)
+        sizes = self._log.sizes_of([*gradients, *self._buckets])
+        self._gradient_bytes = max(self._gradient_bytes, sum(sizes.values()))
+        self._all_gradients.update(sizes)
 
     def _summarize(self, failure: str | None, guessed_operations: list[str]) -> Estimate:
         log = self._log
@@ -179,7 +181,7 @@ class EstimateCall(FitCall):
         return Estimate(
             description=self._describe(),
             weights=sum(weights.values()),
-            gradients=sum(self._gradients.values()),
+            gradients=self._gradient_bytes,
             optimizer=sum(optimizer.values()),
             callbacks=sum(callbacks.values()),
             activations=None if failure else activations,

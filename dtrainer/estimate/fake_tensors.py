@@ -54,7 +54,7 @@ class FakeTensors(_compat.DispatchMode):
         fake_args, fake_kwargs = _compat.map_tensors(lambda tensor: fakes[id(tensor)], (args, kwargs))
         try:
             with self._fake_mode:
-                result = operation(*fake_args, **fake_kwargs)
+                result = _find_shapes(operation, fake_args, fake_kwargs)
         except Exception as error:
             if not has_fake_input:
                 return operation(*args, **kwargs)
@@ -93,6 +93,13 @@ class FakeTensors(_compat.DispatchMode):
         args, kwargs = _compat.map_tensors(guess, (args, kwargs))
         result = operation(*args, **kwargs)
         return _compat.map_tensors(lambda each: self._fake(each) if each.is_floating_point() else each, result)
+
+
+def _find_shapes(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name_of(operation).lstrip("_") != "grouped_mm":
+        return operation(*args, **kwargs)
+    # Mixtures of experts use this. On fake tensors it takes only bfloat16, unlike on real ones.
+    return operation(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
 
 
 def _scalar(dtype: torch.dtype, operation_name: str) -> Tensor:

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from dtrainer.launch import main
 
 PROJECT = """
+import itertools
+
 import torch
 import torchmetrics
 from torch import nn
@@ -63,6 +65,30 @@ class Selects(Net):
         self.accuracy(hidden, batch[:, 0].long())
         self.log("accuracy", self.accuracy)
         return hidden[hidden > 0].mean()
+
+
+class Experts(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Parameter(torch.zeros(2 * self.width, self.width))
+
+    def training_step(self, batch):
+        weights = self.head.view(2, self.width, self.width)
+        ends = torch.tensor([1, len(batch)], dtype=torch.int32)
+        return nn.functional.grouped_mm(self(batch), weights, offs=ends).square().mean()
+
+
+class Alternates(Net):
+    def training_step(self, batch, optimizer_idx):
+        return self(batch).mean()
+
+    def configure_optimizers(self):
+        return [torch.optim.AdamW(self.blocks[:3].parameters()), torch.optim.SGD(self.blocks[3].parameters())]
+
+
+class Endless(dt.DataModule):
+    def train_dataloader(self):
+        return dt.Stream(itertools.repeat(torch.ones(512, 1)), sharded=True)
 
 
 class UsesNumpy(Net):
@@ -178,6 +204,15 @@ def test_the_peak_is_that_of_a_real_run(estimate):
 def test_a_step_may_read_values(estimate):
     sizes = estimate(*FSDP, "--model", "project.Reads")
     assert "peak" in sizes and "depend on values" not in sizes["text"]
+
+
+def test_grouped_mm_works_in_float32(estimate):
+    assert "peak" in estimate("--model", "project.Experts")
+
+
+def test_alternating_optimizers_on_a_stream(estimate):
+    sizes = estimate(*FSDP, "--model", "project.Alternates", "--data", "project.Endless")
+    assert (sizes["gradients"], sizes["optimizer"], "peak" in sizes) == (3, 6, True)
 
 
 def test_shapes_that_depend_on_weights_are_pointed_out(estimate):
