@@ -152,7 +152,7 @@ def fsdp_memory(ranks: int) -> None:
         with tempfile.TemporaryDirectory() as run_dir:
             fit_mib, resume_mib = (
                 launch("benchmarks.fsdp", "memory", run_dir, parallel, steps, ranks=ranks)["peak_mib"]
-                for steps in (4, 8)
+                for steps in (3, 6)
             )
         largest_mib[parallel] = max(fit_mib, resume_mib)
         print(f"  {parallel:<5} fit {fit_mib:,.0f} MiB, resume {resume_mib:,.0f} MiB", flush=True)

@@ -120,19 +120,28 @@ def local_tensor(tensor: Tensor) -> Tensor:
 MIXED_TENSOR_AND_DTENSOR = "got mixed torch.Tensor and DTensor"
 """A part of the error for an operation on both kinds of tensor."""
 
+FSDP_INPUT_CHANGED = "of RegisterPostBackwardFunction"
+"""A part of the error for a block that changes its input in place."""
 
-def call_before_fsdp_reduces(module: Any, callback: Callable[[list[tuple[Tensor, Tensor]]], None]) -> None:
-    """In each backward pass, call `callback` right before FSDP reduces the gradients of this module's own parameters.
+FREED_STORAGE = "out of bounds for storage of size 0"
+"""A part of the error for a backward pass that needs a parameter which FSDP has not gathered."""
 
-    It gets each parameter in sharded and in whole form. FSDP reduces the `grad` of each whole one that has any.
-    """
+
+def fsdp_parameters(module: Any) -> list[tuple[Tensor, Tensor]]:
+    """Return the sharded and the whole form of each parameter that this module itself gathers. It must have done so."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return [(each.sharded_param, each.unsharded_param) for each in group.fsdp_params] if group else []
+
+
+def call_before_fsdp_reduces(module: Any, callback: Callable[[], None]) -> None:
+    """In each backward pass, call `callback` right before FSDP reduces each `grad` of this module's whole forms."""
     if (group := module._get_fsdp_state()._fsdp_param_group) is None:
         return
     reduce = group.post_backward
 
     @torch.compiler.disable
     def call_and_reduce(*arguments: Any) -> None:
-        callback([(each.sharded_param, each.unsharded_param) for each in group.fsdp_params])
+        callback()
         reduce(*arguments)
 
     group.post_backward = call_and_reduce
@@ -157,6 +166,23 @@ def class_before_fsdp(module: nn.Module) -> type:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def tensor_and_storage_id(tensor: Tensor) -> tuple[int, int]:
+    """An assignment to `data` changes only the second. Views have the same second, even after it has been resized."""
+    return tensor._cdata, torch._C._storage_id(tensor)
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Give `target` the hooks of `source.register_hook`, such that their handles still remove them."""
+    if source._backward_hooks is not target._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
+def share_accumulation_hooks(source: Any, target: Any) -> None:
+    """The same for `register_post_accumulate_grad_hook`."""
+    if source._post_accumulate_grad_hooks is not None:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
 def tensor_version(tensor: Tensor) -> int:

@@ -258,6 +258,27 @@ def test_is_view_tensor_version_and_parameter_cast_to():
     assert _compat.tensor_version(cast) > before and _compat.parameter_cast_to(cast) is None
 
 
+def test_tensor_and_storage_id():
+    tensor = torch.ones(2)
+    before = _compat.tensor_and_storage_id(tensor)
+    view = tensor[1:]
+    assert _compat.tensor_and_storage_id(view)[1] == before[1]
+    tensor.data = view.clone()
+    assert [old == new for old, new in zip(before, _compat.tensor_and_storage_id(tensor), strict=True)] == [True, False]
+
+
+def test_sharing_hooks():
+    source, target, accumulated = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    handle = source.register_hook(lambda gradient: 3 * gradient)
+    source.register_post_accumulate_grad_hook(lambda tensor: accumulated.append(float(tensor.grad)))
+    _compat.share_gradient_hooks(source, target)
+    _compat.share_accumulation_hooks(source, target)
+    (target * 1).backward()
+    handle.remove()
+    (target * 1).backward()
+    assert accumulated == [3, 4]
+
+
 def test_what_is_used_of_fsdp(two_ranks):
     def check():
         from torch.distributed.device_mesh import init_device_mesh
@@ -277,13 +298,20 @@ def test_what_is_used_of_fsdp(two_ranks):
         layer.reshard()
         assert layer.weight is sharded
 
-        def replace_gradient(pairs):
-            seen.extend(pairs)
-            pairs[0][1].grad = torch.full((4, 3), 7.0)
+        def replace_gradient():
+            seen.extend(_compat.fsdp_parameters(layer))
+            seen[0][1].grad = torch.full((4, 3), 7.0)
 
         _compat.call_before_fsdp_reduces(layer, replace_gradient)
         layer(torch.ones(1, 3)).sum().backward()
         assert len(seen) == 1 and seen[0][0] is sharded and sharded.grad.to_local().eq(7).all()
+        with pytest.raises(RuntimeError, match=_compat.FREED_STORAGE):
+            seen[0][1].detach().as_strided((2,), (1,))
+
+        with pytest.raises(RuntimeError, match=_compat.FSDP_INPUT_CHANGED):
+            fully_shard(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(1, 1)), mesh=sharded.device_mesh)(
+                torch.ones(1, requires_grad=True) * 2
+            )
 
     two_ranks.run(check)
 

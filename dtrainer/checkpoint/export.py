@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
 from dtrainer.checkpoint.weights import model_tensors, open_checkpoint, tie_key
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import local_path
-from dtrainer.storage.local import atomic_path
+from dtrainer.storage import local_path, open_storage
+from dtrainer.storage.local import atomic_paths
 
 MAX_FILE_BYTES = 5 * 10**9
 STATES = ("model", "callbacks")
@@ -161,15 +161,21 @@ def _write_files(
             )
     output.parent.mkdir(parents=True, exist_ok=True)
 
-    # No file gets its name until all are written. The index is entered first, so it is renamed last.
-    with ExitStack() as renaming:
-        if has_index:
-            renaming.enter_context(atomic_path(index)).write_text(_index_text(files))
-        for path, weights in files.items():
-            partial = renaming.enter_context(atomic_path(path))
-            save_file({name: read(weight) for name, weight in weights.items()}, partial, metadata)
-
     earlier = re.compile(rf"{re.escape(output.stem)}(-\d{{5}}-of-\d{{5}}\.safetensors|\.safetensors(\.index\.json)?)")
+    open_storage(output.parent).delete_partial_files("", is_ours=lambda name: bool(earlier.fullmatch(name)))
+
+    def remove_earlier_index() -> None:
+        if index.exists() and _is_exported(index):
+            index.unlink()
+
+    # No file gets its name until all are written and synced. There is no index while they are being renamed, so a
+    # loader never finds a mix of two exports.
+    with atomic_paths(written, before_rename=remove_earlier_index) as partials:
+        for path, weights in files.items():
+            save_file({name: read(weight) for name, weight in weights.items()}, partials[path], metadata)
+        if has_index:
+            partials[index].write_text(_index_text(files))
+
     for path in list(output.parent.iterdir()):
         if earlier.fullmatch(path.name) and path not in written and _is_exported(path):
             path.unlink()

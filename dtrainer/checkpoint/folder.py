@@ -17,8 +17,10 @@ from dtrainer.checkpoint.format import (
     MissingCheckpointError,
     VerifyFiles,
 )
+from dtrainer.checkpoint.format2 import MANIFEST
 from dtrainer.checkpoint.formats import SHARDED, SINGLE_FILE
-from dtrainer.checkpoint.links import BEST, FOLDER, LAST, Links
+from dtrainer.checkpoint.links import BEST, FOLDER, LAST, Links, is_empty_folder
+from dtrainer.checkpoint.manifest import DATA_FILE
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage, open_file, open_storage
@@ -34,6 +36,10 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read the checkpoint at a path that the user gave. `CheckpointFormat.read` explains the other arguments."""
     storage, name = _find_file(path)
+    if name == MANIFEST or DATA_FILE.fullmatch(name):
+        raise UsageError(
+            f"{storage.location(name)} is only one file of a checkpoint of format 2. Give the path of its folder."
+        )
     return formats.format_at(storage, name).read(storage, name, heartbeat, only, verify_files)
 
 
@@ -47,7 +53,7 @@ def _find_file(path: str | os.PathLike[str]) -> tuple[Storage, str]:
     """The path of a run's `last.pt` or `best.pt` also works if the run folder has no such link."""
     storage, name = open_file(path)
     link = f"{storage.local_dir.name}/{name}"
-    if link in (LAST, BEST) and not os.path.exists(storage.local_dir / name):
+    if link in (LAST, BEST) and (not os.path.exists(storage.local_dir / name) or is_empty_folder(storage, name)):
         folder = CheckpointFolder(open_storage(storage.local_dir.parent))
         step = folder.best_step() if link == BEST else max(folder.steps(), default=None)
         name = name if step is None else posixpath.basename(folder.name_of(step))
@@ -269,7 +275,8 @@ class CheckpointFolder:
             self._links.point(BEST, written[linked_step])
         unneeded = set(steps[:-keep_newest]) - {*best_steps, linked_step}
         for name in names:
-            if _step(name) in unneeded or written.get(_step(name), name) != name:
+            is_replaced = _step(name) in written and written[_step(name)] != name
+            if _step(name) in unneeded or is_replaced:
                 if self._is_own(name):
                     _format(name).delete(self.storage, name)
                 del self._own[name]

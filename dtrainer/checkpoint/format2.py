@@ -55,7 +55,10 @@ class ShardedFormat(CheckpointFormat):
         if storage.read_link(name) is not None and not storage.exists(name):
             return True  # Its disk may not be mounted, and a resume must not pass over it in silence.
         files = _files_in(storage, name)
-        return MANIFEST in files or (MARKER not in files and any(map(DATA_FILE.fullmatch, files)))
+        if any(map(DATA_FILE.fullmatch, files)):
+            return MANIFEST in files or MARKER not in files
+        # A folder of the user's may have a step's name and a manifest too.
+        return MANIFEST in files and b'"crc32"' in storage.read_bytes(f"{name}/{MANIFEST}")
 
     def has_own_files(self, storage: Storage, name: str) -> bool:
         """Return whether `name` is a folder with any file that only this format writes."""
@@ -168,6 +171,7 @@ class ShardedFormat(CheckpointFormat):
     # Deleting
 
     def delete(self, storage: Storage, name: str) -> None:
+        # In one atomic step, the folder stops being a checkpoint and is marked for clean-up. It needs no disk space.
         storage.rename(f"{name}/{MANIFEST}", f"{name}/{MARKER}")
         self.clean_up(storage, name)
 

@@ -16,6 +16,11 @@ LAST, BEST = f"{FOLDER}/last.pt", f"{FOLDER}/best.pt"
 _CHUNK_BYTES = 2**24
 
 
+def is_empty_folder(storage: Storage, name: str) -> bool:
+    """That is what `shutil.make_archive` leaves of a link to a folder. It counts as a missing link."""
+    return storage.read_link(name) is None and storage.is_folder(name) and not storage.list(name)
+
+
 class Links:
     """Keeps the two links up to date, and never replaces anything else that has their names.
 
@@ -68,7 +73,9 @@ class Links:
             if self.step_of(link) is not None and not self._storage.exists(link):
                 self._storage.delete(link)
             return
-        if self._is_other_file(link):
+        if is_empty_folder(self._storage, link):
+            self._storage.delete_empty_folder(link)
+        elif self._is_other_file(link):
             if not self._are_duplicates(link, name):
                 self._warn_once(
                     f"{self._storage.location(link)} is not a link that dtrainer made, so it stays as it is and will "
@@ -87,7 +94,8 @@ class Links:
 
     def _is_other_file(self, link: str) -> bool:
         names = retry(lambda: self._storage.list(FOLDER), self._heartbeat)
-        return link.removeprefix(f"{FOLDER}/") in names and self.step_of(link) is None
+        is_present = link.removeprefix(f"{FOLDER}/") in names and not is_empty_folder(self._storage, link)
+        return is_present and self.step_of(link) is None
 
     def _are_duplicates(self, name: str, other: str) -> bool:
         if self._storage.read_link(name) is not None or self._storage.read_link(other) is not None:

@@ -119,7 +119,8 @@ class ShardedSaver:
     def _write_shard(self, snapshot: SplitState, destination: Destination, heartbeat: Callable[[], None]) -> FileRecord:
         parts: list[Tensor] = list(snapshot.own_parts.values())
         index, count = shards.shard_index_and_count(self._example)
-        return SHARDED.write_shard(parts, index, count, self._folder.storage, *destination, heartbeat)
+        storage = self._folder.storage
+        return SHARDED.write_shard(parts, index, count, storage, destination.name, destination.token, heartbeat)
 
 
 def _raise_first_failure(reports: dict[int, Any]) -> None:

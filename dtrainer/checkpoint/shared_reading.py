@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from dtrainer.checkpoint.checked_files import verify_files
@@ -55,27 +56,31 @@ class SharedReading:
 
         Rank 0 therefore decides by itself what follows from a damaged checkpoint, as it does without FSDP.
         """
+        if not self._world.is_main:
+            self._verify_on_request()
+        return self._world.run_on_main(lambda: self._read_with_requests(read))
+
+    def _read_with_requests(self, read: Callable[[], T]) -> T:
+        """On rank 0: broadcast a request for each checkpoint to verify, and then None."""
         world = self._world
 
         def verify_on_all(storage: Storage, folder: str, records: Sequence[FileRecord], _: object) -> None:
             self._verify(*world.broadcast((str(storage.local_dir), folder, records)))
 
-        def read_and_release() -> T:
-            try:
-                with self._folder.verifying_with(verify_on_all):
-                    result = read()
-            except Mistake:
-                world.broadcast(None)
-                raise
+        try:
+            with self._folder.verifying_with(verify_on_all):
+                result = read()
+        except Mistake:
             world.broadcast(None)
-            return result
+            raise
+        world.broadcast(None)
+        return result
 
-        while not world.is_main and (request := world.broadcast(None)):
-            try:
+    def _verify_on_request(self) -> None:
+        """On the other ranks: answer those requests."""
+        while request := self._world.broadcast(None):
+            with suppress(Mistake):  # Rank 0 has this error too.
                 self._verify(*request)
-            except Mistake:
-                continue  # Rank 0 has this error too.
-        return world.run_on_main(read_and_release)
 
     def open_shards(self, files: ShardFiles) -> ShardReader:
         return ShardReader(self._storage_at(files.root), files, self._world.heartbeat)

@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.links import FOLDER
+from dtrainer.checkpoint.links import BEST, FOLDER, LAST
 from dtrainer.checkpoint.loader import read_all_tensors
 from dtrainer.storage import local_path, open_file, open_storage
 
@@ -37,7 +37,9 @@ def open_checkpoint(path: str | os.PathLike[str], only: Collection[str]) -> Chec
 
 def folder_at(path: Path) -> CheckpointFolder | None:
     """Return the checkpoints of a run folder, or of the `checkpoints` folder in one. For a checkpoint, return None."""
-    if not path.is_dir() or formats.format_at(*open_file(path)) is formats.SHARDED:
+    if not path.is_dir() or f"{path.parent.name}/{path.name}" in (LAST, BEST):
+        return None
+    if formats.format_at(*open_file(path)) is formats.SHARDED:
         return None
     is_inner_folder = path.name == FOLDER and not (path / FOLDER).exists()
     return CheckpointFolder(open_storage(path.parent if is_inner_folder else path))

@@ -6,6 +6,7 @@ intercepts those that make new tensors. `materialize.py` gives a model's tensors
 """
 
 from dtrainer.deferred.block import defer_init, defer_init_without_values
+from dtrainer.deferred.heap import release_freed_memory
 from dtrainer.deferred.materialize import materialize
 from dtrainer.deferred.record import address_of, compute, is_deferred
 from dtrainer.deferred.tensor import user_attributes
@@ -17,5 +18,6 @@ __all__ = [
     "defer_init_without_values",
     "is_deferred",
     "materialize",
+    "release_freed_memory",
     "user_attributes",
 ]

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dtrainer import _compat
-from dtrainer.deferred.record import is_deferred
+from dtrainer.deferred.record import compute, is_deferred
 from dtrainer.deferred.tensor import DeferredTensor, dispatch, real_twin
 
 _HF_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+_FROM_SEQUENCE = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
 def defer_init() -> AbstractContextManager[None]:
@@ -35,7 +37,7 @@ def defer_init_without_values() -> AbstractContextManager[None]:
 
 @contextmanager
 def _deferring(draws: bool) -> Iterator[None]:
-    with _loading_in_this_thread(), _real_parameter_subclasses(), _DataAssignments(), _Operations(draws):
+    with _loading_in_this_thread(), _real_parameter_subclasses(), _DirectUses(), _Operations(draws):
         yield
 
 
@@ -50,8 +52,8 @@ class _Operations(_compat.DispatchMode):
         return dispatch(func, args, kwargs or {}, in_block=True, draws=self._draws)
 
 
-class _DataAssignments(TorchFunctionMode):
-    """Sees `ordinary.data = deferred`, which is no operation, and would leave an ordinary tensor without memory."""
+class _DirectUses(TorchFunctionMode):
+    """Sees `ordinary.data = deferred` and `torch.tensor([deferred])`, which use a tensor's memory with no operation."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__set__ and not isinstance(args[0], DeferredTensor) and is_deferred(args[1]):  # type: ignore[attr-defined]
@@ -59,6 +61,8 @@ class _DataAssignments(TorchFunctionMode):
             if _become_deferred(tensor, values):
                 return None
             args = (tensor, real_twin(values))
+        elif func in _FROM_SEQUENCE and args and isinstance(args[0], list | tuple):
+            args = (_compat.map_tensors(lambda each: compute(each) if is_deferred(each) else each, args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
 
 

@@ -47,6 +47,8 @@ class FakeTensors(_compat.DispatchMode):
         written = _compat.written_tensors(operation, args, kwargs)
         if is_view(operation) or (not has_fake_input and (written or operation.namespace != "aten")):
             return operation(*args, **kwargs)
+        if name == "new_empty" and list(args[1]) == [0]:  # FSDP makes one for each rank that gets no rows.
+            return torch.empty(0, dtype=kwargs.get("dtype") or args[0].dtype)
         if name == _compat.ITEM_OPERATION and has_fake_input:
             return _scalar(args[0].dtype, name).item()
 

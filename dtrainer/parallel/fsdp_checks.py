@@ -79,8 +79,8 @@ def _is_plain(parameter: Tensor) -> bool:
 
 
 def _sharing_memory(parameters: Iterable[Tensor]) -> list[Tensor]:
-    by_address: dict[int, list[Tensor]] = {}
+    by_address: dict[object, list[Tensor]] = {}
     for parameter in parameters:
-        if not deferred.is_deferred(parameter) and parameter.data_ptr():
-            by_address.setdefault(parameter.data_ptr(), []).append(parameter)
+        if address := deferred.address_of(parameter):
+            by_address.setdefault(address, []).append(parameter)
     return [parameter for sharing in by_address.values() if len(sharing) > 1 for parameter in sharing]

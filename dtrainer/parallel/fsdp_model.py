@@ -12,12 +12,30 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat
+from dtrainer import _compat, shards
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
+from dtrainer.parallel.fsdp_parameters import ParameterPairs
 from dtrainer.parallel.fsdp_sharding import Root
 
 T = TypeVar("T")
+
+_STILL_SHARDED = (
+    "The step method used a block's parameter outside that block's forward, where FSDP keeps it sharded. Call the "
+    "block itself and not one of its parts or methods, move that code into its forward, or leave its class out of wrap."
+)
+_EXPLANATIONS = {
+    _compat.MIXED_TENSOR_AND_DTENSOR: _STILL_SHARDED,
+    _compat.FSDP_INPUT_CHANGED: (
+        "A block changed its input in place, as a first ReLU(inplace=True) does, and FSDP does not allow that. "
+        "Make that operation return a new tensor."
+    ),
+    _compat.FREED_STORAGE: (
+        "The backward pass needs a block's weights while they are sharded. The loss may use a tensor that the block "
+        "stored, as in self.aux_loss = ..., which FSDP does not see. Return that tensor from the block's forward."
+    ),
+}
+"""By a part of torch's own message."""
 
 
 class ShardedModel:
@@ -51,8 +69,10 @@ class ShardedModel:
         self._ran_with_gradients: set[int] = set()
         self._is_in_pass = self._is_in_forward = self._discards_gradients = False
         self._direct_call: tuple[nn.Module, ExitStack] | None = None
-        self._add_hooks()
+        self._is_first_pass = True
         self._prepare_memory()
+        self._pairs = ParameterPairs(root.model, self._fsdp_modules)
+        self._add_hooks()
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("A model that FSDP has sharded cannot be copied or pickled. Use dt.load_weights(run_dir).")
@@ -61,20 +81,31 @@ class ShardedModel:
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
         """Run a training pass. Give its result to `backward` before anything else uses the model."""
-        self._ran_with_gradients = {len(self.blocks)}
-        return self._forward(function)
+        root_index = len(self.blocks)
+        self._ran_with_gradients = {root_index}
+        self._pairs.share_gradient_hooks()
+        output = self._forward(function)
+        if shards.is_distributed(output):
+            raise UsageError(_STILL_SHARDED)
+        self._pairs.keep_requires_grad(root_index)
+        self._pairs.check_for_lost_changes()
+        if self._is_first_pass:
+            self._is_first_pass = False
+            self._pairs.check_values(root_index)
+        return output
 
     def backward(self, outputs: list[Tensor], gradients: list[Tensor], discards: bool) -> None:
         """With `discards`, this rank makes the same collectives, but adds only zeros, even if its values are NaN."""
         self._discards_gradients, self.block_outputs = discards, []
-        torch.autograd.backward(outputs, gradients)
+        with _explaining_errors():
+            torch.autograd.backward(outputs, gradients)
         self._is_in_pass = False
 
     def evaluate(self, function: Callable[[], T]) -> T:
         """Run a pass that has no backward pass. Its result is returned only if all ranks ran the same blocks."""
         results: list[T] = []
         try:
-            self._forward(lambda: results.append(function()))
+            self._forward(lambda: results.append(self._pairs.copy_views(function())))
         finally:
             self.reset()
         self.world.sync.point("the end of a forward pass", must_match=self.take_record())
@@ -101,11 +132,8 @@ class ShardedModel:
     def _forward(self, function: Callable[[], Any]) -> Any:
         self._is_in_pass = self._is_in_forward = True
         try:
-            return self._root(function)
-        except RuntimeError as error:
-            if _compat.MIXED_TENSOR_AND_DTENSOR in str(error):
-                raise _still_sharded_error() from error
-            raise
+            with _explaining_errors():
+                return self._root(function)
         finally:
             self._is_in_forward = False
 
@@ -128,7 +156,7 @@ class ShardedModel:
         for index, block in enumerate(self.blocks):
             # Both run before FSDP's own.
             block.register_forward_pre_hook(functools.partial(self._before_forward, index), prepend=True)
-            block.register_forward_hook(self._after_forward, prepend=True)
+            block.register_forward_hook(functools.partial(self._after_forward, index), prepend=True)
         for index, module in enumerate(self._fsdp_modules):
             _compat.call_before_fsdp_reduces(module, functools.partial(self._before_reduce, index))
         for module in _modules_outside_blocks(self._root.model, set(self.blocks)):
@@ -155,21 +183,23 @@ class ShardedModel:
             self._ran_with_gradients.add(index)
 
     @torch.compiler.disable
-    def _after_forward(self, block: nn.Module, arguments: Any, output: Any) -> Any:
+    def _after_forward(self, index: int, block: nn.Module, arguments: Any, output: Any) -> Any:
         torch.clear_autocast_cache()  # It has a copy of the block's weights.
         if not torch.is_grad_enabled():
-            return output
+            return self._pairs.copy_views(output)
+        if self._is_first_pass:
+            self._pairs.check_values(index)
         return self._keep(output) if isinstance(output, Tensor) else _compat.map_tensors(self._keep, output)
 
     def _keep(self, output: Tensor) -> Tensor:
-        if output.requires_grad:
-            # FSDP puts a hook on the output, which a view would lose if it were then changed in place.
-            output = output.clone() if _compat.is_view(output) else output
-            if self._is_in_forward:
-                self.block_outputs.append(output)
+        # FSDP puts a hook on the output, which a view would lose if it were then changed in place.
+        if (output.requires_grad and _compat.is_view(output)) or self._pairs.uses_whole_memory(output):
+            output = output.clone()
+        if output.requires_grad and self._is_in_forward:
+            self.block_outputs.append(output)
         return output
 
-    def _before_reduce(self, index: int, sharded_and_whole: list[tuple[Tensor, Tensor]]) -> None:
+    def _before_reduce(self, index: int) -> None:
         if self._is_in_forward:
             raise UsageError(
                 "The step method computed gradients through a block, as torch.autograd.grad or backward does. FSDP "
@@ -178,11 +208,11 @@ class ShardedModel:
         if index not in self._ran_with_gradients:
             return
         self._reduced.append(index)
-        for sharded, whole in sharded_and_whole:
-            if whole.grad is not None and not self._discards_gradients:
-                self.used.add(id(sharded))
-            elif whole.requires_grad:
-                whole.grad = whole.new_zeros(whole.shape)
+        for pair in self._pairs.by_module[index]:
+            if pair.whole.grad is not None and not self._discards_gradients:
+                self.used.add(id(pair.sharded))
+            elif pair.whole.requires_grad or pair.whole.grad is not None:
+                pair.whole.grad = pair.whole.new_zeros(pair.whole.shape)
 
     # A call such as `model(x)` from a hook, or after `fit`
 
@@ -192,11 +222,13 @@ class ShardedModel:
                 stack.enter_context(self._gathered_for_direct_call())
                 self._direct_call = module, stack.pop_all()
 
-    def _end_direct_call(self, module: nn.Module, arguments: Any, output: Any) -> None:
+    def _end_direct_call(self, module: nn.Module, arguments: Any, output: Any) -> Any:
         if self._direct_call is not None and self._direct_call[0] is module:
+            output = self._pairs.copy_views(output)
             (_, stack), self._direct_call = self._direct_call, None
             # torch calls this hook after an error too, and the watchdog must hear of that.
             stack.__exit__(*sys.exc_info() if output is None else (None, None, None))
+        return output
 
     @contextmanager
     def _gathered_for_direct_call(self) -> Iterator[None]:
@@ -223,9 +255,12 @@ def _modules_outside_blocks(module: nn.Module, blocks: set[nn.Module]) -> dict[n
     return found
 
 
-def _still_sharded_error() -> UsageError:
-    return UsageError(
-        "The step method used a block's parameter outside that block's forward, where FSDP keeps it sharded. Call the "
-        "block itself and not one of its parts or methods, move that code into its forward, or leave its class out "
-        "of wrap."
-    )
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for part, explanation in _EXPLANATIONS.items():
+            if part in str(error):
+                raise UsageError(explanation) from error
+        raise

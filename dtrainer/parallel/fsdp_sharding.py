@@ -16,6 +16,7 @@ from dtrainer.distributed import World
 from dtrainer.parallel import fsdp_checks
 from dtrainer.parallel.broadcasts import broadcast_tensors
 from dtrainer.parallel.fsdp_options import FSDP
+from dtrainer.parallel.fsdp_parameters import ReplacedParameter
 
 
 class Root(nn.Module):
@@ -63,14 +64,13 @@ def shard(
         fsdp_checks.check_one_dtype(paths.get(owner, "the rest of the model"), (p for p in parameters if p.ndim))
 
     places = _find_places(root)
-    attributes = {places[parameter][0]: deferred.user_attributes(parameter) for parameter in owners}
-    del owners  # A parameter's memory is freed as soon as it has been replaced.
     is_gpu = devices.is_gpu(world.device)
     offload = CPUOffloadPolicy(pin_memory=is_gpu) if options.cpu_offload else OffloadPolicy()
     for owner in (*reversed(blocks), root):  # Inner blocks come before outer ones.
-        for parameter in by_owner.pop(owner, []):
+        own = by_owner.pop(owner, [])
+        for parameter in own:
             world.heartbeat("sharding the model")
-            _replace(places.pop(parameter), _first_value(parameter, parameter in loaded, world))
+            _replace(places[parameter], _first_value(parameter, parameter in loaded, world))
         ignored = by_owner.get(root, []) if owner is not root else [p for p in root.parameters() if not p.ndim]
         module: Any = fully_shard(
             owner,
@@ -83,8 +83,9 @@ def shard(
         # Sums, since each loss already has its share of the step as its weight.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-    for (module, name), values in attributes.items():
-        vars(getattr(module, name)).update(values)
+        for parameter in own:
+            _retire(parameter, successor=getattr(*places[parameter][0]))
+        deferred.release_freed_memory()
     return root
 
 
@@ -125,6 +126,16 @@ def _first_value(parameter: Tensor, is_loaded: bool, world: World) -> nn.Paramet
 def _replace(places: list[tuple[nn.Module, str]], parameter: nn.Parameter) -> None:
     for module, name in places:
         setattr(module, name, parameter)
+
+
+def _retire(parameter: Tensor, successor: Tensor) -> None:
+    """Pass on the parameter's attributes and hooks, free its memory, and make any later use of it an error."""
+    vars(successor).update(deferred.user_attributes(parameter))
+    _compat.share_gradient_hooks(parameter, successor)
+    _compat.share_accumulation_hooks(parameter, successor)
+    if not deferred.is_deferred(parameter):
+        parameter.data = parameter.new_empty(0)
+    parameter.__class__ = ReplacedParameter
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -97,21 +97,26 @@ class CausalLM(dt.Module):
         scheduler = transformers.get_linear_schedule_with_warmup(optimizer, self.warmup_steps, self.trainer.total_steps)
         return [optimizer, dt.Schedule(scheduler, every="step")]
 
-    def save_pretrained(self, folder: str | Path) -> None:
+    def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
         """Write the model and its tokenizer to `folder`, from which `from_pretrained` can load them.
 
-        If FSDP has sharded the model, the weights come from the run's last checkpoint, so one rank can call this alone.
+        Args:
+            folder: Where to write.
+            checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
+                that FSDP has sharded needs this, since no rank has its weights.
         """
-        if any(hasattr(parameter, "to_local") for parameter in self.parameters()):
-            self._save_from_checkpoint(Path(folder))
+        if checkpoint is not None:
+            self._save_from_checkpoint(Path(folder), checkpoint)
+        elif _is_sharded(self):
+            raise UsageError(
+                "FSDP has sharded this model, so its weights must come from a checkpoint. Pass one, as in "
+                'save_pretrained(folder, checkpoint="runs/lm/checkpoints/best.pt").'
+            )
         else:
             self.net.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def _save_from_checkpoint(self, folder: Path) -> None:
-        trainer: Any = self.trainer
-        # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
-        source = trainer.local_dir if any(trainer.local_dir.glob("checkpoints/*")) else trainer.resume
+    def _save_from_checkpoint(self, folder: Path, source: str | Path) -> None:
         # As transformers does, this keeps a tied weight under its first name only.
         first_names = {id(tensor): name for name, tensor in reversed(self.net.state_dict(keep_vars=True).items())}
         names = {f"net.{name}": name for name in reversed(first_names.values())}
@@ -134,7 +139,12 @@ class SavePretrained(dt.Callback):
         folder = trainer.local_dir / "pretrained"
         partial = folder.with_name(".dtrainer-pretrained.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        trainer.model.save_pretrained(partial)
+        if _is_sharded(trainer.model):
+            # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
+            has_own_checkpoint = any(trainer.local_dir.glob("checkpoints/*"))
+            trainer.model.save_pretrained(partial, trainer.local_dir if has_own_checkpoint else trainer.resume)
+        else:
+            trainer.model.save_pretrained(partial)
         (partial / _CHECKSUM_FILE).write_bytes(_checksum(partial))
         if _is_as_written(folder):
             shutil.rmtree(folder)
@@ -143,6 +153,10 @@ class SavePretrained(dt.Callback):
             kept = folder.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"{folder} may contain files of yours, so it was renamed to {kept.name}.", stacklevel=2)
         partial.rename(folder)
+
+
+def _is_sharded(model: dt.Module) -> bool:
+    return any(hasattr(parameter, "to_local") for parameter in model.parameters())
 
 
 def _is_as_written(folder: Path) -> bool:

@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -127,15 +127,25 @@ class LocalStorage(Storage):
 @contextmanager
 def atomic_path(path: Path, before_rename: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Yield a temporary path to write to. After the `with` block, that file is synced and renamed to `path`."""
-    partial = _partial_path(path)
+    with atomic_paths([path], before_rename) as partials:
+        yield partials[path]
+
+
+@contextmanager
+def atomic_paths(paths: Sequence[Path], before_rename: Callable[[], None]) -> Iterator[dict[Path, Path]]:
+    """Like `atomic_path`, for several files in one folder. All are synced, and then all are renamed in this order."""
+    partials = {path: _partial_path(path) for path in paths}
     try:
-        yield partial
-        _fsync(partial)
+        yield partials
+        for partial in partials.values():
+            _fsync(partial)
         before_rename()
-        partial.replace(path)
+        for path, partial in partials.items():
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
-    _fsync(path.parent)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
+    _fsync(paths[0].parent)
 
 
 def _absolute(folder: Path) -> Path:

@@ -20,11 +20,10 @@ from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
 from dtrainer.errors import Mistake, RankError
-from dtrainer.metrics import torchmetrics_state
-from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
+from dtrainer.train.filler_traces import leaving_no_trace
 from dtrainer.train.step_method import StepMethod
 
 
@@ -60,7 +59,7 @@ class EvaluationPass:
         self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
         self._needs_all_ranks = strategy.evaluation_needs_all_ranks
         self._transfer = DeviceTransfer(world.device)
-        self._batches = self._order_digest = 0
+        self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._is_interrupted = False
 
@@ -83,6 +82,7 @@ class EvaluationPass:
                     reseed(seeds.for_step_method(micro_batch.batch_idx), world.device)
                     run = functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx)
                     yield micro_batch, self._strategy.run_step_method(run)
+                self._rounds += 1
 
     def finish(self) -> int | None:
         """Wait for all ranks. Return the loader's number of batches, or None if a signal interrupted any rank."""
@@ -118,9 +118,10 @@ class EvaluationPass:
         return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx)
 
     def _run_filler(self) -> None:
-        with torchmetrics_state.preserved(self._model), discarding_logs(self._model), self._world.running_filler():
+        with leaving_no_trace(self._model), self._world.running_filler():
             try:
-                self._run(copy_containers(self._filler), 0)
+                # Rank 0's index in this round, since a step method may run more of the model for its first batches.
+                self._run(copy_containers(self._filler), self._rounds * self._shard.world_size)
             except (Mistake, RankError):
                 raise
             except (IndexError, RuntimeError, ValueError) as error:

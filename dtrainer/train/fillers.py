@@ -13,12 +13,10 @@ from torch import Tensor
 from dtrainer.batches import copy_containers, move
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.distributed import World
-from dtrainer.metrics import torchmetrics_state
-from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
-from dtrainer.parallel.buffer_copies import copy_buffers, using_buffers
 from dtrainer.parallel.strategy import LockstepReducer
 from dtrainer.seeding import reseed
+from dtrainer.train.filler_traces import leaving_no_trace
 from dtrainer.train.objective import Objective
 from dtrainer.train.step_method import StepMethod
 
@@ -53,8 +51,8 @@ def make_fillers(model: Module, training_step: StepMethod, objectives: list[Obje
 class Fillers:
     """Repeats an earlier batch on a rank that has none, or whose `training_step` returns None without using the model.
 
-    A filler adds nothing to the gradients, the metrics or the buffers. Each rank repeats the last batch that it ran
-    itself. Until all ranks have one, they meet before each forward pass's first block, and one hands its batch over.
+    A filler adds nothing to the gradients, and leaves no trace in the module. Each rank repeats the last batch that it
+    ran itself. Until all ranks have one, they meet before a forward pass's first block, and one hands its batch over.
     """
 
     def __init__(
@@ -107,7 +105,7 @@ class Fillers:
         model, world = self._model, self._world
         world.heartbeat("in training_step, with a filler batch")
         reseed(filler.seed, world.device)
-        with torchmetrics_state.preserved(model), discarding_logs(model), using_buffers(model, copy_buffers(model)):
+        with leaving_no_trace(model):
             loss = self._training_step(copy_containers(filler.batch), filler.batch_idx, 0, self._optimizer_idx)
         if isinstance(loss, Tensor) and loss.requires_grad:
             self._reducer.follow_filler(loss)

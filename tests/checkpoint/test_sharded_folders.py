@@ -436,3 +436,18 @@ def test_a_copy_of_only_the_link_can_be_loaded_and_fit_says_how_to_resume(finish
     assert_same_weights(tmp_path, finished)
     with pytest.raises(ValueError, match=r"mv \S+/last\.pt \S+/step-00000006\n"):
         fit(tmp_path, parallel=dt.DDP)
+
+
+def test_a_zip_that_turned_the_link_into_an_empty_folder(two_ranks, run, tmp_path):
+    shutil.unpack_archive(shutil.make_archive(tmp_path / "run", "zip", run), copied := tmp_path / "copied")
+    assert listed(copied / "checkpoints/last.pt") == []
+    torch.testing.assert_close(dt.load_weights(copied / "checkpoints/last.pt"), dt.load_weights(run), rtol=0, atol=0)
+    assert two_ranks.run(lambda: fit(copied, max_steps=8))[0] == (6, "")
+    assert os.readlink(copied / "checkpoints/last.pt") == "step-00000008"
+
+
+def test_a_users_folder_with_a_steps_name_and_a_manifest_is_no_checkpoint(tmp_path):
+    (folder := tmp_path / "checkpoints/step-00000004").mkdir(parents=True)
+    (folder / "manifest.json").write_text('{"files": ["adapter.bin"]}')
+    assert fit(tmp_path, parallel=dt.DDP) == (0, "")
+    assert listed(folder) == ["manifest.json"]

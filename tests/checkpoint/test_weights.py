@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import re
 import shutil
 from pathlib import Path
@@ -134,6 +135,36 @@ def test_a_failed_export_leaves_the_earlier_one(trained, tmp_path, small_files):
     with mock.patch("safetensors.torch.save_file", fail_at_the_last_file), pytest.raises(ValueError, match="No space"):
         dt.export_weights(trained[0], tmp_path / "a.safetensors", ema=True)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("operation", ["os.fsync", "pathlib.Path.replace"])
+def test_an_interrupted_export_never_leaves_an_index_to_a_mix(trained, tmp_path, small_files, operation):
+    original, calls = pkgutil.resolve_name(operation), []
+
+    def interrupt_the_second(*arguments):
+        calls.append(arguments)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    index = dt.export_weights(trained[0], tmp_path / "a.safetensors")
+    before = contents(tmp_path)
+    with mock.patch(operation, interrupt_the_second), pytest.raises(KeyboardInterrupt):
+        dt.export_weights(trained[0], tmp_path / "a.safetensors", ema=True)
+    assert contents(tmp_path) == before if operation == "os.fsync" else not index.exists()
+
+
+def test_an_export_removes_what_a_killed_one_left(trained, tmp_path):
+    ours, other = (tmp_path / f".{name}-00001-of-00002.safetensors.0123abcd.partial" for name in "ab")
+    ours.touch(), other.touch()
+    dt.export_weights(trained[0], tmp_path / "a.safetensors")
+    assert (ours.exists(), other.exists()) == (False, True)
+
+
+def test_one_file_of_a_checkpoint_is_not_called_damaged(trained):
+    for path in (trained[0] / "checkpoints/step-00000002").iterdir():
+        with pytest.raises(ValueError, match="Give the path of its folder"):
+            dt.load_weights(path)
 
 
 def test_the_tools_read_format_2(trained, tmp_path, monkeypatch, capsys):

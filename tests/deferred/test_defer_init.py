@@ -213,6 +213,7 @@ COMPUTED = {
     "set_": lambda: torch.empty(0).set_(torch.randn(N, N)),
     "nonzero": lambda: (torch.randn(N, N) > 0).nonzero(),
     "tolist": lambda: torch.tensor(torch.randn(N, N)[3].tolist()),
+    "list of elements": lambda: torch.tensor(list(torch.randn(N, N)[3, :2])),
     "into real": lambda: torch.zeros(N).copy_(torch.randn(N, N)[2]),
     "complex": lambda: torch.view_as_complex(torch.randn(N, N, 2)).conj() * 2,
     "sparse": lambda: torch.randn(N, N).to_sparse().to_dense(),

@@ -74,7 +74,57 @@ def gradient_penalty(model, x):
     return gradient.square().mean()
 
 
+def keep_a_list(model):
+    kept = [model.head.weight]
+    model.training_step = lambda batch: model(batch[0]).sum() + kept[0].sum()
+
+
+def with_hook(name, change):
+    return changed(lambda model: model.get_submodule(name).register_forward_hook(lambda m, *_: change(m), prepend=True))
+
+
+def halve(module):
+    with torch.no_grad():
+        module.weight.mul_(0.5)
+
+
+def halve_data(module):
+    module.weight.data.mul_(0.5)
+
+
+def assign_data(module):
+    module.weight.data = module.weight.data * 0.5
+
+
+class StoresALoss(Block):
+    def forward(self, x):
+        output, self.extra = super().forward(x), self.up(x).sum()
+        return output
+
+
+def add_stored_loss(model):
+    model.blocks[0] = StoresALoss().double()
+    model.training_step = lambda batch: model(batch[0]).sum() + model.blocks[0].extra
+
+
+def deferred_with_shared_memory():
+    with dt.defer_init():
+        model = Stack()
+        model.one, model.other = nn.Embedding(200, 200).double(), nn.Embedding(200, 200)
+        model.other.weight = nn.Parameter(model.one.weight)
+    return model
+
+
 REFUSED = {
+    "one.weight, other.weight: they are separate": deferred_with_shared_memory,
+    "before FSDP replaced it": changed(keep_a_list),
+    "changed first.weight in place": with_hook("first", halve),
+    "changed head.weight in place": with_hook("head", halve_data),
+    "changed blocks.1.down.weight in place": with_hook("blocks.1.down", halve_data),
+    "assigned to the data of head.weight": with_hook("head", assign_data),
+    "move that code into its forward": with_step(lambda model, x: model(x).sum() + model.blocks[0].up.weight.sum()),
+    "changed its input in place": changed(lambda m: m.blocks.insert(0, nn.Sequential(nn.ReLU(True), m.blocks[0].norm))),
+    "Return that tensor from the block's forward": changed(add_stored_loss),
     "they are on the meta device": with_member(lambda: nn.Linear(2, 2, device="meta")),
     "belong to lazy modules": with_member(lambda: nn.LazyLinear(2)),
     "extra.weight: their gradients are sparse": with_member(lambda: nn.Embedding(2, 2, sparse=True)),
@@ -94,6 +144,14 @@ def test_what_cannot_work_is_refused_before_the_first_update(pools, tmp_path, me
     def train():
         with pytest.raises((UsageError, UsageTypeError), match=message):
             fit(tmp_path, REFUSED[message], callbacks=[At(1, lambda trainer: pytest.fail("It made a step."))])
+
+    pools[1].run(train)
+
+
+def test_an_assignment_to_data_in_a_callback_is_refused(pools, tmp_path):
+    def train():
+        with pytest.raises(UsageError, match=r"assigned to the data of head\.weight"):
+            fit(tmp_path, callbacks=[At(1, lambda trainer: assign_data(trainer.model.head))])
 
     pools[1].run(train)
 

@@ -48,6 +48,61 @@ def test_all_ranks_can_call_the_model_and_its_parts_in_a_hook_and_after_fit(two_
     assert_all_close(two_ranks.run(train), plain(x).detach().repeat(3, 1))
 
 
+class Table(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = torch.nn.Parameter(torch.randn(8, 5))
+
+    def forward(self):
+        return self.rows[:1]
+
+
+def test_a_view_of_a_gathered_parameter_outlives_it(two_ranks, tmp_path):
+    class Model(Stack):
+        def add_members(self):
+            self.table, self.tables = Table(), torch.nn.ModuleList([Table()])
+
+        def predict_step(self, batch):
+            return {"block": self.tables[0]() + 0, "root": self.table.rows[1]}
+
+    def outputs():
+        predicted = trainer(tmp_path, parallel=dt.FSDP()).predict(model := Model(), loader())
+        return predicted and predicted[0], model.table()
+
+    torch.testing.assert_close(two_ranks.run(outputs)[0], outputs())
+
+
+def test_outputs_that_a_step_collects_itself_have_each_sample_once(two_ranks, tmp_path):
+    class Model(Stack):
+        def add_members(self):
+            self.outputs, self.by_name, self.count, self.total = [], {"y": []}, 0, torch.zeros(())
+
+        def validation_step(self, batch):
+            self.outputs += self(batch[0]).tolist()
+            self.by_name["y"].extend(batch[1].tolist())
+            self.count += len(batch[0])
+            self.total += len(batch[0])
+
+    def counts():
+        trainer(tmp_path, parallel=dt.FSDP()).validate(model := Model(), loader())
+        return {len(model.outputs), len(model.by_name["y"]), model.count, int(model.total)}
+
+    assert two_ranks.run(counts) == [{7}, {6}]
+
+
+def test_a_filler_runs_as_much_of_the_model_as_the_batches_beside_it(two_ranks, tmp_path):
+    class Model(Stack):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch)
+            if batch_idx < 2:
+                self(batch[0])
+
+    def validate():
+        return trainer(tmp_path, parallel=dt.FSDP()).validate(Model(), loader())
+
+    assert two_ranks.run(validate) == [pytest.approx(validate())] * 2
+
+
 def tiny_llama():
     import transformers
 

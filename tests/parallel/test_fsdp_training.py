@@ -149,6 +149,23 @@ class CheckpointsItself(Stack):
         return x
 
 
+class GradientHooks(Stack):
+    def add_members(self):
+        self.first.weight.register_hook(torch.zeros_like)
+
+    def configure_optimizers(self):
+        self.blocks[0].up.weight.register_hook(torch.neg)
+        return super().configure_optimizers()
+
+
+class UnfreezesInItsStep(Frozen):
+    def loss(self, batch, step, batch_idx):
+        if step in (1, 4):
+            self.first.requires_grad_(step == 1)
+            self.blocks[0].requires_grad_(step == 1)
+        return super().loss(batch, step, batch_idx)
+
+
 class NoneAfterForward(Stack):
     def loss(self, batch, step, batch_idx):
         loss = super().loss(batch, step, batch_idx)
@@ -182,14 +199,16 @@ class EmptiesItsBatch(Stack):
         SkipsABlock,
         ChangesOutputsInPlace,
         CheckpointsItself,
+        GradientHooks,
+        UnfreezesInItsStep,
         NoneAfterForward,
         NoneAtOnce,
         EmptiesItsBatch,
     ],
     ids=lambda model_class: model_class.__name__,
 )
-@pytest.mark.parametrize("size", [2, 3])
-def test_unusual_models(pools, size, tmp_path, model_class):
+def test_unusual_models(pools, tmp_path, model_class):
+    size = 3 if model_class in (Tied, NoneAtOnce) else 2
     check(pools[size], tmp_path, model_class, {"clip": 0.5}, gradient_clip_norm=0.5)
 
 

@@ -156,6 +156,17 @@ def test_a_sharded_run_exports_the_model_of_one_process(tmp_path, tiny, two_rank
     assert names == expected | {"model.safetensors.index.json"}
 
 
+@pytest.mark.slow
+def test_a_sharded_model_is_saved_only_from_a_checkpoint_that_is_named(tmp_path, tiny, pools):
+    def save():
+        data = TextData(tiny, write_corpus(tmp_path, 21), max_length=24)
+        trainer_in(tmp_path, parallel=dt.FSDP()).validate(model := CausalLM(tiny), datamodule=data)
+        with pytest.raises(ValueError, match="must come from a checkpoint"):
+            model.save_pretrained(tmp_path / "saved")
+
+    pools[1].run(save)
+
+
 def test_perplexity_is_that_of_all_tokens(tmp_path, tiny):
     corpus = write_corpus(tmp_path, 7)
     model, data = CausalLM(tiny), TextData(tiny, corpus, val=corpus, max_length=32, batch_size=3)

@@ -1,0 +1,121 @@
+"""Keeps the two forms of each parameter consistent.
+
+FSDP has two objects for a parameter: the sharded one that the optimizer updates, and a whole one whose memory exists
+only while its block runs. Code that was written for one object could lose a change, or read memory that has been freed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtrainer import _compat, shards
+from dtrainer.errors import UsageError, listing
+
+
+@dataclass
+class Pair:
+    name: str
+    sharded: Tensor
+    whole: Tensor
+
+    def __post_init__(self) -> None:
+        self.identities = self.read_identities()
+        self.version = _compat.tensor_version(self.whole)
+
+    def read_identities(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return _compat.tensor_and_storage_id(self.sharded), _compat.tensor_and_storage_id(self.whole)
+
+
+class ParameterPairs:
+    """Both forms of a sharded model's parameters. Each must have been gathered once.
+
+    Attributes:
+        by_module: The pairs that each of the FSDP modules gathers.
+    """
+
+    def __init__(self, model: nn.Module, fsdp_modules: Iterable[nn.Module]) -> None:
+        names = {id(parameter): _compat.uncompiled_name(name) for name, parameter in model.named_parameters()}
+        self.by_module = [
+            [Pair(names[id(sharded)], sharded, whole) for sharded, whole in _compat.fsdp_parameters(module)]
+            for module in fsdp_modules
+        ]
+        self._all = [pair for pairs in self.by_module for pair in pairs]
+        self._whole_storages = {_compat.tensor_and_storage_id(pair.whole)[1] for pair in self._all}
+
+    def share_gradient_hooks(self) -> None:
+        """Autograd computes the gradient of the whole form, and so calls only that one's hooks."""
+        for pair in self._all:
+            _compat.share_gradient_hooks(pair.sharded, pair.whole)
+
+    def keep_requires_grad(self, index: int) -> None:
+        """After the forward pass of a module that is still gathered: keep what that has frozen or unfrozen."""
+        for pair in self.by_module[index]:
+            if pair.sharded.requires_grad != pair.whole.requires_grad:
+                pair.sharded.requires_grad_(pair.whole.requires_grad)
+
+    def check_for_lost_changes(self) -> None:
+        """Raise an error if a whole form was changed in place, or if `data` of either form was assigned to."""
+        assigned, written = [], []
+        for pair in self._all:
+            before, pair.identities = pair.identities, pair.read_identities()
+            # `module.to` gives a parameter another tensor along with its storage, and FSDP follows that.
+            if before != pair.identities and any(
+                old[0] == new[0] and old[1] != new[1] for old, new in zip(before, pair.identities, strict=True)
+            ):
+                assigned.append(pair.name)
+            if pair.version != (version := _compat.tensor_version(pair.whole)):
+                pair.version = version
+                written.append(pair.name)
+        if assigned:
+            raise UsageError(
+                f"Something has assigned to the data of {listing(assigned, 4)}, which FSDP would ignore. "
+                "Replace parameter.data = value with parameter.data.copy_(value), in a callback."
+            )
+        if written:
+            raise _lost_write_error(written)
+
+    def check_values(self, index: int) -> None:
+        """Find writes through `data` to a module that is gathered, which leave no other trace. It waits for the GPU."""
+        written = []
+        for pair in self.by_module[index]:
+            rows, own = shards.own_rows(pair.sharded), shards.local(pair.sharded).detach()
+            gathered = pair.whole.detach()[rows.start : rows.stop].to(own.device)
+            if own.numel() and not ((gathered == own) | own.isnan()).all():
+                written.append(pair.name)
+        if written:
+            raise _lost_write_error(written)
+
+    def copy_views(self, value: Any) -> Any:
+        """Return a module's result with a copy in the place of each tensor that uses a whole parameter's memory."""
+        if not any(map(self.uses_whole_memory, _compat.tensors_in(value))):
+            return value
+        return _compat.map_tensors(lambda tensor: tensor.clone() if self.uses_whole_memory(tensor) else tensor, value)
+
+    def uses_whole_memory(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and _compat.tensor_and_storage_id(tensor)[1] in self._whole_storages
+
+
+class ReplacedParameter(nn.Parameter):
+    """What a parameter becomes when its sharded form has taken its place. Its values would never change again."""
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        raise UsageError(
+            "This parameter was taken from the model before FSDP replaced it with a sharded one. Read it from its "
+            "module each time, as in self.head.weight, and make optimizers in configure_optimizers."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a parameter that FSDP has replaced>"
+
+
+def _lost_write_error(names: list[str]) -> UsageError:
+    return UsageError(
+        f"A forward pass changed {listing(names, 4)} in place. Under FSDP that is a gathered copy, so the change would "
+        "be lost. Make it in a callback, such as in on_step_end, or make the tensor a buffer."
+    )

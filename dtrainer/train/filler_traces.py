@@ -1,0 +1,60 @@
+"""Undoes what a step method does to its module while it runs a filler batch."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from dtrainer.metrics import torchmetrics_state
+from dtrainer.metrics.recorder import discarding_logs
+from dtrainer.module import Module
+from dtrainer.parallel.buffer_copies import copy_buffers, using_buffers
+
+_NOT_THE_USERS = {*vars(nn.Module()), "_log_entries"}
+_MAX_COPIED_ELEMENTS = 2**20
+"""A larger tensor attribute is taken to be a constant, and not a running total."""
+
+
+@contextmanager
+def leaving_no_trace(model: Module) -> Iterator[None]:
+    """Discard what the `with` block logs, and its changes to torchmetrics objects, buffers and attributes.
+
+    The attributes matter for a step that counts samples, or appends its outputs to a list. Those of submodules, and the
+    insides of objects other than lists, dicts, sets and tensors, are not restored.
+    """
+    attributes = vars(model._state_owner())
+    before = {name: value for name, value in attributes.items() if name not in _NOT_THE_USERS}
+    undo_steps = [undo for value in before.values() for undo in _remember(value, depth=2)]
+    attributes.update({name: value.clone() for name, value in before.items() if _is_small_tensor(value)})
+    try:
+        with torchmetrics_state.preserved(model), discarding_logs(model), using_buffers(model, copy_buffers(model)):
+            yield
+    finally:
+        for name in attributes.keys() - before.keys() - _NOT_THE_USERS:
+            del attributes[name]
+        attributes.update(before)
+        for undo in undo_steps:
+            undo()
+
+
+def _remember(value: Any, depth: int) -> Iterator[Callable[[], None]]:
+    """Yield functions that give a container, and those in it down to `depth`, the items that they have now."""
+    if not depth or type(value) not in (list, set, dict, OrderedDict, defaultdict, Counter):
+        return
+    items = dict(value) if isinstance(value, dict) else list(value)
+
+    def undo() -> None:
+        value.clear()
+        (value.extend if isinstance(value, list) else value.update)(items)
+
+    yield undo
+    for item in items.values() if isinstance(items, dict) else items:
+        yield from _remember(item, depth - 1)
+
+
+def _is_small_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.numel() <= _MAX_COPIED_ELEMENTS
