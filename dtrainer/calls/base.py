@@ -51,7 +51,7 @@ class Call:
     """Closed when the call ends."""
 
     def __post_init__(self) -> None:
-        self.strategy = make_strategy(self.parallel, self.model, self.world, self.config.precision)
+        self.strategy = make_strategy(self.parallel, self.model, self.world, self.config)
         self.cleanup.callback(self.strategy.close)
         self.make_shard = self.strategy.empty_like_parameter if self.strategy.is_sharded else None
         self.callbacks = CallbackRunner(self.callback_list, self.trainer, self.state, self.world)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
+from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
 from dtrainer.module import Module
@@ -16,12 +17,12 @@ from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 __all__ = ["DDP", "FSDP", "Strategy", "activation_checkpointing_for", "make_strategy"]
 
 
-def make_strategy(parallel: DDP | FSDP, model: Module, world: World, precision: str) -> Strategy:
+def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: TrainerConfig) -> Strategy:
     """Return the strategy for the trainer's `parallel` argument. One rank has nothing to reduce, and needs no DDP."""
     if isinstance(parallel, FSDP) and world.has_group:
         from dtrainer.parallel.fsdp import FSDPStrategy
 
-        return FSDPStrategy(model, world, parallel, precision)
+        return FSDPStrategy(model, world, parallel, config)
     if SHARDING_ATTRIBUTE in vars(model._state_owner()):
         raise UsageError(
             "An earlier call has sharded this model with FSDP. Pass the same parallel=dt.FSDP(...) to this trainer, or "

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from dtrainer import _compat, devices, shards
+from dtrainer.config import TrainerConfig
 from dtrainer.devices import Number
 from dtrainer.distributed import World
 from dtrainer.distributed.mesh import make_mesh
@@ -53,12 +54,17 @@ class FSDPStrategy(Strategy):
     gradient_divisor = 1
     is_sharded = True
 
-    def __init__(self, model: Module, world: World, options: FSDP, precision: str) -> None:
+    def __init__(self, model: Module, world: World, options: FSDP, config: TrainerConfig) -> None:
         super().__init__(model, world)
-        self._options, self._is_mixed_precision = options, precision != "fp32"
+        self._options, self._is_mixed_precision = options, config.precision != "fp32"
         self._layout = {**options._layout(), "device": world.device}
-        if options.cpu_offload and precision == "fp16" and devices.is_gpu(world.device):
+        if options.cpu_offload and config.precision == "fp16" and devices.is_gpu(world.device):
             raise UsageError('fp16\'s gradient scaler does not work with cpu_offload. Use precision="bf16".')
+        if config.compile in ("reduce-overhead", "max-autotune"):
+            raise UsageError(
+                f'compile="{config.compile}" uses CUDA graphs, which need weights that stay in one place, and FSDP '
+                'gathers them into new memory each time. Use compile=True or "max-autotune-no-cudagraphs".'
+            )
         if (earlier := self._find_sharding()) is not None:
             if changed := [name for name, value in self._layout.items() if earlier.layout[name] != value]:
                 raise UsageError(
@@ -79,7 +85,7 @@ class FSDPStrategy(Strategy):
     def close(self) -> None:
         if sharding := self._find_sharding():
             sharding.model.reset()
-            sharding.model.take_record()
+            sharding.model.record.take()
             sharding.model.used.clear()
 
     def describe(self) -> str:

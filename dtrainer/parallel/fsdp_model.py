@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,8 +13,9 @@ from torch import Tensor, nn
 
 from dtrainer import _compat, shards
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError, listing
+from dtrainer.errors import UsageError
 from dtrainer.parallel.fsdp_parameters import ParameterPairs
+from dtrainer.parallel.fsdp_record import BlockRecord
 from dtrainer.parallel.fsdp_sharding import Root
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class ShardedModel:
 
     Attributes:
         world: The ranks of the last trainer that was given the model.
+        record: The blocks that have run. Their indices are those of `blocks`, and the root comes last.
         used: The ids of the sharded parameters to which this rank has added a gradient. The reducer empties it.
         before_block: Called before each block is gathered in a forward pass.
         block_outputs: Those of the last training pass that require a gradient, until its backward pass.
@@ -62,10 +63,7 @@ class ShardedModel:
         self._root: Any = root
         self._fsdp_modules: list[Any] = [*blocks, root]
         paths = {module: _compat.uncompiled_name(path) for path, module in root.model.named_modules()}
-        self._names = [*(paths[block] for block in blocks), "the rest"]
-        self._ran: list[int] = []
-        self._reduced: list[int] = []
-        """These two have indices into `_fsdp_modules`, in the order of events since the last `take_record`."""
+        self.record = BlockRecord([*(paths[block] for block in blocks), "the rest"])
         self._ran_with_gradients: set[int] = set()
         self._is_in_pass = self._is_in_forward = self._discards_gradients = False
         self._direct_call: tuple[nn.Module, ExitStack] | None = None
@@ -108,7 +106,7 @@ class ShardedModel:
             self._forward(lambda: results.append(self._pairs.copy_views(function())))
         finally:
             self.reset()
-        self.world.sync.point("the end of a forward pass", must_match=self.take_record())
+        self.world.sync.point("the end of a forward pass", must_match=self.record.take())
         return results[0]
 
     def reset(self) -> None:
@@ -118,17 +116,6 @@ class ShardedModel:
             module.reshard()
         self._is_in_pass, self.block_outputs = False, []
 
-    @property
-    def blocks_run(self) -> int:
-        """How many blocks have begun a forward pass since the last `take_record`."""
-        return len(self._ran)
-
-    def take_record(self) -> dict[str, str]:
-        """Return what this rank has done since the last call, as values that must match at a sync point."""
-        ran, reduced = self._describe(self._ran), self._describe(self._reduced)
-        self._ran, self._reduced = [], []
-        return {"the blocks that ran": ran, "the blocks of the backward pass": reduced}
-
     def _forward(self, function: Callable[[], Any]) -> Any:
         self._is_in_pass = self._is_in_forward = True
         try:
@@ -136,19 +123,6 @@ class ShardedModel:
                 return self._root(function)
         finally:
             self._is_in_forward = False
-
-    def _describe(self, indices: list[int]) -> str:
-        """Return the blocks' names, with consecutive ones as in "blocks.0 to blocks.11"."""
-        runs: list[list[int]] = []
-        for index in indices:
-            run = runs[-1] if runs else []
-            if run and abs(index - run[-1]) == 1 and index not in run[-2:]:
-                run.append(index)
-            else:
-                runs.append([index])
-        texts = (" to ".join(self._names[index] for index in dict.fromkeys((run[0], run[-1]))) for run in runs)
-        repeats = [(text, len(list(group))) for text, group in itertools.groupby(texts)]
-        return listing((text if n == 1 else f"{text} ({n} times)" for text, n in repeats), sys.maxsize) or "none"
 
     # Hooks
 
@@ -159,6 +133,9 @@ class ShardedModel:
             block.register_forward_hook(functools.partial(self._after_forward, index), prepend=True)
         for index, module in enumerate(self._fsdp_modules):
             _compat.call_before_fsdp_reduces(module, functools.partial(self._before_reduce, index))
+        for module in self._root.model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                module.register_load_state_dict_pre_hook(_shard_loaded_tensors)
         for module in _modules_outside_blocks(self._root.model, set(self.blocks)):
             module.register_forward_pre_hook(self._start_direct_call, prepend=True)
             module.register_forward_hook(self._end_direct_call, always_call=True)
@@ -178,7 +155,7 @@ class ShardedModel:
         if self._is_in_forward:  # And not in the second pass of activation checkpointing.
             if self.before_block:
                 self.before_block()
-            self._ran.append(index)
+            self.record.ran.append(index)
         if torch.is_grad_enabled():
             self._ran_with_gradients.add(index)
 
@@ -207,7 +184,7 @@ class ShardedModel:
             )
         if index not in self._ran_with_gradients:
             return
-        self._reduced.append(index)
+        self.record.reduced.append(index)
         for pair in self._pairs.by_module[index]:
             if pair.whole.grad is not None and not self._discards_gradients:
                 self.used.add(id(pair.sharded))
@@ -236,15 +213,21 @@ class ShardedModel:
             # If only some ranks call the model, they get an error here, where the all-gather would hang.
             self.world.sync.point("a call of the sharded model")
             self._is_in_pass = self._is_in_forward = True
-            before = self._ran, self._reduced
-            self._ran, self._reduced = [], []
+            before, self.record = self.record, BlockRecord(self.record.names)
             try:
                 self._root.unshard()
                 yield
-                self.world.sync.point("the end of a forward pass", must_match=self.take_record())
+                self.world.sync.point("the end of a forward pass", must_match=self.record.take())
             finally:
-                self._is_in_forward, (self._ran, self._reduced) = False, before
+                self._is_in_forward, self.record = False, before
                 self.reset()
+
+
+def _shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take whole tensors, of which each rank keeps its rows."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(saved := state.get(prefix + name), Tensor) and saved.shape == parameter.shape:
+            state[prefix + name] = shards.shard_like(saved.detach(), parameter.detach())
 
 
 def _modules_outside_blocks(module: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, None]:

@@ -36,7 +36,7 @@ class FSDPReducer(LockstepReducer):
         has_buffers = next(_compat.persistent_buffers(model), None) is not None
         self._broadcasts_buffers = broadcasts_buffers and has_buffers and world.size > 1
         self._buffers_may_differ_in_shape = True
-        self._used_last_step = [parameter.requires_grad for parameter in self._parameters]
+        self._used_on_any_rank = [parameter.requires_grad for parameter in self._parameters]
         self.has_blocks = bool(sharded.blocks)
 
         # What a forward pass leaves for its backward pass.
@@ -46,7 +46,7 @@ class FSDPReducer(LockstepReducer):
 
     @property
     def has_run_block(self) -> bool:
-        return self._sharded.blocks_run > self._blocks_before
+        return len(self._sharded.record.ran) > self._blocks_before
 
     def call_before_blocks(self, function: Callable[[], None] | None) -> None:
         self._sharded.before_block = function
@@ -67,7 +67,7 @@ class FSDPReducer(LockstepReducer):
                 loss = torch.zeros((), device=self._world.device, requires_grad=True)
             return loss.clone()  # FSDP's hook needs a tensor that is neither a leaf nor a view.
 
-        self._blocks_before, self._filler_loss = self._sharded.blocks_run, None
+        self._blocks_before, self._filler_loss = len(self._sharded.record.ran), None
         last_output = self._sharded.forward(compute_last_output)
         self._outputs, self._filler_loss = [last_output, *self._outputs], None
         return losses[0]
@@ -86,32 +86,37 @@ class FSDPReducer(LockstepReducer):
 
     def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
         self.backward(loss, loss_weight)
-        used_ids, self._sharded.used = self._sharded.used, set()
-        used = [id(each) in used_ids if each.ndim else each.grad is not None for each in self._parameters]
-
-        # Most steps use the same parameters as the last one. Two more sums tell whether this one does.
-        uses_others = any(now and not before for now, before in zip(used, self._used_last_step, strict=True))
-        own = [stats.loss_count, stats.next_weight, stats.next_batches, used == self._used_last_step, uses_others]
-        trainable = zlib.crc32(bytes(parameter.requires_grad for parameter in self._parameters))
-        must_match = {**self._sharded.take_record(), "the checksum of requires_grad": trainable}
-        loss_count, next_weight, next_batches, ranks_with_same, ranks_with_others = self._world.sync.point_in_step(
-            "the end of a step's backward passes", [float(number) for number in own], must_match
-        )
-        if ranks_with_others or not ranks_with_same:
-            self._used_last_step = [bool(maximum) for maximum in self._world.sync.maxima(used)]
-
+        totals = self._run_sync_point(stats)
         self._finish_gradients()
         if self._broadcasts_buffers:
             self._broadcast_buffers()
-        return StepStats(loss_count, stats.loss_sum, next_weight, next_batches)
+        return totals
 
     def after_step_with_idle_ranks(self) -> None:
         self._buffers_may_differ_in_shape = True
 
+    def _run_sync_point(self, stats: StepStats) -> StepStats:
+        """Run the step's sync point. It also brings `_used_on_any_rank` up to date."""
+        used_ids, self._sharded.used = self._sharded.used, set()
+        used = [id(each) in used_ids if each.ndim else each.grad is not None for each in self._parameters]
+        # Most steps use the same parameters as the last one. That is so if one rank does, and none uses any others.
+        uses_same = used == self._used_on_any_rank
+        uses_others = any(now and not before for now, before in zip(used, self._used_on_any_rank, strict=True))
+
+        own = [stats.loss_count, stats.next_weight, stats.next_batches, uses_same, uses_others]
+        trainable = zlib.crc32(bytes(parameter.requires_grad for parameter in self._parameters))
+        must_match = {**self._sharded.record.take(), "the checksum of requires_grad": trainable}
+        loss_count, next_weight, next_batches, ranks_with_same, ranks_with_others = self._world.sync.point_in_step(
+            "the end of a step's backward passes", [float(number) for number in own], must_match
+        )
+        if ranks_with_others or not ranks_with_same:
+            self._used_on_any_rank = [bool(maximum) for maximum in self._world.sync.maxima(used)]
+        return StepStats(loss_count, stats.loss_sum, next_weight, next_batches)
+
     def _finish_gradients(self) -> None:
         """Drop the zeros of parameters that no rank used, which an optimizer would decay, and sum the scalars'."""
         scalars = []
-        for parameter, is_used in zip(self._parameters, self._used_last_step, strict=True):
+        for parameter, is_used in zip(self._parameters, self._used_on_any_rank, strict=True):
             if not is_used:
                 parameter.grad = None
             elif not parameter.ndim:

@@ -71,6 +71,7 @@ def shard(
         for parameter in own:
             world.heartbeat("sharding the model")
             _replace(places[parameter], _first_value(parameter, parameter in loaded, world))
+        # A block leaves its scalars and its ties to the root, which in turn leaves the scalars alone.
         ignored = by_owner.get(root, []) if owner is not root else [p for p in root.parameters() if not p.ndim]
         module: Any = fully_shard(
             owner,

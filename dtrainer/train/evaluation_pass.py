@@ -120,8 +120,8 @@ class EvaluationPass:
     def _run_filler(self) -> None:
         with leaving_no_trace(self._model), self._world.running_filler():
             try:
-                # Rank 0's index in this round, since a step method may run more of the model for its first batches.
-                self._run(copy_containers(self._filler), self._rounds * self._shard.world_size)
+                # It gets the index that this rank's next batch would have had, which no real batch has.
+                self._run(copy_containers(self._filler), self._rounds * self._shard.world_size + self._shard.rank)
             except (Mistake, RankError):
                 raise
             except (IndexError, RuntimeError, ValueError) as error:

@@ -52,7 +52,10 @@ class Fillers:
     """Repeats an earlier batch on a rank that has none, or whose `training_step` returns None without using the model.
 
     A filler adds nothing to the gradients, and leaves no trace in the module. Each rank repeats the last batch that it
-    ran itself. Until all ranks have one, they meet before a forward pass's first block, and one hands its batch over.
+    ran itself. Until all ranks have one, each forward pass has a sync point, at which one hands its batch over:
+
+        rank 0: `training_step` reaches its first block, offers its batch, and then runs the block
+        rank 1: has no batch, or gets None from `training_step`; takes rank 0's batch, and runs that
     """
 
     def __init__(

@@ -156,6 +156,14 @@ def test_an_assignment_to_data_in_a_callback_is_refused(pools, tmp_path):
     pools[1].run(train)
 
 
+def test_cuda_graphs_are_refused(pools, tmp_path):
+    def train():
+        with pytest.raises(UsageError, match="uses CUDA graphs"):
+            fit(tmp_path, compile="reduce-overhead")
+
+    pools[1].run(train)
+
+
 def test_replicas_must_divide_the_ranks(pools, tmp_path):
     def train():
         with pytest.raises(UsageError, match="replicas is 2, which does not divide the number of ranks, 3"):

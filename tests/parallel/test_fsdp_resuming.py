@@ -133,6 +133,15 @@ def test_a_model_that_is_already_sharded_resumes(two_ranks, tmp_path):
     assert_all_close(two_ranks.run(train, "twice", 2, 7), two_ranks.run(train, "once", 7)[0])
 
 
+def test_a_sharded_model_loads_a_plain_state_dict(two_ranks, tmp_path):
+    def reload():
+        model = fit(tmp_path, Model, max_steps=1)
+        model.load_state_dict(Model().state_dict())
+        return whole_weights(model)
+
+    assert_all_close(two_ranks.run(reload), whole_weights(Model()))
+
+
 def test_a_checkpoint_of_another_model_is_refused_before_anything_is_sharded(two_ranks, tmp_path):
     def train():
         fit(tmp_path, max_steps=1)

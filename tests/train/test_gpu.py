@@ -115,7 +115,7 @@ class ForbidWaits(dt.Callback):
         gpu().set_sync_debug_mode("error" if trainer.step > 2 and trainer.step % 10 else "default")
 
 
-def always_ddp(parallel, model, world, precision):
+def always_ddp(parallel, model, world, config):
     """One rank needs no wrapper, but this is the only way to run the wrapper over NCCL on one GPU."""
     return DDPStrategy(model, world, parallel.options)
 
