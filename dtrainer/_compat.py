@@ -170,7 +170,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def tensor_and_storage_id(tensor: Tensor) -> tuple[int, int]:
     """An assignment to `data` changes only the second. Views have the same second, even after it has been resized."""
-    return tensor._cdata, torch._C._storage_id(tensor)
+    return tensor._cdata, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:

@@ -107,6 +107,10 @@ def add_stored_loss(model):
     model.training_step = lambda batch: model(batch[0]).sum() + model.blocks[0].extra
 
 
+def add_block_that_works_in_place(model):
+    model.blocks.insert(0, nn.Sequential(nn.ReLU(inplace=True), nn.Linear(5, 5).double()))
+
+
 def deferred_with_shared_memory():
     with dt.defer_init():
         model = Stack()
@@ -123,7 +127,7 @@ REFUSED = {
     "changed blocks.1.down.weight in place": with_hook("blocks.1.down", halve_data),
     "assigned to the data of head.weight": with_hook("head", assign_data),
     "move that code into its forward": with_step(lambda model, x: model(x).sum() + model.blocks[0].up.weight.sum()),
-    "changed its input in place": changed(lambda m: m.blocks.insert(0, nn.Sequential(nn.ReLU(True), m.blocks[0].norm))),
+    "changed its input in place": changed(add_block_that_works_in_place),
     "Return that tensor from the block's forward": changed(add_stored_loss),
     "they are on the meta device": with_member(lambda: nn.Linear(2, 2, device="meta")),
     "belong to lazy modules": with_member(lambda: nn.LazyLinear(2)),
