@@ -23,7 +23,7 @@ from dtrainer.errors import Mistake, RankError
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
-from dtrainer.train.filler_traces import leaving_no_trace
+from dtrainer.train.filler_traces import discarding_metrics, leaving_no_trace
 from dtrainer.train.step_method import StepMethod
 
 
@@ -118,10 +118,14 @@ class EvaluationPass:
         return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx)
 
     def _run_filler(self) -> None:
-        with leaving_no_trace(self._model), self._world.running_filler():
+        # With `needs_all_ranks`, what a step stores in the module may come from the other ranks' real batches.
+        discarding = discarding_metrics if self._model.needs_all_ranks else leaving_no_trace
+        # Under FSDP it gets the index that this rank's next batch would have had, so that a step which runs the model
+        # only for the first batches does so on all ranks.
+        batch_idx = self._rounds * self._shard.world_size + self._shard.rank if self._strategy.is_sharded else 0
+        with discarding(self._model), self._world.running_filler():
             try:
-                # It gets the index that this rank's next batch would have had, which no real batch has.
-                self._run(copy_containers(self._filler), self._rounds * self._shard.world_size + self._shard.rank)
+                self._run(copy_containers(self._filler), batch_idx)
             except (Mistake, RankError):
                 raise
             except (IndexError, RuntimeError, ValueError) as error:

@@ -20,8 +20,15 @@ _MAX_COPIED_ELEMENTS = 2**20
 
 
 @contextmanager
+def discarding_metrics(model: Module) -> Iterator[None]:
+    """Discard what the `with` block logs, and its changes to torchmetrics objects."""
+    with torchmetrics_state.preserved(model), discarding_logs(model):
+        yield
+
+
+@contextmanager
 def leaving_no_trace(model: Module) -> Iterator[None]:
-    """Discard what the `with` block logs, and its changes to torchmetrics objects, buffers and attributes.
+    """Do what `discarding_metrics` does, and undo the `with` block's changes to buffers and attributes too.
 
     The attributes matter for a step that counts samples, or appends its outputs to a list. Those of submodules, and the
     insides of objects other than lists, dicts, sets and tensors, are not restored.
@@ -31,7 +38,7 @@ def leaving_no_trace(model: Module) -> Iterator[None]:
     undo_steps = [undo for value in before.values() for undo in _remember(value, depth=2)]
     attributes.update({name: value.clone() for name, value in before.items() if _is_small_tensor(value)})
     try:
-        with torchmetrics_state.preserved(model), discarding_logs(model), using_buffers(model, copy_buffers(model)):
+        with discarding_metrics(model), using_buffers(model, copy_buffers(model)):
             yield
     finally:
         for name in attributes.keys() - before.keys() - _NOT_THE_USERS:
