@@ -51,6 +51,15 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
+def start_all_gather(output: Tensor, part: Tensor) -> Any:
+    """Start to concatenate all ranks' `part` in `output`, over the default group. Return the handle to wait for."""
+    # torch 2.13 renamed this function.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    if part.is_complex():
+        output, part = torch.view_as_real(output), torch.view_as_real(part)
+    return gather(output, part, async_op=True)
+
+
 def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
     """Overwrite the tensors with rank 0's, in a few large broadcasts over the default group."""
     assert dist.group.WORLD is not None

@@ -35,6 +35,7 @@ class TrainerConfig:
     gradient_clip_norm: float | None
     on_nonfinite: str
     seed: int | None
+    deterministic: bool
     compile: bool | str
     timeout: float
 
@@ -58,6 +59,7 @@ class TrainerConfig:
             gradient_clip_norm=_check_clip_norm(given.gradient_clip_norm),
             on_nonfinite=check_choice("on_nonfinite", given.on_nonfinite, ("raise", "skip")),
             seed=_check_optional_count("seed", given.seed, 0),
+            deterministic=bool(check_choice("deterministic", given.deterministic, (False, True))),
             compile=check_choice("compile", given.compile, (False, True, *COMPILE_MODES)),
             timeout=parse_seconds("timeout", given.timeout),
         )

@@ -114,6 +114,13 @@ def device_name(device: torch.device) -> str:
     return _gpu().get_device_name(device) if is_gpu(device) else "CPU"
 
 
+def describe_arithmetic(device: torch.device) -> str:
+    """Name what a kernel's rounding depends on, as in "torch 2.13.0, AVX2, 1 thread"."""
+    threads = torch.get_num_threads()
+    on_cpu = f"{torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
+    return f"torch {torch.__version__}, {device_name(device) if is_gpu(device) else on_cpu}"
+
+
 def peak_memory_bytes(gpu: torch.device) -> int:
     return _gpu().max_memory_allocated(gpu)
 

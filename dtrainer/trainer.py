@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from dtrainer.callbacks.base import Callback
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.base import Call
+from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.calls.evaluate import EvaluateCall
 from dtrainer.calls.fit import FitCall
 from dtrainer.calls.last_trainer import LastTrainer
@@ -61,6 +62,7 @@ class Trainer:
         gradient_clip_norm: Clip each step's gradient to this norm.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.
+        deterministic: Give the same weights and logged numbers, bit for bit, on any number of ranks. It is slower.
         resume: "auto" resumes from the newest checkpoint in run_dir, "never" refuses a folder that contains a run, and
             a checkpoint's path starts a new run_dir from that checkpoint.
         device: "auto" uses a GPU if there is one.
@@ -94,6 +96,7 @@ class Trainer:
         gradient_clip_norm: float | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
+        deterministic: bool = False,
         resume: str | os.PathLike[str] = "auto",
         device: Literal["auto", "cpu", "cuda"] = "auto",
         parallel: DDP | FSDP = _DEFAULT_PARALLEL,
@@ -112,7 +115,7 @@ class Trainer:
         self.limit_train_batches, self.limit_val_batches = limit_train_batches, limit_val_batches
         self.precision, self.gradient_clip_norm, self.on_nonfinite = (precision, gradient_clip_norm, on_nonfinite)
         self.seed, self.resume, self.device, self.parallel = seed, resume, device, parallel
-        self.compile, self.timeout, self.progress = compile, timeout, progress
+        self.deterministic, self.compile, self.timeout, self.progress = deterministic, compile, timeout, progress
         self.callbacks, self.loggers = callbacks, loggers
         self._attributes = TrainerAttributes()
         self._model: Module | None = None
@@ -307,7 +310,13 @@ class Trainer:
             for item in items:
                 _check_type(f"An item of {name}", item, item_type)
         check_choice("progress", self.progress, (True, False))
-        return TrainerConfig.from_attributes(self)
+        config = TrainerConfig.from_attributes(self)
+        if config.deterministic and isinstance(self.parallel, FSDP):
+            raise UsageError(
+                "deterministic=True does not work with dt.FSDP, because PyTorch's optimizers round an element "
+                "differently depending on where its shard ends. Use dt.DDP, or leave deterministic out."
+            )
+        return config
 
     @contextmanager
     def _call(
@@ -320,12 +329,14 @@ class Trainer:
             _check_type("datamodule", datamodule, DataModule)
         if attributes.call:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
-        world.timeout_s = config.timeout
+        world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
         outer_trainer = model._trainer  # A callback of another trainer may be making this call.
         self._model, attributes.call, model._trainer = model, name, self
         try:
             # What is logged goes nowhere, except while a recorder is recording.
             with discarding_logs(model), fork_rng(world.device), ExitStack() as cleanup:
+                if config.deterministic:
+                    cleanup.enter_context(deterministic_algorithms())
                 cleanup.enter_context(model._call_context(self, name, datamodule))
                 if datamodule is not None:
                     cleanup.enter_context(datamodule._call_context(self, name, datamodule))

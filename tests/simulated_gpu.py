@@ -371,6 +371,14 @@ def _register_collectives():
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     for name in ("allreduce_", "broadcast_", "allgather_"):
         library.impl(name, _collective_kernel(getattr(torch.ops.c10d, name).default), "PrivateUse1")
+    library.impl("_allgather_base_", _collective_kernel(torch.ops.c10d._allgather_base_.default), "PrivateUse1")
+    library.impl("alltoall_base_", _all_to_all, "PrivateUse1")
+
+
+def _all_to_all(*arguments):
+    work = torch.ops.c10d.alltoall_base_.default(*tree_map(_to_host, arguments))
+    torch.distributed.Work.unbox(work).wait()
+    return work
 
 
 def _collective_kernel(operator):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
+from dtrainer.calls import determinism
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.folder import CheckpointFolder
@@ -74,6 +75,8 @@ class Call:
             **tensors,
         }
         self.world.sync.point(f"the start of {call}", must_match=must_match)
+        if self.config.deterministic and self.world.is_main:
+            determinism.warn_of_torchmetrics(self.model)
 
     def _choose_seed(self, earlier_seed: int | None) -> None:
         """Use a checkpoint's or an earlier fit's seed, else the trainer's, else rank 0's `seed_everything`."""

@@ -62,6 +62,14 @@ class Estimate:
 class EstimateCall(FitCall):
     """Needs a `SimulatedWorld` with its fake group. It leaves the run folder alone, and the model without values."""
 
+    def __post_init__(self) -> None:
+        # The deterministic reducer reads values, so `_place_model` stands in for it as it does for DDP.
+        self._is_deterministic, self.config = (
+            self.config.deterministic,
+            dataclasses.replace(self.config, deterministic=False),
+        )
+        super().__post_init__()
+
     def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
         """Return the memory of one of so many ranks. `is_for_gpu` follows a GPU where it is known to differ."""
         # The strategy was chosen for one rank, so DDP's is the plain one, to which `_place_model` adds the buckets.
@@ -110,7 +118,11 @@ class EstimateCall(FitCall):
         else:
             self.strategy._refuse_lazy_modules()
             stand_ins.empty_parameters(self.model)
-            if self.world.size > 1:
+            if self._is_deterministic:
+                buckets = list(stand_ins.GradientBuckets(self.model, 1, True).buckets.values())
+                running_totals = [each.new_empty(each.numel() // self.world.size) for each in buckets]
+                self._buckets = buckets + running_totals
+            elif self.world.size > 1:
                 are_views = self.parallel.options["gradient_as_bucket_view"]
                 ddp = stand_ins.GradientBuckets(self.model, len(self._micro_batches), are_views)
                 self._buckets = list(ddp.buckets.values())

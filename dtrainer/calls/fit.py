@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrainer.calls import finished_runs, summary
+from dtrainer.calls import determinism, finished_runs, summary
 from dtrainer.calls.base import Call
 from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.data.loaders import is_iterator, loaders_by_suffix, open_sources
@@ -106,7 +106,7 @@ class FitCall(Call):
         checkpointer.register_and_restore("state", state)
         self._choose_seed(state.seed if resumed_from else None)
         attributes.fit_seed = state.seed
-        settings = self._settings = resume.SavedSettings(config, attributes.cli_settings, state)
+        settings = self._settings = resume.SavedSettings(config, attributes.cli_settings, state, world.device)
         checkpointer.register_and_restore("settings", settings)
         if state.finished:
             world.run_on_main(lambda: finished_runs.refuse_second_model(self.storage.local_dir, model))
@@ -196,7 +196,7 @@ class FitCall(Call):
         objectives = make_objectives(model, optimizers.all, alternates, strategy, self._data.batches_per_step)
         fillers = make_fillers(model, training_step, objectives, self.world)
         # With needs_all_ranks, the data gives every rank the same number of batches.
-        pads_steps = strategy.is_sharded and not self._data.needs_all_ranks
+        pads_steps = strategy.reduces_every_micro_batch and not self._data.needs_all_ranks
         self._train_step = TrainStep(
             training_step=training_step,
             objectives=objectives,
@@ -223,6 +223,8 @@ class FitCall(Call):
             progress.notice(f"Resuming from {self._resumed_from}: step {state.step}, epoch {state.epoch}.")
         for change in self._changes:
             progress.notice(change)
+        if self.config.deterministic and self.world.is_main:
+            determinism.warn_of_training(self.model, self._data.source, self._data.needs_all_ranks)
         self.callbacks.call("on_fit_start")
         loop = self._build_loop(sanity_names=None if first_step else self._check_sanity(self._validation))
 

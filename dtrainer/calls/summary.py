@@ -6,7 +6,7 @@ from torch import nn
 from tqdm import tqdm
 
 from dtrainer.config import TrainerConfig
-from dtrainer.devices import device_name
+from dtrainer.devices import describe_arithmetic, device_name
 from dtrainer.distributed import World
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.train.training_data import TrainingData
@@ -30,6 +30,7 @@ def opening(
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     lines = {
         "Devices": f"{world.size} x {device_name(world.device)}, {config.precision}",
+        "Deterministic": config.deterministic and f"on any number of ranks with {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": sharding,
         "Global batch": global_batch,

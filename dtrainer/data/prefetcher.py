@@ -9,6 +9,7 @@ from typing import Any
 from dtrainer.data.batch_weights import weigh
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
 from dtrainer.data.transfer import DeviceTransfer
+from dtrainer.distributed.exact_sums import Exact, exact
 
 
 class Prefetcher:
@@ -40,15 +41,15 @@ class Prefetcher:
         """Return the step of the next micro-batch, or None at the end of the data."""
         return self._queue[0].step if self._queue or self._load() else None
 
-    def next_step_totals(self) -> tuple[float, float]:
-        """Return this rank's weight and number of batches in the next step.
+    def next_step_totals(self, exactly: bool = False) -> tuple[Exact, float]:
+        """Return this rank's weight and number of batches in the next step. With `exactly`, nothing is rounded.
 
         The current step's last micro-batch must have been taken. Without `loads_step_ahead` this counts only what has
         been loaded, which after `peek_step` is enough to tell whether any batch is left.
         """
-        weight = batches = 0.0
+        weight, batches = exact(0) if exactly else 0.0, 0.0
         for micro_batch in self._queue:
-            weight += micro_batch.weight
+            weight += exact(micro_batch.weight) if exactly else micro_batch.weight
             batches += micro_batch.batch_idx is not None
             if micro_batch.is_last:
                 break

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dtrainer.distributed import exact_sums
+from dtrainer.distributed.exact_sums import Exact
 from dtrainer.distributed.group import Groups
 from dtrainer.distributed.signals import STOP_SIGNALS, Signals
 from dtrainer.errors import UsageError, name_ranks
@@ -47,9 +49,10 @@ class Synchronizer:
 
     A rank makes a request by setting `stop_requested` or `save_requested`. The next sync point turns that into
     `stop_agreed` or `save_agreed` on all ranks at once. Only those agreed values may steer the loop.
+    With `every_step`, a sync point follows each step, so a request takes effect as soon as it does on one rank.
     """
 
-    def __init__(self, groups: Groups | None, signals: Signals, state: TrainingState) -> None:
+    def __init__(self, groups: Groups | None, signals: Signals, state: TrainingState, every_step: bool = False) -> None:
         self.stop_requested = self.save_requested = False
         self.stop_agreed = self.save_agreed = False
         self.signal: int | None = None
@@ -60,13 +63,14 @@ class Synchronizer:
         """If it is set, it gets this rank's time in all-reduces."""
         self._group = groups.control if groups and groups.control.size() > 1 else None
         self._signals, self._state = signals, state
+        self._is_every_step = every_step or self._group is None
         self._start_s = time.monotonic()
         self._next_step, self._steps_apart = 0, 1
         self._last_step, self._last_elapsed_s = 0, 0.0
 
     def point_if_due(self) -> None:
-        """Call this after each step. It runs a sync point about four times a second, since one per step is too slow."""
-        if self._group is None or self._state.step >= self._next_step:
+        """Call this after each step. It runs a sync point about four times a second, since one per step is slow."""
+        if self._is_every_step or self._state.step >= self._next_step:
             self.point("a sync point between steps")
 
     def point_in_step(self, name: str, sums: Sequence[float], must_match: Mapping[str, Any]) -> list[float]:
@@ -122,6 +126,14 @@ class Synchronizer:
     def maxima(self, values: Sequence[float]) -> list[float]:
         """Return the maximum of each value over the ranks. Call it only right after a sync point."""
         return self._all_reduce(values, dist.ReduceOp.MAX)
+
+    def exact_sums(self, values: Sequence[Exact]) -> list[Exact]:
+        """Return the sum of each value over the ranks, without rounding. Call it only right after a sync point."""
+        if self._group is None:
+            return list(values)
+        sums = self._all_reduce([each for value in values for each in exact_sums.encode(value)], dist.ReduceOp.SUM)
+        length = exact_sums.ENCODED_LENGTH
+        return [exact_sums.decode(sums[start : start + length]) for start in range(0, len(sums), length)]
 
     def _all_reduce(self, values: Sequence[float], op: Any) -> list[float]:
         if self._group is None or not values:

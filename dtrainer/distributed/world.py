@@ -43,6 +43,8 @@ class World:
     def __init__(self, device: str, timeout_s: float) -> None:
         self.device = choose_device(device, has_group=group.was_made_by_user())
         self.timeout_s = timeout_s
+        self.is_deterministic = False
+        """Whether the current call must have the same results on any number of ranks."""
         self._groups = group.join(self.device, timeout_s)
         self.rank = self._groups.control.rank() if self._groups else 0
         self.size = self._groups.control.size() if self._groups else 1
@@ -202,7 +204,7 @@ class World:
         """Forget the signals and requests of the previous call."""
         self.heartbeat.reset()
         self.signals = Signals()
-        self.sync = Synchronizer(self._groups, self.signals, state)
+        self.sync = Synchronizer(self._groups, self.signals, state, every_step=self.is_deterministic)
 
     @contextlib.contextmanager
     def _object_collective(self, name: str) -> Iterator[dist.ProcessGroup | None]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from dtrainer.distributed import World
+from dtrainer.distributed.exact_sums import Exact, from_stored, to_stored
 from dtrainer.metrics import torchmetrics_state
 from dtrainer.metrics.accumulator import Accumulator
 from dtrainer.metrics.recorder import Recorder
@@ -49,8 +50,8 @@ def gather_row(recorder: Recorder, world: World) -> SavedRow:
     """Return what all ranks' recorders contain, on rank 0. Every rank must call this."""
     recorder.flush()
     own: dict[str, Any] = {"series": recorder.scalars.state_dict(), "objects": recorder.torchmetrics.state_dict()}
-    if recorder.scalars.earlier_means:
-        own["earlier_means"] = recorder.scalars.earlier_means
+    if means := recorder.scalars.earlier_means:
+        own["earlier_means"] = {name: (to_stored(total), to_stored(weight)) for name, (total, weight) in means.items()}
     removed = [{"series": {}, "objects": states} for states in recorder.torchmetrics.of_removed_ranks]
     return world.gather_to_main([own, *removed])
 
@@ -59,9 +60,10 @@ def restore_row(recorder: Recorder, saved: SavedRow, world: World) -> None:
     """Put the result of `gather_row` back into the ranks' recorders."""
     by_rank = [states[0] for states in saved] + saved[0][1:]
     hook_means = {} if len(saved) == world.size else _hook_means([state["series"] for state in by_rank])
-    earlier_means = dict(by_rank[0].get("earlier_means", {}))
+    stored_means = by_rank[0].get("earlier_means", {})
+    earlier_means = {name: (from_stored(total), from_stored(weight)) for name, (total, weight) in stored_means.items()}
     for name, (total, weight) in hook_means.items():
-        earlier_total, earlier_weight = earlier_means.get(name, (0.0, 0.0))
+        earlier_total, earlier_weight = earlier_means.get(name, (0, 0))
         earlier_means[name] = earlier_total + total, earlier_weight + weight
     recorder.scalars.earlier_means = earlier_means
 
@@ -71,13 +73,13 @@ def restore_row(recorder: Recorder, saved: SavedRow, world: World) -> None:
     recorder.torchmetrics.load([state["objects"] for state in own], [state["objects"] for state in removed])
 
 
-def _hook_means(by_rank: list[dict[str, Any]]) -> dict[str, tuple[float, float]]:
+def _hook_means(by_rank: list[dict[str, Any]]) -> dict[str, tuple[Exact, Exact]]:
     """For each mean that only hooks have logged, return its total and weight per rank that has logged it."""
     means = {}
     for name in dict.fromkeys(name for series in by_rank for name in series):
-        parts = [series[name] for series in by_rank if name in series and series[name]["weight"]]
-        if parts and all(part["weight"] == part.get("hook_values") for part in parts):
-            total, weight = (sum(part[key] for part in parts) / len(parts) for key in ("total", "weight"))
+        parts = [series[name] for series in by_rank if name in series and from_stored(series[name]["weight"])]
+        if parts and all(from_stored(part["weight"]) == part.get("hook_values") for part in parts):
+            total, weight = (sum(from_stored(part[key]) for part in parts) / len(parts) for key in ("total", "weight"))
             means[name] = total, weight
     return means
 

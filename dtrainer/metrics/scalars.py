@@ -6,6 +6,7 @@ from typing import Any
 
 from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.distributed.exact_sums import Exact
 from dtrainer.errors import UsageError
 from dtrainer.metrics.accumulator import REDUCTIONS, Accumulator
 from dtrainer.metrics.rows import check_name
@@ -15,7 +16,7 @@ class LoggedScalars:
     """Keeps an `Accumulator` for each name. Ranks may log different names, in any order."""
 
     def __init__(self, world: World) -> None:
-        self.earlier_means: dict[str, tuple[float, float]] = {}
+        self.earlier_means: dict[str, tuple[Exact, Exact]] = {}
         """After a resume on another number of ranks: one rank's total and weight of each mean that hooks had logged.
 
         They count once for each rank that logs the name now, so that earlier and later steps weigh the same. All ranks
@@ -49,7 +50,7 @@ class LoggedScalars:
         return values, any_has_torchmetrics
 
     def clear(self) -> None:
-        self._accumulators = {name: Accumulator(each.reduce) for name, each in self._accumulators.items()}
+        self._accumulators = {name: self._new(each.reduce) for name, each in self._accumulators.items()}
         self.earlier_means = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,30 +61,34 @@ class LoggedScalars:
         for name, saved in state.items():
             self._find_or_create(name, saved["reduce"]).merge(saved)
 
+    def _new(self, reduce: str) -> Accumulator:
+        return Accumulator(reduce, is_exact=self._world.is_deterministic)
+
     def _find_or_create(self, name: str, reduce: str) -> Accumulator:
         if name not in self._accumulators:
             if reduce not in REDUCTIONS:
                 raise UsageError(f"{name!r} is logged with reduce={reduce!r}; expected one of {REDUCTIONS}.")
-            return self._accumulators.setdefault(check_name(name), Accumulator(reduce))
+            return self._accumulators.setdefault(check_name(name), self._new(reduce))
         return self._accumulators[name]
 
     def _all_reduce(self, sync_point: str, has_torchmetrics: bool) -> tuple[dict[str, float], bool, bool]:
         """Reduce the shared names. Also return whether any rank has an unshared name, and any has torchmetrics."""
-        own = [self._accumulators.get(name) or Accumulator(reduce) for name, reduce in self._shared_names.items()]
+        own = [self._accumulators.get(name) or self._new(reduce) for name, reduce in self._shared_names.items()]
         has_new_name = any(self._shared_names.get(name) != each.reduce for name, each in self._accumulators.items())
-        sums, earlier = [float(has_new_name), float(has_torchmetrics)], self.earlier_means
+        sums: list[Exact] = []
         for accumulator in own:
             accumulator.read_from_device()
             sums += [accumulator.total, accumulator.weight]
-        sums += [bool(each.weight) for name, each in zip(self._shared_names, own, strict=True) if name in earlier]
-        new_names, with_torchmetrics, *sums = self._world.sync.point(sync_point, sums)
-        sums, logging_ranks = sums[: 2 * len(own)], iter(sums[2 * len(own) :])
+        earlier = self.earlier_means
+        logs_now = [bool(each.weight) for name, each in zip(self._shared_names, own, strict=True) if name in earlier]
+        counts, sums = self._add_up(sync_point, [has_new_name, has_torchmetrics, *logs_now], sums)
+        new_names, with_torchmetrics, logging_ranks = counts[0], counts[1], iter(counts[2:])
         extremes = iter(self._world.sync.maxima([each.extreme for each in own if each.reduce in ("min", "max")]))
 
         values = {}
         for (name, reduce), total, weight in zip(self._shared_names.items(), sums[::2], sums[1::2], strict=True):
             if name in earlier:
-                ranks = max(1, next(logging_ranks))
+                ranks = max(1, int(next(logging_ranks)))
                 total, weight = total + ranks * earlier[name][0], weight + ranks * earlier[name][1]
             combined = Accumulator(reduce)
             combined.total, combined.weight = total, weight
@@ -91,6 +96,14 @@ class LoggedScalars:
             if weight:
                 values[name] = combined.result()
         return values, bool(new_names), bool(with_torchmetrics)
+
+    def _add_up(self, sync_point: str, flags: list[bool], sums: list[Exact]) -> tuple[list[float], list[Exact]]:
+        """Return how many ranks have each flag, and the totals of `sums`."""
+        sync = self._world.sync
+        if self._world.is_deterministic:
+            return sync.point(sync_point, flags, {"the number of sums": len(sums)}), sync.exact_sums(sums)
+        totals = sync.point(sync_point, [*flags, *map(float, sums)])
+        return totals[: len(flags)], [*totals[len(flags) :]]
 
     def _share_names(self) -> None:
         by_rank = self._world.gather_to_main({name: each.reduce for name, each in self._accumulators.items()})

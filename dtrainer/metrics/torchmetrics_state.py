@@ -110,6 +110,16 @@ def metrics_in(owner: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in modules if is_metric(module) and _compat.has_metric_state(module)}
 
 
+def merges_exactly(metric: Any) -> bool:
+    """Return whether the metric's states are sums of integers, minima or maxima, in which order does not matter."""
+    for name, reduction in _compat.metric_reductions(metric).items():
+        how, state = getattr(reduction, "__name__", ""), getattr(metric, name)
+        is_count = how == "dim_zero_sum" and isinstance(state, Tensor) and not state.is_floating_point()
+        if not is_count and how not in ("dim_zero_min", "dim_zero_max"):
+            return False
+    return True
+
+
 def _merge(metric: Any, states: list[dict[str, Any]]) -> dict[str, Any]:
     """Combine several ranks' states of one metric, as its own sync would."""
     states = _with_data(states)

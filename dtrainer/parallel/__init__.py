@@ -10,6 +10,7 @@ from dtrainer.errors import UsageError
 from dtrainer.module import Module
 from dtrainer.parallel.activation_checkpointing import checkpointing_activations
 from dtrainer.parallel.ddp import DDP, DDPStrategy
+from dtrainer.parallel.deterministic import DeterministicStrategy
 from dtrainer.parallel.fsdp_options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
@@ -30,6 +31,8 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
         )
     if isinstance(parallel, FSDP):
         parallel._check_for_one_process(model, world.device)
+    elif config.deterministic:
+        return DeterministicStrategy(model, world, parallel.options)
     return FullModelStrategy(model, world) if world.size == 1 else DDPStrategy(model, world, parallel.options)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dtrainer import _compat
@@ -15,7 +16,7 @@ _BUCKET_BYTES = 2**28
 
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with rank 0's, which have the same shapes."""
-    if data := [tensor.data for tensor in tensors]:
+    if dist.is_initialized() and (data := [tensor.data for tensor in tensors]):
         _compat.broadcast_coalesced(data, _BUCKET_BYTES)
 
 
@@ -39,3 +40,20 @@ def broadcast_non_persistent_buffers(model: nn.Module, world: World) -> None:
     if shapes := world.broadcast(own_shapes):
         mismatches = world.sync.point("comparing buffers", [own_shapes.get(name) != shapes[name] for name in shapes])
         broadcast_tensors(own[name] for name, count in zip(shapes, mismatches, strict=True) if not count)
+
+
+class StepBroadcast:
+    """Gives all ranks rank 0's persistent buffers after each step, for a reducer that does not use DDP's broadcast."""
+
+    def __init__(self, model: nn.Module, world: World, is_on: bool) -> None:
+        self.shapes_may_differ = True
+        """Some buffers get their size from the first batch, which a rank may not have had."""
+        self._model, self._world = model, world
+        self._is_on = is_on and world.size > 1 and next(_compat.persistent_buffers(model), None) is not None
+
+    def after_step(self) -> None:
+        if self._is_on and self.shapes_may_differ:
+            self.shapes_may_differ = False
+            broadcast_persistent_buffers(self._model, self._world)
+        elif self._is_on:
+            broadcast_tensors(buffer for _, buffer in _compat.persistent_buffers(self._model))

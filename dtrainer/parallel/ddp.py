@@ -19,11 +19,14 @@ from dtrainer.parallel.broadcasts import (
     broadcast_tensors,
 )
 from dtrainer.parallel.ddp_reducer import DDPReducer
+from dtrainer.parallel.deterministic_reducer import DeterministicReducer
 from dtrainer.parallel.digest import find_differing_weights
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import GradientReducer
 
 _TORCH_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+BUFFERS_OPTION = "forward_sync_buffers" if "forward_sync_buffers" in _TORCH_OPTIONS else "broadcast_buffers"
+"""torch 2.13 renamed this option."""
 _PLACEMENT_OPTIONS = {"module", "device_ids", "output_device", "process_group", "device_mesh"}
 
 
@@ -59,12 +62,10 @@ class DDP:
                 "find_unused_parameters. The trainer chooses the device and the process group."
             )
         self.activation_checkpointing = check_setting(activation_checkpointing)
-        # torch 2.13 renamed this option.
-        buffers_option = "forward_sync_buffers" if "forward_sync_buffers" in _TORCH_OPTIONS else "broadcast_buffers"
         self.options = {
             "find_unused_parameters": find_unused_parameters,
             "static_graph": static_graph,
-            buffers_option: broadcast_buffers,
+            BUFFERS_OPTION: broadcast_buffers,
             "bucket_cap_mb": bucket_cap_mb,
             "gradient_as_bucket_view": True,
             **options,
@@ -78,7 +79,7 @@ class DDPStrategy(FullModelStrategy):
         super().__init__(model, world)
         self.gradient_divisor = world.size
         self._options = options
-        self._reducers: list[DDPReducer] = []
+        self._reducers: list[DDPReducer | DeterministicReducer] = []
 
     def setup(self) -> None:
         super().setup()

@@ -150,7 +150,7 @@ class DDPReducer(LocalReducer):
                 torch.autograd.backward(outputs, gradients)
         except RuntimeError as error:
             if _compat.DDP_HOOK_RAN_TWICE in str(error):
-                raise _reentrant_error() from error
+                raise reentrant_error() from error
             raise
 
     def _backward_and_count_hooks(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
@@ -162,7 +162,7 @@ class DDPReducer(LocalReducer):
             self._hook_counts = counts
         elif max(counts.values(), default=0) > 1:
             # DDP itself misses a second gradient that comes after it has finished, and leaves that one unreduced.
-            raise _reentrant_error()
+            raise reentrant_error()
 
     def _end_first_step(self) -> None:
         """Deal with what a model shows only when it first runs."""
@@ -206,9 +206,9 @@ class DDPReducer(LocalReducer):
         )
 
 
-def _reentrant_error() -> UsageError:
+def reentrant_error() -> UsageError:
     return UsageError(
-        "A parameter got a gradient after DDP had taken it as complete. Reentrant activation checkpointing causes "
+        "A parameter got a gradient after it was taken as complete. Reentrant activation checkpointing causes "
         "that, with find_unused_parameters or with a block that is used twice. Pass use_reentrant=False to "
         "torch.utils.checkpoint.checkpoint."
     )

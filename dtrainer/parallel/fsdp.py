@@ -52,7 +52,7 @@ class FSDPStrategy(Strategy):
     """Shards the model in its first call of a trainer. The model stays sharded, since it may not fit on one rank."""
 
     gradient_divisor = 1
-    is_sharded = True
+    is_sharded = reduces_every_micro_batch = True
 
     def __init__(self, model: Module, world: World, options: FSDP, config: TrainerConfig) -> None:
         super().__init__(model, world)

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dtrainer import _compat
 from dtrainer.distributed import World
-from dtrainer.parallel.broadcasts import broadcast_persistent_buffers, broadcast_tensors
+from dtrainer.parallel.broadcasts import StepBroadcast
 from dtrainer.parallel.fsdp_casts import casting_again_in_backward
 from dtrainer.parallel.fsdp_model import ShardedModel
 from dtrainer.parallel.strategy import LockstepReducer, StepStats
+from dtrainer.parallel.used_parameters import UsedParameters
 
 
 class FSDPReducer(LockstepReducer):
@@ -29,14 +29,12 @@ class FSDPReducer(LockstepReducer):
     def __init__(
         self, model: nn.Module, sharded: ShardedModel, world: World, broadcasts_buffers: bool, is_mixed_precision: bool
     ) -> None:
-        self._model, self._sharded, self._world = model, sharded, world
+        self._sharded, self._world = sharded, world
         self._forward_context = casting_again_in_backward if is_mixed_precision else nullcontext
         self._parameters = list(model.parameters())
         self._scalars = [parameter for parameter in self._parameters if not parameter.ndim]
-        has_buffers = next(_compat.persistent_buffers(model), None) is not None
-        self._broadcasts_buffers = broadcasts_buffers and has_buffers and world.size > 1
-        self._buffers_may_differ_in_shape = True
-        self._used_on_any_rank = [parameter.requires_grad for parameter in self._parameters]
+        self._buffers = StepBroadcast(model, world, broadcasts_buffers)
+        self._used = UsedParameters([parameter.requires_grad for parameter in self._parameters], world)
         self.has_blocks = bool(sharded.blocks)
 
         # What a forward pass leaves for its backward pass.
@@ -88,35 +86,29 @@ class FSDPReducer(LockstepReducer):
         self.backward(loss, loss_weight)
         totals = self._run_sync_point(stats)
         self._finish_gradients()
-        if self._broadcasts_buffers:
-            self._broadcast_buffers()
+        self._buffers.after_step()
         return totals
 
     def after_step_with_idle_ranks(self) -> None:
-        self._buffers_may_differ_in_shape = True
+        self._buffers.shapes_may_differ = True
 
     def _run_sync_point(self, stats: StepStats) -> StepStats:
-        """Run the step's sync point. It also brings `_used_on_any_rank` up to date."""
+        """Run the step's sync point. It also brings `_used` up to date."""
         used_ids, self._sharded.used = self._sharded.used, set()
         used = [id(each) in used_ids if each.ndim else each.grad is not None for each in self._parameters]
-        # Most steps use the same parameters as the last one. That is so if one rank does, and none uses any others.
-        uses_same = used == self._used_on_any_rank
-        uses_others = any(now and not before for now, before in zip(used, self._used_on_any_rank, strict=True))
-
-        own = [stats.loss_count, stats.next_weight, stats.next_batches, uses_same, uses_others]
+        own = [stats.loss_count, stats.next_weight, stats.next_batches, *self._used.compare(used)]
         trainable = zlib.crc32(bytes(parameter.requires_grad for parameter in self._parameters))
         must_match = {**self._sharded.record.take(), "the checksum of requires_grad": trainable}
-        loss_count, next_weight, next_batches, ranks_with_same, ranks_with_others = self._world.sync.point_in_step(
+        loss_count, next_weight, next_batches, *used_sums = self._world.sync.point_in_step(
             "the end of a step's backward passes", [float(number) for number in own], must_match
         )
-        if ranks_with_others or not ranks_with_same:
-            self._used_on_any_rank = [bool(maximum) for maximum in self._world.sync.maxima(used)]
+        self._used.update(*used_sums)
         return StepStats(loss_count, stats.loss_sum, next_weight, next_batches)
 
     def _finish_gradients(self) -> None:
         """Drop the zeros of parameters that no rank used, which an optimizer would decay, and sum the scalars'."""
         scalars = []
-        for parameter, is_used in zip(self._parameters, self._used_on_any_rank, strict=True):
+        for parameter, is_used in zip(self._parameters, self._used.on_any_rank, strict=True):
             if not is_used:
                 parameter.grad = None
             elif not parameter.ndim:
@@ -127,10 +119,3 @@ class FSDPReducer(LockstepReducer):
             dist.all_reduce(totals)
             for scalar, total in zip(scalars, totals, strict=True):
                 scalar.grad = total.to(scalar.dtype, copy=True)
-
-    def _broadcast_buffers(self) -> None:
-        if self._buffers_may_differ_in_shape:  # Some buffers get their size from the first batch.
-            self._buffers_may_differ_in_shape = False
-            broadcast_persistent_buffers(self._model, self._world)
-        else:
-            broadcast_tensors(buffer for _, buffer in _compat.persistent_buffers(self._model))

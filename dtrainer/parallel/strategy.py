@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -31,8 +32,9 @@ class StepStats(NamedTuple):
     loss_sum: Number
     """It is non-finite if any rank's loss is, so all ranks raise or skip together. A reducer may leave the sum over the
     ranks to its strategy's `loss_and_gradient_norm`."""
-    next_weight: Number
-    """The total `batch_weight` of the next step, if the prefetcher has loaded that step. Otherwise 0."""
+    next_weight: Number | Fraction
+    """The total `batch_weight` of the next step, if the prefetcher has loaded that step. Otherwise 0. With
+    `deterministic`, a rank's own total is not rounded."""
     next_batches: Number
     """The number of batches in the next step, likewise. A stream's epoch ends when this is 0."""
 
@@ -96,6 +98,8 @@ class Strategy(ABC):
     """Reducing the gradients adds them up over the ranks, and divides the sum by this number."""
     is_sharded = False
     """Whether each rank has only a part of the parameters. `shards.py` has the functions for such tensors."""
+    reduces_every_micro_batch = False
+    """Whether each backward pass has collectives. A rank with fewer batches than others then gets empty ones."""
 
     def __init__(self, model: Module, world: World) -> None:
         self._model, self._world = model, world

@@ -7,7 +7,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from dtrainer.config import INTERVALS, TrainerConfig
+from dtrainer.devices import describe_arithmetic
 from dtrainer.errors import change_notice
 from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
@@ -21,19 +24,24 @@ class SavedSettings:
         config: The trainer's settings.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
         state: On a resume, it must already be restored.
+        device: This rank's device.
     """
 
-    def __init__(self, config: TrainerConfig, cli_settings: Mapping[str, Any], state: TrainingState) -> None:
+    def __init__(
+        self, config: TrainerConfig, cli_settings: Mapping[str, Any], state: TrainingState, device: torch.device
+    ) -> None:
         self.saved: dict[str, Any] = {}
         """After a resume: the checkpoint's settings."""
         self.changes: list[str] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
+        self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._config.as_dict() | self._arguments
+        return self._config.as_dict() | self._arguments | self._arithmetic
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = {"deterministic": False, **state}
         self.saved, now = state, self._config.as_dict()
         self.changes = [
             change_notice(name, _as_typed(name, state[name]), _as_typed(name, value))
@@ -42,6 +50,9 @@ class SavedSettings:
         ]
         if now["seed"] not in (None, self._state.seed):
             self.changes.append(f"seed changed from {self._state.seed} to {now['seed']}. Using the saved value.")
+        before, current = state.get("arithmetic"), self._arithmetic.get("arithmetic")
+        if before and current and before != current:
+            self.changes.append(f"The run began with {before}, and now has {current}. That may change the rounding.")
 
         # Raising or removing a limit reopens a finished run, even one that stopped early.
         limits = [(state[name], now[name]) for name in ("max_epochs", "max_steps")]

@@ -109,7 +109,8 @@ class TrainStep:
                 losses.weights.append(micro_batch.weight)
             self.world.heartbeat("in the backward pass")
             if micro_batch.is_last:
-                next_totals = prefetcher.next_step_totals() if prefetcher.loads_step_ahead else (0.0, 0.0)
+                exactly = self.world.is_deterministic
+                next_totals = prefetcher.next_step_totals(exactly) if prefetcher.loads_step_ahead else (0.0, 0.0)
                 stats = StepStats(len(losses.values), sum(losses.values), *next_totals)
                 return reducer.backward_and_reduce(loss, loss_weight, stats)
             reducer.backward(loss, loss_weight)
@@ -153,6 +154,9 @@ class TrainStep:
         own_totals = rounded(prefetcher.next_step_totals()).tolist()
         totals = self.world.sync.point("the start of an epoch", own_totals, {"data order": step and step.order_digest})
         self._next_weight, self._next_batches = rounded(totals).tolist()
+        if self.world.is_deterministic:
+            own_weight, _ = prefetcher.next_step_totals(exactly=True)
+            self._next_weight = float(self.world.sync.exact_sums([own_weight])[0])
         return bool(self._next_batches)
 
 
