@@ -1,4 +1,4 @@
-"""Compares dtrainer's step time with a hand-written DDP loop and other trainers, and measures how it scales."""
+"""Compares dtrainer's step time with a hand-written loop and other trainers, and measures how it scales."""
 
 from __future__ import annotations
 
@@ -18,17 +18,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contenders import BASELINE, PEERS, SHARDED_BASELINE
+from benchmarks.contenders import BASELINE, PEERS, SHARDED_BASELINE, TOKENS_BASELINE
 from benchmarks.resume import CASES
 
-TITLES = {"tensors": "MLP, TensorDataset", "dataset": "MLP, any other dataset", "gpt": "Built-in GPT"}
+TITLES = {
+    "tensors": "MLP, TensorDataset",
+    "dataset": "MLP, any other dataset",
+    "tokens": "MLP with accumulation, token weights and five logged values",
+    "gpt": "Built-in GPT",
+}
 TARGETS = {
-    **{("tensors", 1): 0.85, ("tensors", 2): 0.92, ("dataset", 1): 1.15, ("dataset", 2): 1.10},
+    **{("tensors", 1): 0.80, ("tensors", 2): 0.95, ("dataset", 1): 1.12, ("dataset", 2): 1.15},
     **{("gpt", 1): 1.02, ("gpt", 2): 1.02, ("gpt2", 1): 1.00},
 }
 """The highest acceptable ratio of dtrainer's step time to the baseline's, by workload and number of ranks."""
-COMPILED_TARGET = 0.80
-FSDP_TARGET = 1.05
+OTHER_TARGETS = {"dtrainer, compiled": 0.80, "dtrainer, FSDP": 1.05, "dtrainer, deterministic": 1.15}
 FSDP_MEMORY_TARGETS = {2: 0.65, 4: 0.40}
 """The highest acceptable ratio of FSDP's largest peak memory above the imports to DDP's, by the number of ranks."""
 RESUME_TARGET = 1.15
@@ -75,8 +79,7 @@ def race(
     for name in names:
         ratios = [own / theirs for own, theirs in zip(times[name], times[baseline], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
-        targets = {"dtrainer, compiled": COMPILED_TARGET, "dtrainer, FSDP": FSDP_TARGET}
-        target = TARGETS.get((workload, ranks)) if name == "dtrainer" else targets.get(name)
+        target = TARGETS.get((workload, ranks)) if name == "dtrainer" else OTHER_TARGETS.get(name)
         judged = f"  target {target:.2f}: {verdict(median <= target)}" if target else ""
         print(f"  {name:<26} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
 
@@ -136,6 +139,16 @@ def resume(case: str, ranks: int) -> None:
                 print(f"{ratio:.2f}, target {RESUME_TARGET:.2f}: {verdict(ratio <= RESUME_TARGET)}", flush=True)
 
 
+def deterministic_memory(ranks: int) -> None:
+    default, deterministic = (launch("benchmarks.scale", "step_memory", mode, ranks=ranks) for mode in (False, True))
+    copies = (deterministic["peak_mib"] - default["peak_mib"]) / default["gradients_mib"]
+    print(
+        f"  With {default['gradients_mib']:.0f} MiB of gradients, the peak is {deterministic['peak_mib']:,.0f} MiB,",
+        end=" ",
+    )
+    print(f"against {default['peak_mib']:,.0f}: {copies:.2f} more copies of them, {verdict(round(copies, 2) <= 1)}")
+
+
 def fsdp_collectives() -> None:
     counts = launch("benchmarks.fsdp", "collectives")
     extra, sync_points = counts["dtrainer"] - counts["by_hand"], counts["sync_points"]
@@ -162,7 +175,7 @@ def fsdp_memory(ranks: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parts = [*TITLES, "scale", "resume", "fsdp", "fsdp-memory"]
+    parts = [*TITLES, "scale", "resume", "deterministic", "fsdp", "fsdp-memory"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default up to 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how many times each trainer runs")
@@ -178,23 +191,27 @@ def main() -> None:
         for ranks in options.ranks or [1]:
             race("gpt2", ranks, options.rounds, ["dtrainer", "Hand-written, compiled", "dtrainer, compiled"], "cuda")
             race("gpt2", ranks, options.rounds, ["dtrainer, FSDP"], "cuda", SHARDED_BASELINE)
+            race("gpt2", ranks, options.rounds, ["dtrainer, deterministic"], "cuda", "dtrainer")
         return
     for workload in (part for part in options.only if part in TITLES):
         for ranks in options.ranks or [1, 2]:
             if workload == "gpt":
                 # A gap of 2% is smaller than a shared machine's drift, so this takes many short rounds.
                 race(workload, ranks, 6 * options.rounds, ["dtrainer"])
-                continue
-            # The tuned loop also has dtrainer's optimization for this number of ranks: no DDP wrapper on one, and
-            # batch scheduling of gloo's threads on several. The gap to it is the cost of the rest of dtrainer.
-            tuned = "Hand-written, no DDP" if ranks == 1 else "Hand-written, tuned gloo"
-            race(workload, ranks, options.rounds, ["dtrainer", tuned, *([] if options.no_peers else PEERS)])
+            elif workload == "tokens":
+                race(workload, ranks, options.rounds, ["dtrainer, tokens"], baseline=TOKENS_BASELINE)
+            else:
+                race(workload, ranks, options.rounds, ["dtrainer", *([] if options.no_peers else PEERS)])
     if "scale" in options.only:
         scale()
     if "resume" in options.only:
         for case, default_ranks in CASES.items():
             for ranks in options.ranks or [default_ranks]:
                 resume(case, ranks)
+    if "deterministic" in options.only:
+        for ranks in options.ranks or [2]:
+            race("gpt", ranks, 6 * options.rounds, ["dtrainer, deterministic"], baseline="dtrainer")
+            deterministic_memory(ranks)
     if "fsdp" in options.only:
         for ranks in options.ranks or [2]:
             race("gpt", ranks, 6 * options.rounds, ["dtrainer, FSDP"], baseline=SHARDED_BASELINE)

@@ -1,40 +1,25 @@
-"""The trainers that are compared. Each trains a workload the way its own documentation does, with its defaults."""
+"""The trainers that are compared. Each trains a workload the way its own documentation does, with its defaults.
+
+None of them wraps the model in DDP on one rank. `race.py` gives all of them dtrainer's scheduling policy for gloo.
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+from torch.utils.data import DistributedSampler, default_collate
 
 import dtrainer as dt
-from benchmarks.workloads import Stopwatch, Workload
-from dtrainer.distributed.gloo_threads import batch_scheduling
+from benchmarks import tokens
+from benchmarks.trial import Trial
 
 
-@dataclass
-class Trial:
-    """The model, data and stopwatch for one timed run of one contender."""
-
-    work: Workload
-    model: nn.Module
-    dataset: Dataset
-    device: torch.device
-    folder: Path
-    stopwatch: Stopwatch
-
-    def loader(self, **order) -> DataLoader:
-        return DataLoader(self.dataset, self.work.batch_size, pin_memory=self.device.type == "cuda", **order)
-
-    def optimizer(self) -> torch.optim.Optimizer:
-        optimizer = self.work.make_optimizer(self.model)
-        optimizer.register_step_pre_hook(lambda *_: self.stopwatch.tick())
-        return optimizer
+def with_ddp(model: nn.Module) -> nn.Module:
+    return DistributedDataParallel(model) if dist.get_world_size() > 1 else model
 
 
 def shard_by_hand(model: nn.Module) -> None:
@@ -47,17 +32,16 @@ def shard_by_hand(model: nn.Module) -> None:
 
 
 def by_hand_sharded(trial: Trial) -> None:
-    """The baseline for FSDP. It has dtrainer's scheduling policy for gloo too, and its mixed precision: autocast."""
+    """The baseline for FSDP. Its mixed precision is autocast, as dtrainer's is."""
     shard_by_hand(trial.model.to(trial.device))
-    with batch_scheduling():
-        by_hand(trial, wrap=False)
+    by_hand(trial, wrap=False)
 
 
 def by_hand(trial: Trial, wrap: bool = True, compile: bool = False) -> None:
     """The baseline: a plain PyTorch loop with no logging, progress bar, checkpoints or checks."""
     work, device, sampler = trial.work, trial.device, DistributedSampler(trial.dataset)
     model = trial.model.to(device)
-    model = DistributedDataParallel(model) if wrap else model
+    model = with_ddp(model) if wrap else model
     model = torch.compile(model) if compile else model
     optimizer, loader = trial.optimizer(), trial.loader(sampler=sampler)
     for epoch in range(work.epochs):
@@ -75,13 +59,7 @@ def by_hand(trial: Trial, wrap: bool = True, compile: bool = False) -> None:
             optimizer.step()
 
 
-def by_hand_with_batch_scheduling(trial: Trial) -> None:
-    """The hand-written loop, with gloo's threads under the batch scheduling policy, as dtrainer runs them."""
-    with batch_scheduling():
-        by_hand(trial)
-
-
-def dtrainer(trial: Trial, compile: bool = False, parallel: type = dt.DDP) -> None:
+def dtrainer(trial: Trial, parallel: type = dt.DDP, **settings: bool) -> None:
     class Model(dt.Module):
         def __init__(self):
             super().__init__()
@@ -99,9 +77,9 @@ def dtrainer(trial: Trial, compile: bool = False, parallel: type = dt.DDP) -> No
         gradient_clip_norm=trial.work.clip_norm,
         precision="bf16" if trial.work.bf16 else "fp32",
         device=trial.device.type,
-        compile=compile,
         parallel=parallel(),
         log_every="10 steps" if trial.work.is_gpt and trial.device.type == "cpu" else "50 steps",
+        **settings,
     )
     trainer.fit(Model(), trial.loader(shuffle=True))
 
@@ -126,7 +104,7 @@ def lightning(trial: Trial) -> None:
         default_root_dir=trial.folder,
         accelerator="cpu",
         devices=dist.get_world_size(),
-        strategy="ddp",
+        strategy="ddp" if dist.get_world_size() > 1 else "auto",
         max_epochs=trial.work.epochs,
     )
     trainer.fit(Model(), trial.loader(shuffle=True))
@@ -177,11 +155,7 @@ def accelerate(trial: Trial) -> None:
 def ignite(trial: Trial) -> None:
     from ignite.engine import Engine, Events
 
-    model, optimizer, sampler = (
-        DistributedDataParallel(trial.model),
-        trial.optimizer(),
-        DistributedSampler(trial.dataset),
-    )
+    model, optimizer, sampler = with_ddp(trial.model), trial.optimizer(), DistributedSampler(trial.dataset)
 
     def step(engine, batch):
         optimizer.zero_grad()
@@ -195,12 +169,13 @@ def ignite(trial: Trial) -> None:
     engine.run(trial.loader(sampler=sampler), max_epochs=trial.work.epochs)
 
 
-BASELINE, SHARDED_BASELINE = "Hand-written DDP loop", "Hand-written FSDP loop"
+BASELINE, SHARDED_BASELINE, TOKENS_BASELINE = "Hand-written loop", "Hand-written FSDP loop", "Hand-written token loop"
 CONTENDERS = {
     BASELINE: by_hand,
     "dtrainer": dtrainer,
-    "Hand-written, no DDP": functools.partial(by_hand, wrap=False),
-    "Hand-written, tuned gloo": by_hand_with_batch_scheduling,
+    "dtrainer, deterministic": functools.partial(dtrainer, deterministic=True),
+    TOKENS_BASELINE: tokens.by_hand,
+    "dtrainer, tokens": tokens.dtrainer,
     "Hand-written, compiled": functools.partial(by_hand, compile=True),
     "dtrainer, compiled": functools.partial(dtrainer, compile=True),
     SHARDED_BASELINE: by_hand_sharded,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import sys
 import tempfile
@@ -21,19 +20,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtrainer as dt
 from benchmarks.contenders import shard_by_hand
-from benchmarks.scale import MIB, peak_mib
+from benchmarks.scale import MIB, give_freed_memory_back, peak_mib
 from benchmarks.workloads import LanguageModel
 from dtrainer.distributed.sync import Synchronizer
 from dtrainer.recipes.gpt import GPT
 
 FAKE_RANKS, COUNTED_STEPS = 256, 5
-M_MMAP_THRESHOLD = -3
 
 
 def memory(run_dir: str, parallel: str, max_steps: str) -> dict[str, float]:
     """Train or resume the built-in GPT with 101M parameters, with a save after every second step."""
-    # Otherwise glibc keeps freed tensors of up to 32 MiB, and the peak depends on the order of the allocations.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
+    give_freed_memory_back()
     imports_mib = psutil.Process().memory_info().rss / MIB
     with dt.defer_init() if parallel == "FSDP" else contextlib.nullcontext():
         model = GPT(layers=8, heads=8, width=1024, context=16)
@@ -95,8 +92,8 @@ def imagining_equal_ranks(counter: CountSteps):
     """Have sync points run as in a real job, where every other rank sends the same as this one, and count them."""
     initialize = Synchronizer.__init__
 
-    def with_group(self, *arguments):
-        initialize(self, *arguments)
+    def with_group(self, *arguments, **options):
+        initialize(self, *arguments, **options)
         self._group = dist.group.WORLD
 
     def all_reduce(self, values, op):

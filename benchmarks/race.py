@@ -13,15 +13,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import CONTENDERS, Trial
+from benchmarks.contenders import CONTENDERS
+from benchmarks.trial import Trial
 from benchmarks.workloads import WORKLOADS, Stopwatch
+from dtrainer.distributed.gloo_threads import batch_scheduling
 
 
 def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> float:
     """Train one contender on one workload, and return its mean step time in seconds."""
     work = WORKLOADS[workload]
     torch.manual_seed(0)
-    dataset = work.make_dataset(work.epoch_steps * work.batch_size * dist.get_world_size())
+    dataset = work.make_dataset(work.epoch_steps * work.accumulation * work.batch_size * dist.get_world_size())
     stopwatch = Stopwatch(work.warmup_steps, work.epochs * work.epoch_steps, device)
     trial = Trial(work, work.make_model(), dataset, device, folder, stopwatch)
     # Another trainer may have raised the number of threads, or left garbage for the next contender to collect.
@@ -29,7 +31,8 @@ def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> fl
     torch.compiler.reset()
     gc.collect()
     dist.barrier()
-    CONTENDERS[name](trial)
+    with batch_scheduling():
+        CONTENDERS[name](trial)
     return stopwatch.step_s()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import os
@@ -21,12 +22,19 @@ import dtrainer as dt
 from benchmarks.workloads import MLP, WORKLOADS
 from dtrainer.data.indexed import IndexedSource
 from dtrainer.data.sharding import EpochShard
+from dtrainer.recipes.gpt import GPT
 
 MIB = 2**20
+M_MMAP_THRESHOLD = -3
 
 
 def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def give_freed_memory_back() -> None:
+    """Otherwise glibc keeps freed tensors of up to 32 MiB, and the peak depends on the order of the allocations."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
 
 
 class Small(dt.Module):
@@ -96,6 +104,22 @@ def memory(folder: Path, contender: str) -> dict[str, float]:
 
     run_heat(contender, "gpt", join("cpu"), folder)
     return {"peak_mib": peak_mib()}
+
+
+def step_memory(folder: Path, deterministic: str) -> dict[str, float]:
+    """Under torchrun: the largest rank's peak in three steps with accumulation, before the last checkpoint."""
+
+    class Peak(dt.Callback):
+        def on_step_end(self, trainer) -> None:
+            self.mib = peak_mib()
+
+    give_freed_memory_back()
+    model, peak = GPT(layers=8, heads=8, width=512, context=16), Peak()
+    settings = {"accumulate_grad_batches": 2, "checkpoint_every": None, "device": "cpu", "callbacks": [peak]}
+    trainer = dt.Trainer(folder, max_steps=3, deterministic=deterministic == "True", **settings)
+    trainer.fit(model, list(torch.randint(256, (64, 1, 17))))
+    gradients_mib = sum(parameter.nbytes for parameter in model.parameters()) / MIB
+    return {"peak_mib": max(trainer.world.gather(peak.mib)), "gradients_mib": gradients_mib}
 
 
 def flatness(folder: Path) -> dict[str, float]:

@@ -13,6 +13,9 @@ from torch.utils.data import Dataset, TensorDataset
 
 from dtrainer.recipes.gpt import GPT, Blocks
 
+IGNORED = -100
+"""The label of a token that has no loss."""
+
 
 class Stopwatch:
     """Times the steps from the first update after the warm-up to the last. A hook on the optimizer calls `tick`."""
@@ -44,6 +47,16 @@ class MLP(nn.Module):
 
     def forward(self, batch: list[Tensor]) -> Tensor:
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class TokenMLP(MLP):
+    """Classifies each of a sample's tokens. It returns the loss, and five values to log."""
+
+    def forward(self, batch: list[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        logits, labels = self.net(batch[0].flatten(0, 1)), batch[1].flatten()
+        loss, logits = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED), logits.detach()
+        values = {"perplexity": loss.detach().exp(), "accuracy": (logits.argmax(1) == labels).float().mean()}
+        return loss, values | {"logit_mean": logits.mean(), "logit_max": logits.max(), "logit_min": logits.min()}
 
 
 class LanguageModel(nn.Module):
@@ -82,6 +95,7 @@ class Workload:
     is_gpt: bool = False
     """Whether to train with AdamW and gradient clipping, as the GPT recipe does, instead of SGD."""
     bf16: bool = False
+    accumulation: int = 1
 
     @property
     def clip_norm(self) -> float | None:
@@ -97,6 +111,12 @@ def _points(samples: int) -> tuple[Tensor, Tensor]:
     return torch.randn(samples, 64), torch.randint(10, (samples,))
 
 
+def _tokens(samples: int) -> Dataset:
+    """Samples of four tokens, of which a quarter have no loss."""
+    labels = torch.randint(10, (samples, 4)).masked_fill(torch.rand(samples, 4) < 0.25, IGNORED)
+    return Pairs(torch.randn(samples, 4, 64), labels)
+
+
 def _text(context: int) -> Callable[[int], Dataset]:
     return lambda samples: Blocks(np.random.default_rng(0).integers(256, size=samples * context + 1), context)
 
@@ -108,6 +128,7 @@ def _gpt2() -> nn.Module:
 WORKLOADS = {
     "tensors": Workload(MLP, lambda samples: TensorDataset(*_points(samples)), 32, 2, 300, 50),
     "dataset": Workload(MLP, lambda samples: Pairs(*_points(samples)), 32, 2, 300, 50),
+    "tokens": Workload(TokenMLP, _tokens, 8, 2, 150, 25, accumulation=4),
     "gpt": Workload(LanguageModel, _text(64), 16, 1, 13, 3, is_gpt=True),
     "gpt2": Workload(_gpt2, _text(1024), 16, 1, 120, 20, is_gpt=True, bf16=True),
 }

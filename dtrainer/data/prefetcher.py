@@ -9,7 +9,6 @@ from typing import Any
 from dtrainer.data.batch_weights import weigh
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
 from dtrainer.data.transfer import DeviceTransfer
-from dtrainer.distributed.exact_sums import Exact, exact
 
 
 class Prefetcher:
@@ -41,19 +40,26 @@ class Prefetcher:
         """Return the step of the next micro-batch, or None at the end of the data."""
         return self._queue[0].step if self._queue or self._load() else None
 
-    def next_step_totals(self, exactly: bool = False) -> tuple[Exact, float]:
-        """Return this rank's weight and number of batches in the next step. With `exactly`, nothing is rounded.
+    def next_step_weights(self) -> list[float]:
+        """Return the weights of this rank's batches in the next step.
 
-        The current step's last micro-batch must have been taken. Without `loads_step_ahead` this counts only what has
+        The current step's last micro-batch must have been taken. Without `loads_step_ahead` this has only what has
         been loaded, which after `peek_step` is enough to tell whether any batch is left.
         """
-        weight, batches = exact(0) if exactly else 0.0, 0.0
+        weights = []
         for micro_batch in self._queue:
-            weight += exact(micro_batch.weight) if exactly else micro_batch.weight
-            batches += micro_batch.batch_idx is not None
+            if micro_batch.batch_idx is not None:
+                weights.append(micro_batch.weight)
             if micro_batch.is_last:
                 break
-        return weight, batches
+        return weights
+
+    def next_step_totals(self) -> tuple[float, float]:
+        """Return the sum and the number of `next_step_weights`."""
+        total, weights = 0.0, self.next_step_weights()
+        for weight in weights:  # How `sum` rounds depends on Python's version.
+            total += weight
+        return total, float(len(weights))
 
     def take_step(self) -> Iterator[MicroBatch]:
         """Yield the micro-batches of the next step."""

@@ -20,7 +20,7 @@ ENCODED_LENGTH = 1 + _DIGITS
 
 def exact(number: Exact) -> Exact:
     """Return the number in a form that Python adds without rounding."""
-    return Fraction(number) if abs(number) < _LARGEST else float(number)
+    return Fraction(number) if -_LARGEST < number < _LARGEST else float(number)
 
 
 def encode(number: Exact) -> list[float]:

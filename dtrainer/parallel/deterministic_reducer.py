@@ -79,11 +79,9 @@ class DeterministicReducer(GradientReducer):
         self.wait_timer.stop()
 
         sync, kinds = self._world.sync, [self._kinds.get(parameter, _NONE) for parameter in self._parameters]
-        own = [float(stats.loss_count), float(stats.next_batches), *self._used.compare(kinds)]
-        loss_count, next_batches, *used = sync.point("the end of a step's backward passes", own)
+        own = [*map(float, (stats.loss_count, stats.next_weight, stats.next_batches)), *self._used.compare(kinds)]
+        loss_count, next_weight, next_batches, *used = sync.point("the end of a step's backward passes", own)
         self._used.update(*used)
-        assert not isinstance(stats.next_weight, Tensor)
-        next_weight = float(sync.exact_sums([stats.next_weight])[0]) if next_batches else 0.0
 
         for parameter, kind in zip(self._parameters, self._used.on_any_rank, strict=True):
             if kind != _NONE:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -32,9 +31,8 @@ class StepStats(NamedTuple):
     loss_sum: Number
     """It is non-finite if any rank's loss is, so all ranks raise or skip together. A reducer may leave the sum over the
     ranks to its strategy's `loss_and_gradient_norm`."""
-    next_weight: Number | Fraction
-    """The total `batch_weight` of the next step, if the prefetcher has loaded that step. Otherwise 0. With
-    `deterministic`, a rank's own total is not rounded."""
+    next_weight: Number
+    """The total `batch_weight` of the next step, if the prefetcher has loaded that step. Otherwise 0."""
     next_batches: Number
     """The number of batches in the next step, likewise. A stream's epoch ends when this is 0."""
 

@@ -16,6 +16,7 @@ from dtrainer.data.prefetcher import Prefetcher
 from dtrainer.data.sharding import BatchSeeds, EpochShard
 from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
+from dtrainer.distributed.exact_sums import exact
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.timer import StepTimer
@@ -90,6 +91,8 @@ class TrainStep:
         if step.batches < self.world.size:
             self.objectives[0].reducer.after_step_with_idle_ranks()
         self._next_weight, self._next_batches = stats.next_weight, stats.next_batches
+        if self.world.is_deterministic and prefetcher.loads_step_ahead:
+            self._sum_next_weight_exactly(prefetcher)
         return step
 
     def _accumulate_gradients(
@@ -109,8 +112,7 @@ class TrainStep:
                 losses.weights.append(micro_batch.weight)
             self.world.heartbeat("in the backward pass")
             if micro_batch.is_last:
-                exactly = self.world.is_deterministic
-                next_totals = prefetcher.next_step_totals(exactly) if prefetcher.loads_step_ahead else (0.0, 0.0)
+                next_totals = prefetcher.next_step_totals() if prefetcher.loads_step_ahead else (0.0, 0.0)
                 stats = StepStats(len(losses.values), sum(losses.values), *next_totals)
                 return reducer.backward_and_reduce(loss, loss_weight, stats)
             reducer.backward(loss, loss_weight)
@@ -155,9 +157,14 @@ class TrainStep:
         totals = self.world.sync.point("the start of an epoch", own_totals, {"data order": step and step.order_digest})
         self._next_weight, self._next_batches = rounded(totals).tolist()
         if self.world.is_deterministic:
-            own_weight, _ = prefetcher.next_step_totals(exactly=True)
-            self._next_weight = float(self.world.sync.exact_sums([own_weight])[0])
+            self._sum_next_weight_exactly(prefetcher)
         return bool(self._next_batches)
+
+    def _sum_next_weight_exactly(self, prefetcher: Prefetcher) -> None:
+        """The rounding of an ordinary sum of fractional weights depends on which rank has which batch."""
+        self.world.sync.point("adding up a step's weights")
+        (total,) = self.world.sync.exact_sums([sum(map(exact, prefetcher.next_step_weights()))])
+        self._next_weight = float(total)
 
 
 @dataclass(slots=True)

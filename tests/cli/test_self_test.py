@@ -24,7 +24,8 @@ from dtrainer.cli.self_test import training_checks, workload
 from dtrainer.launch import main
 from dtrainer.storage.local import LocalStorage
 
-NAMES = ["devices", "files", "links", "locks", "training", "same weights", "resume", "fp32", "bf16", "fp16", "fsdp"]
+NAMES = ["devices", "files", "links", "locks", "training", "same weights", "resume", "fp32", "bf16", "fp16"]
+NAMES += ["deterministic", "fsdp"]
 
 
 def only(*names):
@@ -114,6 +115,15 @@ def other_sum_on_one_rank():
     return reducing_with(change_after=lambda gradient: gradient.mul_(1 + 1e-5))
 
 
+def other_kernels_on_one_rank():
+    """Rank 1 rounds differently, as another model of GPU would."""
+
+    def loss(outputs, targets):
+        return torch.nn.functional.mse_loss(outputs.double(), targets.double()).float()
+
+    return mock.patch.object(workload, "mse_loss", loss) if rank() else contextlib.nullcontext()
+
+
 def averaged_shards():
     from torch.distributed.fsdp import FSDPModule
 
@@ -158,6 +168,7 @@ def overflowing_loss_scale():
         (other_sum_on_one_rank, ["same weights"], "the weights of rank 1 are not rank 0's"),
         (lost_optimizer_state, ["resume"], "differ from an uninterrupted run's"),
         (no_checkpoint_found, ["resume"], "differ from an uninterrupted run's"),
+        (other_kernels_on_one_rank, ["deterministic"], "expected the same bits"),
         (averaged_shards, ["fsdp"], "The weights differ from a plain loop's"),
         (no_checkpoint_found, ["fsdp"], "The weights differ from a plain loop's"),
         (lost_signal, ["resume"], "SIGUSR1 did not stop the run"),

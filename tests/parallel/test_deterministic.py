@@ -273,7 +273,7 @@ def test_the_option_can_change_at_a_resume_inside_a_row(two_ranks, tmp_path, cap
     fit(tmp_path / "a", deterministic=not before, max_steps=4)
     assert f"deterministic changed from {before} to {not before}" in capsys.readouterr().err
     fit(tmp_path / "b", max_steps=4)
-    assert rows(tmp_path / "a") == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "b")]
+    assert rows(tmp_path / "a") == [pytest.approx(row, abs=1e-4) for row in rows(tmp_path / "b")]
 
 
 def test_a_resume_with_other_threads_gets_a_notice(tmp_path, capsys):

@@ -4,6 +4,7 @@ One GPU is enough: NCCL with one rank, and gloo with two.
 """
 
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -108,12 +109,29 @@ def test_a_resume_with_dropout_changes_no_bit(gpu_ranks, tmp_path, precision):
     assert rows(tmp_path / "resumed") == rows(tmp_path / "uninterrupted")
 
 
+def test_a_deterministic_run_has_the_bits_of_one_rank(gpu_ranks, tmp_path):
+    def fit(name):
+        settings = {"precision": "bf16", "max_epochs": 2, "global_batch_size": 12, "gradient_clip_norm": 0.5}
+        on_gpu(tmp_path / name, deterministic=True, **settings).fit(model := Single(), float_points(50))
+        return weights(model)
+
+    with contextlib.closing(Ranks(1, gpu_ranks.gpus)) as one_rank:
+        (expected,) = one_rank.run(fit, "one")
+    assert all(torch.equal(actual, expected) for actual in gpu_ranks.run(fit, "pool"))
+    assert rows(tmp_path / "pool") == rows(tmp_path / "one") and not torch.equal(expected, weights(Single()))
+
+
 class ForbidWaits(dt.Callback):
     """From the end of one step to the end of the next, unless a row lies between them."""
 
     def on_step_end(self, trainer):
         # DDP regroups its buckets in the second step, and waits there.
         gpu().set_sync_debug_mode("error" if trainer.step > 2 and trainer.step % 10 else "default")
+
+
+def deterministic(parallel, model, world, config):
+    world.is_deterministic = True
+    return make_strategy(parallel, model, world, dataclasses.replace(config, deterministic=True))
 
 
 def always_ddp(parallel, model, world, config):
@@ -142,6 +160,7 @@ class Weighted(Single):
         (make_strategy, "bf16", True, Weighted),
         (always_ddp, "bf16", True, Single),
         (always_ddp, "fp32", False, Weighted),
+        (deterministic, "bf16", False, Weighted),
     ],
 )
 def test_an_ordinary_step_never_waits_for_the_gpu(gpu_ranks, tmp_path, strategy, precision, as_list, make_model):

@@ -1,4 +1,4 @@
-"""Checks that train: against a plain loop, between the ranks, across a resume, in each precision, and sharded."""
+"""Checks that train: against a plain loop, between the ranks, across a resume, in each precision and mode."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from dtrainer.callbacks.base import Callback
+from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.cli.self_test.check import Context, Failed, Skipped
 from dtrainer.cli.self_test.workload import (
     STEPS,
     Model,
+    accumulate_with_plain_loop,
     flat_weights,
     make_network,
     train_on_all_ranks,
@@ -94,6 +96,22 @@ def check_bf16(context: Context) -> str:
 def check_fp16(context: Context) -> str:
     _skip_if_unsupported(context, torch.float16)
     return f"the results {_compare_with_plain_loop(context, 'fp16', torch.float16, precision='fp16')}"
+
+
+def check_deterministic(context: Context) -> str:
+    world = context.world
+    model = Model(seed=world.rank, dtype=torch.float32)
+    train_on_all_ranks(context, "deterministic", model, deterministic=True)
+    with world.watch(), deterministic_algorithms():
+        world.heartbeat("in the self-test's plain loop")
+        expected = accumulate_with_plain_loop(world.size, world.device, world.heartbeat) if world.is_main else None
+    if expected is not None and not torch.equal(flat_weights(model), expected):
+        raise Failed(
+            f"The weights differ from those of a plain loop on one device by "
+            f"{_relative_difference(flat_weights(model), expected):.1e}; expected the same bits. All ranks need the "
+            f"same kind of device, and as many threads. {_FIND_THE_CAUSE}"
+        )
+    return "the weights have the same bits as those of a plain loop on one device"
 
 
 def check_fsdp(context: Context) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -116,3 +117,21 @@ def train_with_plain_loop(ranks: int, device: torch.device) -> tuple[Tensor, flo
             optimizer.step()
             scheduler.step()
     return flat_weights(network), mse_loss(network(inputs), targets).item()
+
+
+def accumulate_with_plain_loop(ranks: int, device: torch.device, heartbeat: Callable[[], None]) -> Tensor:
+    """Return the float32 weights that one device reaches if it runs all ranks' batches one after another."""
+    network = make_network(seed=0).to(device)
+    batches = list(DataLoader(TensorDataset(*_make_samples(ranks, torch.float32)), _BATCH_SIZE))
+    optimizer, scheduler = _make_optimizer(network)
+    per_step = ranks * _BATCHES_PER_RANK
+    for _ in range(_EPOCHS):
+        for step in (batches[start : start + per_step] for start in range(0, len(batches), per_step)):
+            optimizer.zero_grad()
+            samples = sum(len(inputs) for inputs, _ in step)
+            for inputs, targets in step:
+                heartbeat()
+                (mse_loss(network(inputs.to(device)), targets.to(device)) * (len(inputs) / samples)).backward()
+            optimizer.step()
+            scheduler.step()
+    return flat_weights(network)
