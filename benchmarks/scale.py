@@ -107,7 +107,7 @@ def memory(folder: Path, contender: str) -> dict[str, float]:
 
 
 def step_memory(folder: Path, deterministic: str) -> dict[str, float]:
-    """Under torchrun: the largest rank's peak in three steps with accumulation, before the last checkpoint."""
+    """Under torchrun: the largest rank's peak in three steps. With accumulation, DDP too would need two copies."""
 
     class Peak(dt.Callback):
         def on_step_end(self, trainer) -> None:
@@ -115,7 +115,7 @@ def step_memory(folder: Path, deterministic: str) -> dict[str, float]:
 
     give_freed_memory_back()
     model, peak = GPT(layers=8, heads=8, width=512, context=16), Peak()
-    settings = {"accumulate_grad_batches": 2, "checkpoint_every": None, "device": "cpu", "callbacks": [peak]}
+    settings = {"checkpoint_every": None, "device": "cpu", "callbacks": [peak]}
     trainer = dt.Trainer(folder, max_steps=3, deterministic=deterministic == "True", **settings)
     trainer.fit(model, list(torch.randint(256, (64, 1, 17))))
     gradients_mib = sum(parameter.nbytes for parameter in model.parameters()) / MIB
