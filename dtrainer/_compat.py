@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -72,6 +73,12 @@ DDP_HOOK_RAN_TWICE = "Expected to mark a variable ready only once"
 """A part of the error that DDP raises when a parameter gets a gradient that it no longer expects."""
 
 
+def call_ddp(ddp: DistributedDataParallel, argument: Any) -> Any:
+    """`ddp(argument)`, without the annotation for the profiler, which takes time even if no profiler is running."""
+    ddp._pre_forward()
+    return ddp._post_forward(ddp._run_ddp_forward(argument))
+
+
 def ddp_reduced_all_gradients(ddp: DistributedDataParallel) -> bool:
     """After a backward pass: return False if DDP is still waiting for the gradient of an unused parameter."""
     try:
@@ -84,6 +91,14 @@ def ddp_reduced_all_gradients(ddp: DistributedDataParallel) -> bool:
 def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
     """Detach the wrapper from the parameters, so that their later backward passes do not communicate."""
     ddp._remove_autograd_hooks()
+
+
+def backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor | None, ...]) -> None:
+    """`torch.autograd.backward` without its checks of the arguments in Python, which are 4% of a small model's step."""
+    if torch.overrides.has_torch_function(outputs):
+        torch.autograd.backward(outputs, gradients)  # type: ignore[arg-type]
+    else:
+        _engine_run_backward(outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

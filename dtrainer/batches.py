@@ -21,6 +21,8 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
     """
     if isinstance(batch, Tensor):
         return change(batch)
+    if type(batch) is list:  # What a `DataLoader` usually yields.
+        return [map_movable(item, change) for item in batch]
     if callable(getattr(batch, "to", None)):
         # The `to` of a tokenizer's output works in place, and `batch_weight` still needs the batch on the CPU.
         movable = copy.copy(batch) if isinstance(batch, MutableMapping) else batch

@@ -19,6 +19,7 @@ from torch import Tensor
 from dtrainer.errors import UsageError
 
 GPU_TYPE, GPU_BACKEND = "cuda", "nccl"
+_CPU = torch.device("cpu")
 _GPU_FILES = "/dev/nvidia[0-9]*"
 
 Number = float | Tensor
@@ -30,7 +31,7 @@ def _gpu() -> Any:
 
 
 def is_gpu(device: torch.device) -> bool:
-    return device.type == GPU_TYPE
+    return device != _CPU and device.type == GPU_TYPE  # Reading `type` is slow, and each step asks several times.
 
 
 # Scalars

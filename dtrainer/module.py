@@ -89,7 +89,8 @@ class Module(nn.Module):
         """
         # This only appends, so that torch.compile can trace it. The recorder checks the entries later.
         if self._log_entries is not None:
-            value = value.detach().clone() if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                value = (value.detach() if value.requires_grad else value).clone()
             self._log_entries.append((name, value, weight, reduce))
 
     def log_dict(self, values: Any, *, weight: float | Tensor | None = None, reduce: Reduce = "mean") -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from dtrainer import _compat
@@ -48,6 +49,10 @@ class Fetcher(ABC):
     def fetch(self, requests: Requests, shard: EpochShard) -> Generator[Any]:
         """Yield one batch for each request. A dataset that may draw random numbers is seeded for each batch."""
 
+    def split_rows(self, indices: NDArray[np.int64]) -> Sequence[Any]:
+        """Turn an array with one row for each batch into the indices of those requests. All at once is quicker."""
+        return indices.tolist()
+
     def close(self) -> None:  # noqa: B027
         """End any workers."""
 
@@ -64,12 +69,15 @@ class _TensorDatasetFetcher(Fetcher):
         dataset, subsets = _unwrap_subsets(self._loader.dataset)
         for _, indices in requests:
             for subset in subsets:
-                indices = [subset.indices[index] for index in _as_python(indices)]
-            if not isinstance(indices, np.ndarray):
-                indices = np.array(indices, dtype=np.int64)
-                indices[indices < 0] += len(dataset)
-            index = torch.from_numpy(indices)
-            yield [tensor.index_select(0, index) for tensor in dataset.tensors]
+                indices = [subset.indices[index] for index in indices]
+            if isinstance(indices, list):
+                array = np.array(indices, dtype=np.int64)
+                array[array < 0] += len(dataset)
+                indices = torch.from_numpy(array)
+            yield [tensor.index_select(0, indices) for tensor in dataset.tensors]
+
+    def split_rows(self, indices: NDArray[np.int64]) -> Sequence[Any]:
+        return indices.tolist() if type(self._loader.dataset) is Subset else torch.from_numpy(indices).unbind()
 
 
 class _DatasetFetcher(Fetcher):
@@ -82,11 +90,11 @@ class _DatasetFetcher(Fetcher):
         for batch_idx, indices in requests:
             reseed(seeds.for_loading(batch_idx), self._device)
             if not is_batched:
-                yield collate(dataset[_as_python(indices)])
+                yield collate(dataset[indices])
             elif get_items:
-                yield collate(get_items(_as_python(indices)))
+                yield collate(get_items(indices))
             else:
-                yield collate([dataset[index] for index in _as_python(indices)])
+                yield collate([dataset[index] for index in indices])
 
 
 class _DataLoaderFetcher(Fetcher):
@@ -123,13 +131,12 @@ class _DataLoaderFetcher(Fetcher):
         seeds = shard.batch_seeds()
         queue_class = IndexQueue if type(self._loader) is DataLoader else ThreadSafeIndexQueue
         if not self._loader.num_workers:
-            plain = ((batch_idx, _as_python(indices)) for batch_idx, indices in requests)
-            return queue_class(plain, lambda batch_idx: reseed(seeds.for_loading(batch_idx), self._device))
+            return queue_class(requests, lambda batch_idx: reseed(seeds.for_loading(batch_idx), self._device))
         # Workers that persist from the last epoch have a copy of the dataset that missed this epoch's `set_epoch`.
         workers_need_epoch = shard.is_training and _compat.persistent_iterator(self._loader) is not None
         new_epoch = (shard.epoch, shard.seed_for("set_epoch")) if workers_need_epoch else None
         seeded = (
-            (batch_idx, workers.SeededIndices(_as_python(indices), seeds.for_loading(batch_idx), new_epoch))
+            (batch_idx, workers.SeededIndices(indices, seeds.for_loading(batch_idx), new_epoch))
             for batch_idx, indices in requests
         )
         return queue_class(seeded, seed=None)
@@ -165,7 +172,3 @@ def _unwrap_subsets(dataset: Any) -> tuple[Any, list[Subset[Any]]]:
         subsets.append(dataset)
         dataset = dataset.dataset
     return dataset, subsets
-
-
-def _as_python(indices: Any) -> Any:
-    return indices.tolist() if isinstance(indices, np.ndarray) else indices

@@ -13,7 +13,7 @@ from dtrainer import _compat
 from dtrainer.data import distributed_samplers, samplers
 from dtrainer.data.fetching import choose_fetcher
 from dtrainer.data.micro_batch import MicroBatch
-from dtrainer.data.orders import RangeOrder, SamplerOrder
+from dtrainer.data.orders import RangeOrder, SamplerOrder, SplitRows
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource, length_of
 from dtrainer.distributed import World
@@ -33,9 +33,9 @@ class IndexedSource(BatchSource):
             self._counted_items = distributed_samplers.unshard_and_count(loader, world, self._cleanup)
             self.knows_batch_sizes = loader.batch_sampler is not None or isinstance(sampler, BatchSampler)
             self.batch_size = getattr(sampler, "batch_size", None)
-        self._update_order()
         self._fetcher = choose_fetcher(loader, world.device)
         self._cleanup.callback(self._fetcher.close)
+        self._update_order()
 
     def set_epoch(self, shard: EpochShard) -> None:
         if shard.is_training and shard.epoch != self._epoch:
@@ -74,7 +74,7 @@ class IndexedSource(BatchSource):
             sized = distributed_samplers.with_length(sampler, self._counted_items)
             self.length, self.dataset_length = length_of(sized), length_of(self._loader.dataset)
             self.sampled_length = length_of(sized.sampler) if type(sized) is BatchSampler else None
-            self._order = _as_range_order(sampler) or SamplerOrder(
+            self._order = _as_range_order(sampler, self._fetcher.split_rows) or SamplerOrder(
                 sampler, sized, self.knows_batch_sizes, self._world.heartbeat
             )
         else:
@@ -82,12 +82,12 @@ class IndexedSource(BatchSource):
             self._order = RangeOrder(self.length, None, drop_last=False, shuffle=False)
 
 
-def _as_range_order(sampler: Any) -> RangeOrder | None:
+def _as_range_order(sampler: Any, split_rows: SplitRows) -> RangeOrder | None:
     """Return the order that replaces the samplers of `DataLoader(shuffle=...)`, or None for any other sampler."""
     batch_size, drop_last = None, False
     if type(sampler) is BatchSampler:
         sampler, batch_size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
     shuffles = type(sampler) is RandomSampler and not sampler.replacement
     if (shuffles or type(sampler) is SequentialSampler) and len(sampler) == len(sampler.data_source):
-        return RangeOrder(len(sampler), batch_size, drop_last, shuffles)
+        return RangeOrder(len(sampler), batch_size, drop_last, shuffles, split_rows)
     return None

@@ -9,10 +9,11 @@ import itertools
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import BatchSampler
 
 from dtrainer.data import samplers
@@ -25,6 +26,8 @@ from dtrainer.seeding import reseed
 Step = tuple[StepInfo, list[tuple[int, Any]]]
 """A step, and the `batch_idx` and the indices of each of this rank's batches in it."""
 
+SplitRows = Callable[[NDArray[np.int64]], Sequence[Any]]
+
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _INDICES_PER_BLOCK = 8192
 _INDICES_PER_SEED = 256
@@ -33,10 +36,19 @@ _INDICES_PER_SEED = 256
 class RangeOrder:
     """The indices 0 to `samples` - 1, in order or shuffled. A rank computes only its own, so no list of all is made.
 
-    With `batch_size=None`, as in `DataLoader`, each batch is a single index.
+    With `batch_size=None`, as in `DataLoader`, each batch is a single index. `split_rows` turns an array with a row for
+    each batch into those batches' indices, in the form that their fetcher wants.
     """
 
-    def __init__(self, samples: int, batch_size: int | None, drop_last: bool, shuffle: bool) -> None:
+    def __init__(
+        self,
+        samples: int,
+        batch_size: int | None,
+        drop_last: bool,
+        shuffle: bool,
+        split_rows: SplitRows = np.ndarray.tolist,
+    ) -> None:
+        self._split_rows = split_rows
         self._samples, self._drop_last, self._shuffle = samples, drop_last, shuffle
         self._is_batched, self._batch_size = batch_size is not None, batch_size or 1
 
@@ -58,14 +70,16 @@ class RangeOrder:
             own_batches = np.add.outer(np.asarray(step_starts), own_in_step).ravel()
             positions = np.add.outer(offset + own_batches * batch_size, np.arange(batch_size))
             # Positions past the end are clamped here, and cut off below.
-            rows = iter(permute(np.minimum(positions, self._samples - 1)))
+            rows = iter(self._split_rows(permute(np.minimum(positions, self._samples - 1))))
             for start in step_starts:
                 stop = min(start + per_step, end)
                 samples = min(offset + stop * batch_size, self._samples) - (offset + start * batch_size)
                 own = []
                 for batch_idx in range(start + shard.rank, stop, shard.world_size):
-                    indices = next(rows)[: self._samples - offset - batch_idx * batch_size]
-                    own.append((batch_idx, indices if self._is_batched else int(indices[0])))
+                    indices, samples_left = next(rows), self._samples - offset - batch_idx * batch_size
+                    if samples_left < batch_size:
+                        indices = indices[:samples_left]
+                    own.append((batch_idx, indices if self._is_batched else indices[0]))
                 yield StepInfo(stop - start, samples, stop == end), own
 
     def _count_batches(self, shard: EpochShard, drop_last: bool) -> int:
@@ -103,7 +117,7 @@ class SamplerOrder:
             indices = [index for batch in step for index in batch]
             digest = _update_digest(digest, indices)
             own_in_step = range(shard.rank, len(step), shard.world_size)
-            own = [(start + i, step[i] if self._is_batched else step[i][0]) for i in own_in_step]
+            own = [(start + i, step[i] if self._is_batched else _as_python(step[i][0])) for i in own_in_step]
             yield StepInfo(len(step), len(indices), not next_step, digest), own
             start, step = start + len(step), next_step
 
@@ -155,6 +169,10 @@ class SamplerOrder:
                     )
             if group:
                 yield group
+
+
+def _as_python(index: Any) -> Any:
+    return index.tolist() if isinstance(index, np.ndarray) else index
 
 
 def _as_list(indices: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dtrainer import devices
-from dtrainer.batches import map_movable, move
+from dtrainer.batches import map_movable
 
 
 class DeviceTransfer:
@@ -26,13 +26,16 @@ class DeviceTransfer:
     def start(self, batch: Any) -> Callable[[], Any]:
         """Start the copy, and return a function that returns the batch, ready for use on the current stream."""
         if self._stream is None:
-            return functools.partial(move, batch, self._device)
+            return functools.partial(map_movable, batch, self._keep_on_cpu)
         # The copy may get the memory of an earlier batch, which the work that is queued so far may still read. Unlike
         # `Tensor.record_stream`, waiting for that work also protects the tensors inside the user's own objects.
         self._stream.wait_stream(devices.current_stream(self._device))
         with devices.using_stream(self._stream):
             batch = map_movable(batch, self._send)
         return functools.partial(self._finish, batch, self._stream.record_event())
+
+    def _keep_on_cpu(self, item: Any) -> Any:
+        return item if isinstance(item, Tensor) and item.is_cpu else item.to(self._device)
 
     def _send(self, item: Any) -> Any:
         kind: type = type(item)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from dtrainer.metrics.rows import ROW_LABELS
 
-_SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DRAWS = 5.0, 0.25
 _WITH_TOTAL = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _WITHOUT_TOTAL = "{desc} {n_fmt} [{elapsed}{postfix}]"
 
@@ -150,7 +150,16 @@ class Progress:
         # A pseudo-terminal may report a size of 0, in which tqdm would draw nothing.
         size = {"dynamic_ncols": True} if _has_size() else {"ncols": 79, "nrows": 24}
         layout = _WITH_TOTAL if total else _WITHOUT_TOTAL
-        return _Bar(desc=label, total=total, file=self._out, bar_format=layout, miniters=1, **size, **options)
+        return _Bar(
+            desc=label,
+            total=total,
+            file=self._out,
+            bar_format=layout,
+            miniters=1,
+            mininterval=_SECONDS_BETWEEN_DRAWS,
+            **size,
+            **options,
+        )
 
 
 def _has_size() -> bool:

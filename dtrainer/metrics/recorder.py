@@ -124,6 +124,8 @@ def _detached(value: Any) -> Any:
 
 def _checked(name: str, role: str, value: Any) -> Number:
     """Return a logged value or weight as a number, or raise an error that names it."""
+    if type(value) in (float, int):
+        return float(value)
     if isinstance(value, Tensor) and value.numel() == 1:
         return to_number(value)
     if isinstance(value, Real) or (isinstance(value, np.ndarray | np.generic) and value.size == 1):

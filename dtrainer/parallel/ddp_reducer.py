@@ -147,7 +147,7 @@ class DDPReducer(LocalReducer):
             if self._is_first_step:
                 self._backward_and_count_hooks(outputs, gradients)
             else:
-                torch.autograd.backward(outputs, gradients)
+                _compat.backward(tuple(outputs), tuple(gradients))
         except RuntimeError as error:
             if _compat.DDP_HOOK_RAN_TWICE in str(error):
                 raise reentrant_error() from error

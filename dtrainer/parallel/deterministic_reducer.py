@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dtrainer import _compat
 from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
 from dtrainer.parallel.broadcasts import StepBroadcast
@@ -107,7 +108,7 @@ class DeterministicReducer(GradientReducer):
         if loss is not None:
             self._is_in_backward = True
             try:
-                torch.autograd.backward(loss, loss_weight)
+                _compat.backward((loss,), (loss_weight,))
             finally:
                 self._is_in_backward = False
         for parameter in self._sum.places:  # `training_step` may have made a backward pass of its own.

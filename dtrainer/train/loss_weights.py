@@ -65,7 +65,7 @@ class LossWeights:
         else:
             value = numerator / max(self._step_weight, _TINY)
             if (value, dtype) not in self._cache:
-                self._cache = {(value, dtype): torch.full((), value, dtype=dtype, device=loss.device)}
+                self._cache = {(value, dtype): torch.scalar_tensor(value, dtype=dtype, device=loss.device)}
             weight = self._cache[value, dtype]
         return self._scaler.scale(weight) if self._scaler else weight
 

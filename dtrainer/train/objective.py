@@ -47,7 +47,7 @@ class Objective:
 
     def gradients(self) -> list[Tensor]:
         """Return the gradients that this objective's optimizers would use. A parameter that two share is there once."""
-        return [parameter.grad for parameter in parameters_of(*self.optimizers) if parameter.grad is not None]
+        return [gradient for each in parameters_of(*self.optimizers) if (gradient := each.grad) is not None]
 
     def others_frozen(self) -> AbstractContextManager[None]:
         """With alternating updates, freeze all parameters but this objective's during the `with` block."""
