@@ -96,7 +96,7 @@ def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
 def backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor | None, ...]) -> None:
     """`torch.autograd.backward` without its checks of the arguments in Python, which are 4% of a small model's step."""
     if torch.overrides.has_torch_function(outputs):
-        torch.autograd.backward(outputs, gradients)  # type: ignore[arg-type]
+        torch.autograd.backward(outputs, gradients)
     else:
         _engine_run_backward(outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
 

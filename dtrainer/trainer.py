@@ -313,8 +313,8 @@ class Trainer:
         config = TrainerConfig.from_attributes(self)
         if config.deterministic and isinstance(self.parallel, FSDP):
             raise UsageError(
-                "deterministic=True does not work with dt.FSDP, because PyTorch's optimizers round an element "
-                "differently depending on where its shard ends. Use dt.DDP, or leave deterministic out."
+                "deterministic=True does not work with dt.FSDP, where some optimizers, such as fused AdamW, round an "
+                "element according to where its shard ends. Use dt.DDP, or leave deterministic out."
             )
         return config
 

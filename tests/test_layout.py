@@ -66,7 +66,13 @@ def test_private_names_of_torch_and_torchmetrics_are_only_in_compat():
     trees = {file: tree for file, tree in TREES.items() if file != "_compat.py"}
     ours = {name for tree in trees.values() for name in defined_names(tree)}
     ours.add("_compat")
-    of_other_libraries = {"_exit", "_current_frames", "_fields", "_actions"}  # Python's own, and argparse's.
+    of_other_libraries = {
+        "_exit",
+        "_current_frames",
+        "_fields",
+        "_replace",
+        "_actions",
+    }  # Python's own, and argparse's.
     of_other_libraries |= {"_typehints", "_typehint"}  # jsonargparse's, which tests/cli/test_values.py covers.
     for file, tree in trees.items():
         unknown = used_private_names(tree) - ours - of_other_libraries

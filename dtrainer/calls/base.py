@@ -75,8 +75,8 @@ class Call:
             **tensors,
         }
         self.world.sync.point(f"the start of {call}", must_match=must_match)
-        if self.config.deterministic and self.world.is_main:
-            determinism.warn_of_torchmetrics(self.model)
+        if self.config.deterministic:
+            determinism.warn_of_any_call(self.model, self.config, self.world)
 
     def _choose_seed(self, earlier_seed: int | None) -> None:
         """Use a checkpoint's or an earlier fit's seed, else the trainer's, else rank 0's `seed_everything`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,10 @@ import torch
 import torch.utils.deterministic
 from torch import nn
 
+from dtrainer.config import TrainerConfig
 from dtrainer.data.source import BatchSource
+from dtrainer.devices import describe_arithmetic
+from dtrainer.distributed import World
 from dtrainer.errors import listing
 from dtrainer.metrics import torchmetrics_state
 
@@ -35,28 +37,33 @@ def deterministic_algorithms() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmarks
 
 
-def warn_of_torchmetrics(model: nn.Module) -> None:
+def warn_of_any_call(model: nn.Module, config: TrainerConfig, world: World) -> None:
+    """Every rank must call this."""
+    if len(kinds := sorted(set(world.gather_to_main(describe_arithmetic(world.device))))) > 1:
+        world.warn_of_rank_dependence("the results", f"The ranks differ in what they compute with: {'; '.join(kinds)}.")
+    if config.compile:
+        world.warn_of_rank_dependence(
+            "the results",
+            "If the shapes of the batches vary, compile chooses its kernels by those that a rank has seen so far.",
+        )
     metrics = torchmetrics_state.metrics_in(model)
     if paths := [path for path, metric in metrics.items() if not torchmetrics_state.merges_exactly(metric)]:
-        _warn(
-            f"the results of {listing(paths, 4)} may",
+        world.warn_of_rank_dependence(
+            f"the results of {listing(paths, 4)}",
             "These torchmetrics objects add up floats, or collect them, on each rank by itself. Before a callback or a "
             "scheduler monitors one, log each batch's value as a number instead.",
         )
 
 
-def warn_of_training(model: nn.Module, source: BatchSource, needs_all_ranks: bool) -> None:
-    """Buffers that training changes show only when it runs. `parallel/changed_buffers.py` warns of those."""
+def warn_of_training(model: nn.Module, source: BatchSource, needs_all_ranks: bool, world: World) -> None:
+    """What shows only while the model runs is found elsewhere, by the callers of `warn_of_rank_dependence`."""
     if needs_all_ranks:
-        _warn("the weights", "With needs_all_ranks or SyncBatchNorm, each loss uses one batch of every rank.")
+        reason = "With needs_all_ranks or SyncBatchNorm, a loss uses one batch of every rank, and batches are dropped."
+        world.warn_of_rank_dependence("the weights", reason, key="needs_all_ranks")
     if source.is_sharded_stream:
-        _warn("the weights", f"{source.name} is a sharded stream, so its batches depend on the number of shards.")
-    embeddings = [
-        (path, each) for path, each in model.named_modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
-    ]
-    if paths := [path for path, embedding in embeddings if embedding.max_norm is not None]:
-        _warn(f"the weights of {listing(paths, 4)}", "Their max_norm changes the rows that one rank's batch looks up.")
-
-
-def _warn(subject: str, reason: str) -> None:
-    warnings.warn(f"Even with deterministic=True, {subject} depend on the number of ranks. {reason}", stacklevel=3)
+        reason = f"{source.name} is a sharded stream, so its batches depend on the number of shards."
+        world.warn_of_rank_dependence("the weights", reason)
+    modules = model.named_modules()
+    if paths := [path for path, each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm]:
+        reason = "Their max_norm changes the rows that one rank's batch looks up."
+        world.warn_of_rank_dependence(f"the weights of {listing(paths, 4)}", reason)

@@ -223,8 +223,8 @@ class FitCall(Call):
             progress.notice(f"Resuming from {self._resumed_from}: step {state.step}, epoch {state.epoch}.")
         for change in self._changes:
             progress.notice(change)
-        if self.config.deterministic and self.world.is_main:
-            determinism.warn_of_training(self.model, self._data.source, self._data.needs_all_ranks)
+        if self.config.deterministic:
+            determinism.warn_of_training(self.model, self._data.source, self._data.needs_all_ranks, self.world)
         self.callbacks.call("on_fit_start")
         loop = self._build_loop(sanity_names=None if first_step else self._check_sanity(self._validation))
 

@@ -26,11 +26,13 @@ def opening(
         global_batch = f"{per_step * batch_size:,} samples ({global_batch} of {batch_size})"
     if per_step < world.size:
         global_batch += f", which leaves {world.size - per_step} of {world.size} ranks idle"
+    if config.deterministic and config.global_batch_size is None and batch_size:
+        global_batch += ". To keep that on other numbers of ranks, set global_batch_size."
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     lines = {
         "Devices": f"{world.size} x {device_name(world.device)}, {config.precision}",
-        "Deterministic": config.deterministic and f"on any number of ranks with {describe_arithmetic(world.device)}",
+        "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": sharding,
         "Global batch": global_batch,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -46,6 +47,7 @@ class World:
         self.is_deterministic = False
         """Whether the current call must have the same results on any number of ranks."""
         self._groups = group.join(self.device, timeout_s)
+        self._warned_of: set[str] = set()
         self.rank = self._groups.control.rank() if self._groups else 0
         self.size = self._groups.control.size() if self._groups else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if self._groups else 0
@@ -142,6 +144,13 @@ class World:
             if self.sync.point("run_on_all()", [failure is not None])[0]:
                 raise next(error for error in self.gather(failure) if error is not None)
         return result
+
+    def warn_of_rank_dependence(self, subject: str, reason: str, key: str | None = None) -> None:
+        """In a deterministic call, have rank 0 warn once for each `key`, which by default is the whole message."""
+        message = f"Even with deterministic=True, {subject} may depend on the number of ranks. {reason}"
+        if self.is_deterministic and self.is_main and (key or message) not in self._warned_of:
+            self._warned_of.add(key or message)
+            warnings.warn(message, stacklevel=2)
 
     def open_reports(self) -> Reports:
         """Return a way for one background thread on each rank to report to rank 0's. The job must have a group."""

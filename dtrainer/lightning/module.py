@@ -70,6 +70,13 @@ class AdaptedModule(Module):
         has_batch_hooks = defines(original, "on_train_batch_start") or defines(original, "on_train_batch_end")
         is_at_risk = has_batch_hooks and call == "fit" and trainer.world.size > 1
         self.needs_all_ranks = getattr(original, "needs_all_ranks", is_at_risk)
+        if has_batch_hooks and call == "fit":
+            trainer.world.warn_of_rank_dependence(
+                "the results",
+                "on_train_batch_start and on_train_batch_end run on each rank for its own batches, and on several "
+                "ranks the trainer may drop an epoch's last batches for them.",
+                key="needs_all_ranks",
+            )
         with self._hook_caller.during_call(proxy, Logs(self, proxy)), ExitStack() as stack:
             for module in original.modules():
                 if base_class(module, "LightningModule"):

@@ -42,6 +42,8 @@ class Recorder:
     def flush(self) -> None:
         """Process `entries` now. Call this before a step method, so that earlier ones do not get its batch's weight."""
         if self.entries:
+            if self._world.is_deterministic and self._model._log_entries is self.entries:
+                self._warn_of_values_from_hooks()
             self.record(self.entries)
 
     def after_batch(self, batch_weight: Callable[[], float], withhold: str | None = None) -> list[LogEntry]:
@@ -102,6 +104,14 @@ class Recorder:
                     weight = batch_weight() if batch_weight and reduce == "mean" else 1.0
                 self.scalars.add(name, _checked(name, "value", value), _checked(name, "weight", weight), reduce)
         entries.clear()
+
+    def _warn_of_values_from_hooks(self) -> None:
+        for name, _, weight, reduce in self.entries:
+            if reduce == "sum" or (reduce == "mean" and weight is not None):
+                self._world.warn_of_rank_dependence(
+                    f"the metric {name!r}",
+                    'A hook logs it with reduce="sum" or with a weight, so it counts once for each rank.',
+                )
 
 
 def discarding_logs(model: Module) -> AbstractContextManager[None]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from dtrainer.distributed import World
 from dtrainer.module import Module
 from dtrainer.parallel.broadcasts import StepBroadcast
-from dtrainer.parallel.changed_buffers import ChangedBuffers
 from dtrainer.parallel.ddp import BUFFERS_OPTION, DDPStrategy
 from dtrainer.parallel.deterministic_reducer import DeterministicReducer
 from dtrainer.parallel.strategy import GradientReducer
@@ -23,15 +23,13 @@ class DeterministicStrategy(DDPStrategy):
     def __init__(self, model: Module, world: World, options: dict[str, Any]) -> None:
         super().__init__(model, world, options)
         self.gradient_divisor = 1
-        self._changed_buffers = ChangedBuffers(model, world.is_main)
 
     def make_reducer(self, batches_per_step: int) -> GradientReducer:
         reducer = DeterministicReducer(
             self._model,
             self._world,
             StepBroadcast(self._model, self._world, self._options[BUFFERS_OPTION]),
-            self._changed_buffers,
-            max_bucket_bytes=round(2**20 * (self._options["bucket_cap_mb"] or _DEFAULT_BUCKET_MIB)),
+            max_bucket_bytes=math.ceil(2**20 * (self._options["bucket_cap_mb"] or _DEFAULT_BUCKET_MIB)),
             overlaps=not self.training_needs_all_ranks,
         )
         self._reducers.append(reducer)

@@ -86,7 +86,7 @@ class OrderedSum:
         return parameter in self._arrived
 
     def put(self, parameter: Tensor, gradient: Tensor) -> None:
-        self.places[parameter].copy_(gradient.coalesce().to_dense() if gradient.is_sparse else gradient)
+        self.places[parameter].copy_(gradient)
         self._arrived.add(parameter)
 
     def send_ready_buckets(self) -> None:

@@ -52,7 +52,9 @@ class SavedSettings:
             self.changes.append(f"seed changed from {self._state.seed} to {now['seed']}. Using the saved value.")
         before, current = state.get("arithmetic"), self._arithmetic.get("arithmetic")
         if before and current and before != current:
-            self.changes.append(f"The run began with {before}, and now has {current}. That may change the rounding.")
+            self.changes.append(
+                f"The checkpoint was made with {before}, and this is {current}. That may change the rounding."
+            )
 
         # Raising or removing a limit reopens a finished run, even one that stopped early.
         limits = [(state[name], now[name]) for name in ("max_epochs", "max_steps")]

@@ -97,11 +97,12 @@ def fit_long(run_dir, deterministic):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_3000_float32_steps_are_equal_only_with_the_option(pools, tmp_path, deterministic):
     expected = fit_long(tmp_path / "1", deterministic)
     for size in (2, 3):
-        actual = pools[size].run(fit_long, tmp_path / str(size), deterministic)[0]
+        actual = pools[size].run(fit_long, tmp_path / str(size), deterministic, timeout_s=400)[0]
         assert (actual == expected) == deterministic
         assert (rows(tmp_path / str(size)) == rows(tmp_path / "1")) == deterministic
 
@@ -161,6 +162,14 @@ class UnfreezesInAShortStep(MLP):
         return self.loss(batch)
 
 
+class FreezesWithoutALoss(MLP):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 25:
+            self.first.requires_grad_(False)
+            return None
+        return self.loss(batch)
+
+
 class ManyKindsOfParameters(MLP):
     def __init__(self):
         super().__init__()
@@ -181,7 +190,7 @@ class Sparse(MLP):
         self.table = nn.Embedding(16, 32, sparse=True)
 
     def features(self, x):
-        return super().features(x) + self.table(x.argmax(1))
+        return super().features(x) + self.table(x.argmax(1)) * (x[:, :1] > 0)  # Some rows get a gradient of zeros.
 
     def configure_optimizers(self):
         dense = [*self.first.parameters(), *self.last.parameters()]
@@ -221,6 +230,7 @@ CASES = {
     "unused parameters": {"make_model": Experts, "parallel": dt.DDP(bucket_cap_mb=0.003)},
     "requires_grad by batch": {"make_model": TrainsWhatItsBatchNames},
     "unfreezing in a short step": {"make_model": UnfreezesInAShortStep},
+    "freezing without a loss": {"make_model": FreezesWithoutALoss},
     "freezing in a callback": {"callbacks": [At(3, lambda trainer: trainer.model.last.requires_grad_(False))]},
     "many kinds of parameters": {"make_model": ManyKindsOfParameters},
     "sparse gradients": {"make_model": Sparse},
@@ -239,14 +249,39 @@ def test_weights_and_rows_are_equal_on_1_2_and_3_ranks(pools, tmp_path, case):
     trained = assert_same_on_any_ranks(pools, tmp_path, **options)
     assert trained != bits(options.get("make_model", MLP)())
 
-    # The default mode computes the same gradients, so after one step its weights differ only by rounding.
-    def first_step(deterministic):
-        model = options.get("make_model", MLP)()
-        settings = SETTINGS | {"precision": options.get("precision", "fp32"), "max_steps": 1}
-        trainer(tmp_path / str(deterministic), **settings | {"deterministic": deterministic}).fit(model, loaders()[0])
-        return model.state_dict()
 
-    torch.testing.assert_close(first_step(True), first_step(False))
+class RecordsGradients(dt.Callback):
+    def __init__(self):
+        self.by_step = {}
+
+    def on_before_update(self, trainer):
+        gradients = {name: each.grad for name, each in trainer.model.named_parameters() if each.grad is not None}
+        for name, gradient in gradients.items():
+            rows = gradient.coalesce().indices() if gradient.is_sparse else None
+            self.by_step[trainer.step, name] = gradient.to_dense().clone(), rows
+        for optimizer in trainer.optimizers:  # So that rounding is not amplified.
+            optimizer.param_groups[0]["lr"] = 0.0
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("case", CASES)
+def test_the_gradients_are_those_of_the_default_mode(tmp_path, case):
+    def gradients(deterministic):
+        callbacks = [*CASES[case].get("callbacks", ()), recorder := RecordsGradients()]
+        fit(tmp_path / str(deterministic), **CASES[case] | {"callbacks": callbacks, "deterministic": deterministic})
+        return recorder.by_step
+
+    torch.testing.assert_close(actual := gradients(True), gradients(False))
+    assert len({step for step, _ in actual}) > 5
+
+
+def test_a_hook_that_is_added_later_gets_its_gradient(tmp_path):
+    def add_hook(trainer):
+        trainer.model.last.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.shape))
+
+    seen = []
+    fit(tmp_path, callbacks=[At(1, add_hook)], max_steps=2)
+    assert seen == [(1,)] * 5
 
 
 def test_a_parameter_that_no_rank_uses_is_not_decayed(two_ranks, tmp_path):
@@ -356,6 +391,11 @@ class NeedsAllRanks(MLP):
     needs_all_ranks = True
 
 
+def with_frozen_batch_norm():
+    (model := WithBatchNorm()).dropout.eval().requires_grad_(False)
+    return model
+
+
 def warnings_of_fit(tmp_path, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -368,7 +408,13 @@ def warnings_of_fit(tmp_path, **options):
     [
         ({"make_model": WithBatchNorm}, "buffers dropout.running_mean, dropout.running_var"),
         ({"make_model": with_member(torchmetrics.MeanSquaredError())}, "results of member may depend"),
-        ({"make_model": with_member(nn.Embedding(2, 2, max_norm=1))}, "weights of member depend"),
+        (
+            {"make_model": with_frozen_batch_norm, "callbacks": [At(2, lambda run: run.model.train())]},
+            "buffers dropout",
+        ),
+        ({"callbacks": [At(2, lambda run: run.model.log("count", 1, reduce="sum"))]}, "the metric 'count'"),
+        ({"callbacks": [At(2, lambda run: run.model.log("mean", 1, weight=4))]}, "the metric 'mean'"),
+        ({"make_model": with_member(nn.Embedding(2, 2, max_norm=1))}, "weights of member may depend"),
         ({"make_model": NeedsAllRanks}, "With needs_all_ranks"),
         ({"make_loaders": lambda: [dt.Stream(DataLoader(Samples(), 4), sharded=True)]}, "is a sharded stream"),
     ],
@@ -376,6 +422,55 @@ def warnings_of_fit(tmp_path, **options):
 def test_what_breaks_the_guarantee_gets_one_warning(tmp_path, options, expected):
     (message,) = warnings_of_fit(tmp_path, **options)
     assert expected in message
+
+
+def test_compile_gets_one_warning_for_all_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda method, mode: method)
+    run = trainer(tmp_path, **SETTINGS, compile=True)
+    with pytest.warns(UserWarning, match="compile chooses its kernels") as caught:
+        run.fit(model := MLP(), *loaders())
+        run.validate(model, loaders()[1])
+    assert len(caught) == 1
+
+
+def test_differences_between_the_ranks_get_one_warning(two_ranks, tmp_path):
+    def with_other_threads():
+        with contextlib.ExitStack() as undo:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1 + torch.distributed.get_rank())
+            return warnings_of_fit(tmp_path / "threads", max_steps=1)
+
+    (message,), others = two_ranks.run(lambda: warnings_of_fit(tmp_path, make_model=TrainsWhatItsBatchNames))
+    assert "differ in requires_grad of experts" in message and not others
+    (message,), others = two_ranks.run(with_other_threads)
+    assert "1 thread; torch" in message and not others
+
+
+def test_a_lightning_modules_batch_hooks_get_one_warning(two_ranks, tmp_path):
+    def train():
+        import lightning
+
+        from dtrainer.lightning import adapt
+
+        class WithHook(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.mlp = MLP()
+
+            def training_step(self, batch):
+                return self.mlp.loss(batch)
+
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                pass
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        options = {"make_loaders": lambda: loaders()[:1], "global_batch_size": 24, "max_steps": 1}
+        return warnings_of_fit(tmp_path, make_model=lambda: adapt(WithHook()), **options)
+
+    (message,) = two_ranks.run(train)[0]
+    assert "on_train_batch_end run on each rank" in message
 
 
 def test_counts_and_fixed_buffers_get_no_warning(tmp_path):
