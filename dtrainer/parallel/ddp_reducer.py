@@ -56,10 +56,10 @@ class DDPReducer(LocalReducer):
             self.close()
             self._wrap()
         if is_last:
-            loss, self._stats_output = self._ddp(functools.partial(self._last_forward, compute_loss))
+            loss, self._stats_output = _compat.call_ddp(self._ddp, functools.partial(self._last_forward, compute_loss))
         else:
             with self._ddp.no_sync():
-                loss = self._ddp(compute_loss)
+                loss = _compat.call_ddp(self._ddp, compute_loss)
         self._has_loss = self._has_loss or loss is not None
         return loss
 
@@ -112,7 +112,7 @@ class DDPReducer(LocalReducer):
         if loss is not None and not self._has_changed:
             self._unreached = []
             # A view, because DDP's search for unused parameters starts from the outputs' graph.
-            return loss, self._module.stats.view(-1)
+            return loss, self._module.stats.view(-1) if self._allows_unused else self._module.stats
         self._unreached = [each for each in self._parameters.reduced if loss is None or not each.requires_grad]
         return loss, self._with_hooks_of_unreached(self._module.stats, repeat=0)
 
