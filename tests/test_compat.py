@@ -112,6 +112,47 @@ def test_ddp_reduced_all_gradients(two_ranks):
     assert two_ranks.run(lambda: (backward(False), backward(True))) == [(True, False)] * 2
 
 
+def test_call_ddp(two_ranks):
+    def backward():
+        rank, model = join(), nn.Linear(1, 1, bias=False)
+        model.register_buffer("owner", torch.zeros(()))
+        ddp = DistributedDataParallel(model)
+        model.owner.fill_(rank)
+        with ddp.no_sync():
+            _compat.call_ddp(ddp, torch.tensor([10.0 * rank])).backward()
+        unreduced = model.weight.grad.item()
+        _compat.call_ddp(ddp, torch.tensor([float(rank)])).backward()
+        return unreduced, model.weight.grad.item(), model.owner.item()
+
+    assert two_ranks.run(backward) == [(0.0, 5.5, 0.0), (10.0, 5.5, 0.0)]
+
+
+def test_backward():
+    weight = torch.ones(2, requires_grad=True)
+    _compat.backward((weight.sum(), weight), (torch.tensor(2.0), torch.tensor([1.0, 3.0])))
+    assert weight.grad.tolist() == [3.0, 5.0]
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(function)
+            return function(*arguments, **(options or {}))
+
+    seen, loss, gradient = [], weight.sum(), torch.tensor(1.0)
+    with Recording():
+        _compat.backward((loss,), (gradient,))
+    assert seen == [torch.autograd.backward] and weight.grad.tolist() == [4.0, 6.0]
+
+
+@pytest.mark.parametrize("unit", [1.0, 1j])
+def test_start_all_gather(two_ranks, unit):
+    def gather():
+        part = torch.tensor([join() * unit])
+        _compat.start_all_gather(output := part.new_empty(2), part).wait()
+        return output.tolist()
+
+    assert two_ranks.run(gather) == [[0, unit]] * 2
+
+
 def test_remove_ddp_hooks(two_ranks):
     def backward():
         rank, model = join(), nn.Linear(1, 1, bias=False)
