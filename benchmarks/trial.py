@@ -27,6 +27,11 @@ class Trial:
         return DataLoader(self.dataset, self.work.batch_size, pin_memory=self.device.type == "cuda", **order)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        optimizer = self.work.make_optimizer(self.model)
-        optimizer.register_step_pre_hook(lambda *_: self.stopwatch.tick())
-        return optimizer
+        tick, is_gpt = self.stopwatch.tick, self.work.is_gpt
+
+        class Timed(torch.optim.AdamW if is_gpt else torch.optim.SGD):
+            def step(self, closure=None):
+                tick()
+                return super().step(closure)
+
+        return Timed(self.model.parameters(), 1e-4, fused=True) if is_gpt else Timed(self.model.parameters(), 0.01)

@@ -18,7 +18,7 @@ IGNORED = -100
 
 
 class Stopwatch:
-    """Times the steps from the first update after the warm-up to the last. A hook on the optimizer calls `tick`."""
+    """Times the steps from the first update after the warm-up to the last. The optimizer calls `tick`."""
 
     def __init__(self, warmup: int, steps: int, device: torch.device) -> None:
         self.calls = 0
@@ -100,11 +100,6 @@ class Workload:
     @property
     def clip_norm(self) -> float | None:
         return 1.0 if self.is_gpt else None
-
-    def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        if self.is_gpt:
-            return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-        return torch.optim.SGD(model.parameters(), 0.01)
 
 
 def _points(samples: int) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
@@ -74,7 +75,9 @@ DDP_HOOK_RAN_TWICE = "Expected to mark a variable ready only once"
 
 
 def call_ddp(ddp: DistributedDataParallel, argument: Any) -> Any:
-    """`ddp(argument)`, without the annotation for the profiler, which takes time even if no profiler is running."""
+    """`ddp(argument)`, without the slow annotation for the profiler if no profiler is running."""
+    if torch.autograd._profiler_enabled():
+        return ddp(argument)
     ddp._pre_forward()
     return ddp._post_forward(ddp._run_ddp_forward(argument))
 
@@ -131,6 +134,37 @@ def counting_gradients(parameters: Sequence[Tensor]) -> Iterator[Counter[Tensor]
 def sparse_entries(tensor: Tensor) -> int:
     """Return how many entries a sparse tensor stores, without waiting for its device."""
     return tensor._nnz()
+
+
+# Optimizers
+
+_STEP_WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, but without torch's wrapper around it whenever that has nothing to do.
+
+    The wrapper runs the optimizer's hooks, and annotates the step for the profiler, which is slow.
+    """
+    step: Any = type(optimizer).step
+    if (
+        getattr(step, "__code__", None) is _STEP_WRAPPER_CODE
+        and not _has_step_of_its_own(optimizer)
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
+    ):
+        step.__wrapped__(optimizer)
+    else:
+        optimizer.step()
+
+
+def _has_step_of_its_own(optimizer: Optimizer) -> bool:
+    """A scheduler gives it one that only records that it has been called. After the first call, that does not count."""
+    attributes = vars(optimizer)
+    if (step := attributes.get("step")) is None:
+        return False
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return not (is_schedulers and attributes.get("_opt_called"))
 
 
 # DTensor and FSDP

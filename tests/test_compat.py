@@ -1,10 +1,13 @@
 """Each private name of torch or torchmetrics still does what `_compat.py` needs. After an upgrade, look here first."""
 
 import copy
+import functools
 import inspect
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import torch.distributed as dist
 import torchmetrics
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -25,6 +29,7 @@ def join():
 
 def test_every_member_of_compat_is_tested_here():
     members = [name for name, value in vars(_compat).items() if name.isupper() or inspect.getmodule(value) is _compat]
+    members = [name for name in members if not name.startswith("_")]
     source = Path(__file__).read_text("utf-8")
     assert len(members) > 20 and [name for name in members if f"_compat.{name}" not in source] == []
 
@@ -125,6 +130,43 @@ def test_call_ddp(two_ranks):
         return unreduced, model.weight.grad.item(), model.owner.item()
 
     assert two_ranks.run(backward) == [(0.0, 5.5, 0.0), (10.0, 5.5, 0.0)]
+
+
+def test_step_optimizer():
+    def make():
+        (weight := nn.Parameter(torch.zeros(()))).grad = torch.ones(())
+        return torch.optim.SGD([weight], 1.0)
+
+    def annotations_in_a_step(optimizer):
+        (weight,) = optimizer.param_groups[0]["params"]
+        before, annotate = weight.item(), torch.autograd.profiler.record_function
+        with mock.patch.object(torch.autograd.profiler, "record_function", side_effect=annotate) as annotations:
+            _compat.step_optimizer(optimizer)
+        assert weight.item() == before - 1 and weight.grad_fn is None
+        return annotations.call_count
+
+    optimizer = make()
+    assert annotations_in_a_step(optimizer) == 0
+    with torch.autograd.profiler.profile():
+        assert annotations_in_a_step(optimizer) == 1
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(hook := mock.Mock(return_value=None)):
+            assert annotations_in_a_step(optimizer) == hook.call_count == 1
+
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    assert [annotations_in_a_step(optimizer) for _ in range(2)] == [1, 0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    for owner, patched in ((optimizer, optimizer), (torch.optim.SGD, make())):
+        step = owner.step
+        with mock.patch.object(owner, "step", functools.wraps(step)(lambda *arguments, step=step: step(*arguments))):
+            assert annotations_in_a_step(patched) == 1
 
 
 def test_backward():

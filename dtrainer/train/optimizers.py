@@ -62,7 +62,7 @@ class Optimizers:
 
     def step(self, optimizer: Optimizer) -> None:
         self._last_rates[optimizer] = _learning_rate(optimizer)
-        optimizer.step()
+        _compat.step_optimizer(optimizer)
 
     def learning_rates(self) -> dict[str, float]:
         """Return the rate that each optimizer's first group used in its last step, as "lr", "lr/1" and so on."""
