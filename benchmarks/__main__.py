@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import fcntl
 import json
+import math
 import os
 import pty
 import statistics
@@ -67,6 +68,12 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
+def is_within_noise(target: float, ratios: list[float]) -> bool:
+    """Return whether the target lies in the 95% confidence interval of the median, by the sign test."""
+    fewer = min(sum(ratio < target for ratio in ratios), sum(ratio > target for ratio in ratios))
+    return sum(math.comb(len(ratios), count) for count in range(fewer + 1)) / 2 ** len(ratios) > 0.025
+
+
 def race(
     workload: str, ranks: int, rounds: int, names: list[str], device: str = "cpu", baseline: str = BASELINE
 ) -> None:
@@ -81,6 +88,8 @@ def race(
         low, median, high = statistics.quantiles(ratios, method="inclusive")
         target = TARGETS.get((workload, ranks)) if name == "dtrainer" else OTHER_TARGETS.get(name)
         judged = f"  target {target:.2f}: {verdict(median <= target)}" if target else ""
+        if target and is_within_noise(target, ratios):
+            judged += ", but within the noise"
         print(f"  {name:<26} {median:.2f}  ({low:.2f} to {high:.2f}){judged}", flush=True)
 
 

@@ -5,7 +5,10 @@ None of them wraps the model in DDP on one rank. `race.py` gives all of them dtr
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +23,15 @@ from benchmarks.trial import Trial
 
 def with_ddp(model: nn.Module) -> nn.Module:
     return DistributedDataParallel(model) if dist.get_world_size() > 1 else model
+
+
+@contextlib.contextmanager
+def as_plain_process_on_one_rank():
+    """Accelerate, and so the Hugging Face Trainer, wraps the model in DDP whenever LOCAL_RANK is set."""
+    with mock.patch.dict(os.environ):
+        if dist.get_world_size() == 1:
+            del os.environ["LOCAL_RANK"]
+        yield
 
 
 def shard_by_hand(model: nn.Module) -> None:
@@ -110,6 +122,7 @@ def lightning(trial: Trial) -> None:
     trainer.fit(Model(), trial.loader(shuffle=True))
 
 
+@as_plain_process_on_one_rank()
 def hugging_face(trial: Trial) -> None:
     import transformers
 
@@ -140,6 +153,7 @@ def hugging_face(trial: Trial) -> None:
     ).train()
 
 
+@as_plain_process_on_one_rank()
 def accelerate(trial: Trial) -> None:
     from accelerate import Accelerator
 

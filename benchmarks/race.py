@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
@@ -9,9 +10,11 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.trial import Trial
@@ -31,7 +34,9 @@ def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> fl
     torch.compiler.reset()
     gc.collect()
     dist.barrier()
-    with batch_scheduling():
+    error = AssertionError(f"{name} uses DDP on one rank, where the others do not.")
+    refusing_ddp = mock.patch.object(DistributedDataParallel, "__init__", side_effect=error)
+    with batch_scheduling(), refusing_ddp if dist.get_world_size() == 1 else contextlib.nullcontext():
         CONTENDERS[name](trial)
     return stopwatch.step_s()
 

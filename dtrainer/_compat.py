@@ -11,6 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -74,9 +75,14 @@ DDP_HOOK_RAN_TWICE = "Expected to mark a variable ready only once"
 """A part of the error that DDP raises when a parameter gets a gradient that it no longer expects."""
 
 
+def _is_profiling() -> bool:
+    """The second tells of a profiler for all threads, which the first misses."""
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
 def call_ddp(ddp: DistributedDataParallel, argument: Any) -> Any:
     """`ddp(argument)`, without the slow annotation for the profiler if no profiler is running."""
-    if torch.autograd._profiler_enabled():
+    if _is_profiling():
         return ddp(argument)
     ddp._pre_forward()
     return ddp._post_forward(ddp._run_ddp_forward(argument))
@@ -148,10 +154,11 @@ def step_optimizer(optimizer: Optimizer) -> None:
     """
     step: Any = type(optimizer).step
     if (
-        getattr(step, "__code__", None) is _STEP_WRAPPER_CODE
+        type(step) is FunctionType  # A proxy may pass its wrapped function's code off as its own.
+        and step.__code__ is _STEP_WRAPPER_CODE
         and not _has_step_of_its_own(optimizer)
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or _is_profiling())
     ):
         step.__wrapped__(optimizer)
     else:

@@ -149,6 +149,12 @@ def test_step_optimizer():
     assert annotations_in_a_step(optimizer) == 0
     with torch.autograd.profiler.profile():
         assert annotations_in_a_step(optimizer) == 1
+    with torch.profiler.profile(experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)):
+        assert annotations_in_a_step(optimizer) == 1
+    step = torch.optim.SGD.step
+    proxy = mock.Mock(__code__=step.__code__, __wrapped__=step.__wrapped__, side_effect=lambda: step(optimizer))
+    with mock.patch.object(torch.optim.SGD, "step", proxy):
+        assert annotations_in_a_step(optimizer) == proxy.call_count == 1
     for register in (
         optimizer.register_step_pre_hook,
         optimizer.register_step_post_hook,

@@ -35,7 +35,7 @@ class DeviceTransfer:
         return functools.partial(self._finish, batch, self._stream.record_event())
 
     def _keep_on_cpu(self, item: Any) -> Any:
-        return item if isinstance(item, Tensor) and item.is_cpu else item.to(self._device)
+        return item if type(item) is Tensor and item.is_cpu else item.to(self._device)
 
     def _send(self, item: Any) -> Any:
         kind: type = type(item)
