@@ -160,7 +160,7 @@ def step_optimizer(optimizer: Optimizer) -> None:
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or _is_profiling())
     ):
-        step.__wrapped__(optimizer)
+        vars(step)["__wrapped__"](optimizer)
     else:
         optimizer.step()
 
