@@ -287,6 +287,19 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def unwrap_compiled(module: Any) -> tuple[Any, Callable[[Any], Any] | None, bool]:
+    """Take apart a result of `torch.compile(module)`. Anything else is returned with None and False.
+
+    Returns:
+        The original module, a function that compiles others with the same options, and whether those use CUDA graphs.
+    """
+    if not isinstance(module, nn.Module) or "dynamo_ctx" not in vars(module):
+        return module, None, False
+    compiled: Any = module
+    options = getattr(compiled.dynamo_ctx, "compiler_config", None) or {}
+    return compiled._orig_mod, compiled.dynamo_ctx, bool(options.get("triton.cudagraphs"))
+
+
 def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Return the version of each submodule, which `Module.state_dict` attaches for `load_state_dict` to read."""
     return getattr(state_dict, "_metadata", {})

@@ -22,7 +22,7 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Tensor):
         return change(batch)
     if type(batch) is list:  # What a `DataLoader` usually yields.
-        return [map_movable(item, change) for item in batch]
+        return [change(item) if type(item) is Tensor else map_movable(item, change) for item in batch]
     if callable(getattr(batch, "to", None)):
         # The `to` of a tokenizer's output works in place, and `batch_weight` still needs the batch on the CPU.
         movable = copy.copy(batch) if isinstance(batch, MutableMapping) else batch
@@ -47,6 +47,11 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
 
 def move(batch: Any, device: torch.device) -> Any:
     return map_movable(batch, lambda item: item.to(device))
+
+
+def copy_to_cpu(output: Any) -> Any:
+    """Always a copy, since pickling a view includes its whole storage, and a CUDA graph overwrites its outputs."""
+    return map_movable(output, lambda item: item.to("cpu", copy=True) if isinstance(item, Tensor) else item.to("cpu"))
 
 
 def copy_containers(batch: Any) -> Any:

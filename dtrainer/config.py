@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -38,6 +39,12 @@ class TrainerConfig:
     deterministic: bool
     compile: bool | str
     timeout: float
+    fast_dev_run: int
+    """The number of steps and batches, or 0 in a real run."""
+    overfit_batches: int | float
+    load_best_model_at_end: bool
+    compiler: Callable[[Any], Any] | None = None
+    """If the model came from `torch.compile`: compiles a function with the options that were given there."""
 
     @classmethod
     def from_attributes(cls, given: Any) -> TrainerConfig:
@@ -62,22 +69,42 @@ class TrainerConfig:
             deterministic=bool(check_choice("deterministic", given.deterministic, (False, True))),
             compile=check_choice("compile", given.compile, (False, True, *COMPILE_MODES)),
             timeout=parse_seconds("timeout", given.timeout),
+            fast_dev_run=_check_fast_dev_run(given.fast_dev_run),
+            overfit_batches=_check_limit("overfit_batches", given.overfit_batches) or 0,
+            load_best_model_at_end=bool(
+                check_choice("load_best_model_at_end", given.load_best_model_at_end, (False, True))
+            ),
         )
         if config.global_batch_size and config.accumulate_grad_batches > 1:
             raise UsageError(
                 "Both global_batch_size and accumulate_grad_batches are set, and each would decide "
                 "the size of a step. Keep one of them."
             )
-        return config
+        if batches := config.overfit_batches:
+            limit_val_batches = batches if config.limit_val_batches is None else config.limit_val_batches
+            config = replace(config, limit_train_batches=batches, limit_val_batches=limit_val_batches)
+        return config._for_fast_dev_run() if config.fast_dev_run else config
+
+    def _for_fast_dev_run(self) -> TrainerConfig:
+        """The run's own limits stay, so that its schedules are those of the real run. `limit_reached` ends it early."""
+        count, has_limit = self.fast_dev_run, (self.max_epochs, self.max_steps) != (None, None)
+        return replace(
+            self,
+            max_steps=self.max_steps if has_limit else count,
+            max_time=None,
+            validate_every=Interval(steps=(count,) if self.validate_every else ()),
+            checkpoint_every=Interval(),
+            num_sanity_val_steps=0,
+        )
 
     def as_dict(self) -> dict[str, Any]:
         """Return the settings as values that JSON and a checkpoint can store."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "compiler"}
         return {name: str(value) if name in INTERVALS else value for name, value in values.items()}
 
     def limit_reached(self, state: TrainingState) -> bool:
-        """Return whether the run has trained for `max_steps` or `max_epochs`."""
-        if self.max_steps is not None and state.step >= self.max_steps:
+        """Return whether the run has trained for `max_steps`, `max_epochs` or `fast_dev_run`."""
+        if (self.max_steps is not None and state.step >= self.max_steps) or 0 < self.fast_dev_run <= state.step:
             return True
         return self.max_epochs is not None and state.epochs_trained >= self.max_epochs
 
@@ -98,6 +125,10 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 
 def _check_optional_count(name: str, value: Any, minimum: int) -> int | None:
     return None if value is None else check_count(name, value, minimum)
+
+
+def _check_fast_dev_run(value: Any) -> int:
+    return int(value) if isinstance(value, bool) else check_count("fast_dev_run", value, 0)
 
 
 def _check_limit(name: str, value: Any) -> int | float | None:

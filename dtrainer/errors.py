@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import sys
 from collections.abc import Iterable
 
 
@@ -36,6 +37,18 @@ class FolderInUseError(UsageError):
 
 class FolderTakenError(Mistake, SaveError):
     """Another job has taken over the run folder of this one."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line to the error's traceback. Python 3.10 has no notes, so there it is printed now."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        print(note, file=sys.stderr)
+
+
+def with_notes(error: BaseException) -> str:
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 def advice_for(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -55,7 +56,7 @@ class Interval:
         periods = {"steps": self.steps, "epochs": self.epochs, "s": self.seconds}
         return ", ".join(f"{float(amount):g} {unit}" for unit in periods for amount in periods[unit]) or "never"
 
-    @property
+    @functools.cached_property
     def has_epoch_fraction(self) -> bool:
         return any(period.denominator > 1 for period in self.epochs)
 
@@ -75,16 +76,15 @@ class Interval:
         for period_s in self.seconds:
             if waited_s >= period_s:
                 return True
-        for epochs in self.epochs:  # noqa: SIM110
-            if _reached_multiple(epochs, state, step_batches, epoch_length or 1):
-                return True
-        return False
+        if not (state.data_exhausted or self.has_epoch_fraction):
+            return False
+        return any(_reached_multiple(epochs, state, step_batches, epoch_length or 1) for epochs in self.epochs)
 
 
 def _reached_multiple(epochs: Fraction, state: TrainingState, step_batches: int, epoch_length: int) -> bool:
     """Return whether the step reached or passed a multiple of `epochs`, counting batches from the run's start."""
     if epochs.denominator == 1 and not state.data_exhausted:
-        return False  # The usual case, answered quickly.
+        return False
     epoch_start = (state.epoch - 1) * epoch_length
     # A stream's len() may be wrong, so the count stays below the epoch's length until the data really ends.
     before = epoch_start + min(state.epoch_batches - step_batches, epoch_length - 1)

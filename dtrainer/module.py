@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import io
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +16,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dtrainer.batches import count_samples
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.hyperparameters import save_arguments
 from dtrainer.trainer_view import TrainerView
 
 Reduce = Literal["mean", "sum", "min", "max"]
 
-LogEntry = tuple[str, Any, Any, str]
-"""The arguments of one call of `Module.log`: name, value, weight and reduce."""
+LogEntry = tuple[str, Any, Any, str, bool]
+"""The arguments of one call of `Module.log`: name, value, weight, reduce and on_epoch.
+
+`log_text` and `log_image` put "text" and "image" in the place of reduce.
+"""
 
 
 class Module(nn.Module):
@@ -60,6 +66,16 @@ class Module(nn.Module):
         test_step: Callable[..., Any]
         predict_step: Callable[..., Any]
         configure_optimizers: Callable[..., Any]
+        hparams: Any
+
+    def save_hyperparameters(self, *names: Any, ignore: str | Sequence[str] = ()) -> None:
+        """Call this in `__init__`, to put its arguments into `self.hparams`, which the run records.
+
+        Args:
+            names: The names of the arguments to take, or dicts, namespaces or dataclasses. By default all arguments.
+            ignore: The names to leave out, such as that of a password.
+        """
+        save_arguments(self, names, ignore)
 
     def batch_weight(self, batch: Any) -> float | Tensor:
         """Return how many items the batch's loss averages over. By default these are its samples.
@@ -76,9 +92,21 @@ class Module(nn.Module):
         """Called before each loader of a validation, a sanity check or a test."""
 
     def on_validation_end(self) -> None:
-        """Called after each of those loaders. `self.trainer.metrics` has its results, and `log` adds to its row."""
+        """Called after each of those loaders. `self.trainer.metrics` has its results, and `log` adds to its row.
 
-    def log(self, name: str, value: Any, *, weight: float | Tensor | None = None, reduce: Reduce = "mean") -> None:
+        If your override takes an argument `outputs`, every rank gets a list of what the step method returned for each
+        batch of all ranks, on the CPU and in the loader's order.
+        """
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        *,
+        weight: float | Tensor | None = None,
+        reduce: Reduce = "mean",
+        on_epoch: bool = False,
+    ) -> None:
         """Record a value for the next row of metrics, which reduces it over batches and ranks.
 
         Args:
@@ -86,23 +114,49 @@ class Module(nn.Module):
             value: A number, a one-element tensor, or a torchmetrics object that is an attribute of this module.
             weight: The value's weight in a mean. By default the `batch_weight` in a step method, and 1 elsewhere.
             reduce: How the values that are logged under this name are combined.
+            on_epoch: In training, reduce it over the whole epoch, and write it only in the epoch's last training row.
         """
         # This only appends, so that torch.compile can trace it. The recorder checks the entries later.
         if self._log_entries is not None:
             if isinstance(value, Tensor):
                 value = (value.detach() if value.requires_grad else value).clone()
-            self._log_entries.append((name, value, weight, reduce))
+            self._log_entries.append((name, value, weight, reduce, on_epoch))
 
-    def log_dict(self, values: Any, *, weight: float | Tensor | None = None, reduce: Reduce = "mean") -> None:
+    def log_dict(
+        self, values: Any, *, weight: float | Tensor | None = None, reduce: Reduce = "mean", on_epoch: bool = False
+    ) -> None:
         """Record several values, as `log` does.
 
         Args:
             values: A mapping from names to values, or a torchmetrics object, whose results keep their own names.
             weight: As for `log`.
             reduce: As for `log`.
+            on_epoch: As for `log`.
         """
+        options = {"on_epoch": True} if on_epoch else {}  # An override of `log` need not take it.
         for name, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-            self.log(name, value, weight=weight, reduce=reduce)
+            self.log(name, value, weight=weight, reduce=reduce, **options)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Send a text to the loggers and the report, with the next row. Of several under one name, the last stays.
+
+        Args:
+            name: Such as "sample".
+            text: It is shown as it is, and not as Markdown or HTML.
+        """
+        if self._log_entries is not None:
+            self._log_entries.append((name, text, None, "text", False))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Like `log_text`, for an image. It needs the package pillow.
+
+        Args:
+            name: Such as "reconstructions".
+            image: A tensor or an array with 1, 3 or 4 channels, a PIL image, or a matplotlib figure. Floats go from 0
+                to 1, and integers from 0 to 255.
+        """
+        if self._log_entries is not None:
+            self._log_entries.append((name, _copy_of_image(image), None, "image", False))
 
     @property
     def trainer(self) -> TrainerView:
@@ -145,8 +199,49 @@ class Module(nn.Module):
         return {**super().__getstate__(), "_trainer": None, "_last_trainer": None, "_log_entries": None}
 
 
+def _copy_of_image(image: Any) -> Any:
+    """The caller may reuse the image, or clear the figure, before the recorder looks at it."""
+    if isinstance(image, Tensor):
+        return image.detach().clone()
+    if hasattr(image, "savefig"):
+        image.savefig(png := io.BytesIO(), format="png")
+        return png
+    return image.copy() if hasattr(image, "copy") else image
+
+
+class _RunningTrainer:
+    """The `dt.Trainer` whose call is using this datamodule, or else None."""
+
+    # It is not a property, so a subclass may have an attribute of this name. And the trainers are kept outside the
+    # datamodules, because a loader may pickle its datamodule for the workers.
+    by_id: ClassVar[dict[int, TrainerView]] = {}
+
+    def __get__(self, datamodule: DataModule | None, owner: type) -> Any:
+        return self.by_id.get(id(datamodule))
+
+
+@contextmanager
+def attached_to(trainer: TrainerView, *datamodules: DataModule | None) -> Iterator[None]:
+    """Make `trainer` the `trainer` of these datamodules during the `with` block."""
+    before = _RunningTrainer.by_id
+    _RunningTrainer.by_id = before | {id(each): trainer for each in datamodules if each is not None}
+    try:
+        yield
+    finally:
+        _RunningTrainer.by_id = before
+
+
 class DataModule:
     """The data of a run. Define the `*_dataloader` methods that your calls of the trainer need."""
+
+    trainer = _RunningTrainer()
+
+    if TYPE_CHECKING:
+        hparams: Any
+
+    def save_hyperparameters(self, *names: Any, ignore: str | Sequence[str] = ()) -> None:
+        """Call this in `__init__`, like `Module.save_hyperparameters`."""
+        save_arguments(self, names, ignore)
 
     def prepare_data(self) -> None:
         """Download or write files. The first rank of each machine calls this, and `timeout` does not limit it."""
@@ -175,6 +270,12 @@ class DataModule:
     ) -> AbstractContextManager[None]:
         """For the Lightning adapter: like `Module._call_context`."""
         return nullcontext()
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether the optimizer's `step` has no default for its closure, like that of LBFGS."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
 
 
 @dataclass(frozen=True)

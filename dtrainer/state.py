@@ -31,6 +31,8 @@ class TrainingState:
 
     logged_step: int = 0
     """The step of the last training row."""
+    epoch_logged_step: int = 0
+    """The step at which what was logged with `on_epoch` was last written."""
     validated_step: int = 0
     """The step of the last complete validation."""
     validation_setup: dict[str, dict[str, Any]] | None = None

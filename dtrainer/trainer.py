@@ -7,13 +7,14 @@ import dataclasses
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from torch.optim import Optimizer
 
+from dtrainer import _compat
 from dtrainer.callbacks.base import Callback
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.base import Call
@@ -21,13 +22,15 @@ from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.calls.evaluate import EvaluateCall
 from dtrainer.calls.fit import FitCall
 from dtrainer.calls.last_trainer import LastTrainer
+from dtrainer.calls.trial import TrialCall, scratch_dir
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.hyperparameters import as_mapping
 from dtrainer.loggers.base import Logger
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.recorder import discarding_logs
-from dtrainer.module import DataModule, Module
+from dtrainer.module import DataModule, Module, attached_to
 from dtrainer.parallel import DDP, FSDP
 from dtrainer.seeding import fork_rng
 from dtrainer.state import TrainingState
@@ -63,8 +66,9 @@ class Trainer:
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.
         deterministic: Give the same weights and logged numbers, bit for bit, on any number of ranks. It is slower.
-        resume: "auto" resumes from the newest checkpoint in run_dir, "never" refuses a folder that contains a run, and
-            a checkpoint's path starts a new run_dir from that checkpoint.
+        resume: "auto" resumes from the newest checkpoint in run_dir, "never" refuses a folder that contains a run,
+            "restart" moves that run into a subfolder and starts anew, and a checkpoint's path starts a new run_dir from
+            that checkpoint.
         device: "auto" uses a GPU if there is one.
         parallel: dt.DDP gives each rank the whole model, and dt.FSDP shards it over the ranks.
         compile: Compile the step methods. Pass True or a mode of torch.compile.
@@ -72,9 +76,15 @@ class Trainer:
         callbacks: Code to run at fixed points, such as dt.KeepBest.
         loggers: Where rows go besides metrics.jsonl and metrics.csv.
         progress: Show progress on stderr, as bars on a terminal and as plain lines in a file.
+        fast_dev_run: Try the code: run only one step (True) or this many, and on each rank as many batches of an
+            evaluation. It needs no limit, never resumes, and writes nothing.
+        overfit_batches: Train on the same batches in every epoch: this number (an int) or fraction (a float) of them.
+        load_best_model_at_end: Leave the weights of the best checkpoint in the model after fit. It needs dt.KeepBest.
+        hparams: The script's own hyperparameters, such as vars(args). They are recorded with the run.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_model")  # `LastTrainer` needs the model to be outside `__dict__`.
+    # `LastTrainer` keeps `__dict__` alive, and must not keep these two.
+    __slots__ = ("__dict__", "__weakref__", "_datamodule", "_model")
 
     def __init__(
         self,
@@ -105,6 +115,10 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         loggers: Sequence[Logger] = (),
         progress: bool = True,
+        fast_dev_run: bool | int = False,
+        overfit_batches: int | float = 0,
+        load_best_model_at_end: bool = False,
+        hparams: Mapping[str, Any] | None = None,
     ) -> None:
         self.max_epochs, self.max_steps, self.max_time = max_epochs, max_steps, max_time
         self.accumulate_grad_batches, self.global_batch_size = accumulate_grad_batches, global_batch_size
@@ -117,8 +131,11 @@ class Trainer:
         self.seed, self.resume, self.device, self.parallel = seed, resume, device, parallel
         self.deterministic, self.compile, self.timeout, self.progress = deterministic, compile, timeout, progress
         self.callbacks, self.loggers = callbacks, loggers
+        self.fast_dev_run, self.overfit_batches = fast_dev_run, overfit_batches
+        self.load_best_model_at_end, self.hparams = load_best_model_at_end, hparams
         self._attributes = TrainerAttributes()
         self._model: Module | None = None
+        self._datamodule: DataModule | None = None
 
         if run_dir is not None:
             _check_path("run_dir", run_dir, "a folder's path")
@@ -152,8 +169,8 @@ class Trainer:
             val_dataloaders: One such loader, or a list or dict of them.
             datamodule: Supplies the loaders, in place of the two arguments before it.
         """
-        with self._call(FitCall, "fit", model, datamodule) as call:
-            if self._has_generated_run_dir and 0 not in (self.max_epochs, self.max_steps):
+        with self._call(TrialCall if self.fast_dev_run else FitCall, "fit", model, datamodule) as call:
+            if self._has_generated_run_dir and 0 not in (self.max_epochs, self.max_steps) and not self.fast_dev_run:
                 call.progress.notice(f"To resume, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
             call.run(train_dataloader, val_dataloaders, self.resume)
 
@@ -231,8 +248,11 @@ class Trainer:
 
     @property
     def local_dir(self) -> Path:
-        """The run folder's absolute path on this machine, for files that a callback writes itself."""
-        return self._storage().local_dir
+        """The run folder's absolute path on this machine, for files that a callback writes itself.
+
+        With `fast_dev_run` it is a temporary folder.
+        """
+        return Path(scratch_dir()) if self.fast_dev_run else self._storage().local_dir
 
     @property
     def step(self) -> int:
@@ -284,6 +304,16 @@ class Trainer:
         return self._model
 
     @property
+    def datamodule(self) -> DataModule | None:
+        """The datamodule of the current or last call, else the model's `own_datamodule`, else None."""
+        own = None if self._model is None else self._model.own_datamodule
+        return own if self._datamodule is None else self._datamodule
+
+    @datamodule.setter
+    def datamodule(self, datamodule: DataModule | None) -> None:
+        self._datamodule = datamodule
+
+    @property
     def sanity_checking(self) -> bool:
         """Whether the sanity check is running."""
         return self._attributes.sanity_checking
@@ -301,7 +331,7 @@ class Trainer:
 
     def _check_settings(self) -> TrainerConfig:
         """Each call does this again, since the user may have changed any of the attributes except `device`."""
-        _check_path("resume", self.resume, '"auto", "never" or a checkpoint\'s path')
+        _check_path("resume", self.resume, '"auto", "never", "restart" or a checkpoint\'s path')
         _check_type("parallel", self.parallel, DDP, FSDP)
         for name, item_type in (("callbacks", Callback), ("loggers", Logger)):
             items = getattr(self, name)
@@ -310,6 +340,8 @@ class Trainer:
             for item in items:
                 _check_type(f"An item of {name}", item, item_type)
         check_choice("progress", self.progress, (True, False))
+        if self.hparams is not None and as_mapping(self.hparams) is None:
+            raise UsageTypeError(f"hparams is a {type(self.hparams).__name__}; expected a dict, such as vars(args).")
         config = TrainerConfig.from_attributes(self)
         if config.deterministic and isinstance(self.parallel, FSDP):
             raise UsageError(
@@ -324,6 +356,10 @@ class Trainer:
     ) -> Iterator[CallType]:
         """Attach the model, and yield the object that runs the call. Afterwards, restore the random generators."""
         attributes, config, world = self._attributes, self._check_settings(), self.world
+        model, compiler, uses_cuda_graphs = _compat.unwrap_compiled(model)
+        if compiler:
+            mode = "reduce-overhead" if uses_cuda_graphs else True
+            config = dataclasses.replace(config, compile=mode, compiler=compiler)
         _check_type("model", model, Module)
         if datamodule is not None:
             _check_type("datamodule", datamodule, DataModule)
@@ -331,12 +367,13 @@ class Trainer:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
         outer_trainer = model._trainer  # A callback of another trainer may be making this call.
-        self._model, attributes.call, model._trainer = model, name, self
+        self._model, self._datamodule, attributes.call, model._trainer = model, datamodule, name, self
         try:
             # What is logged goes nowhere, except while a recorder is recording.
             with discarding_logs(model), fork_rng(world.device), ExitStack() as cleanup:
                 if config.deterministic:
                     cleanup.enter_context(deterministic_algorithms())
+                cleanup.enter_context(attached_to(self, datamodule, model.own_datamodule))
                 cleanup.enter_context(model._call_context(self, name, datamodule))
                 if datamodule is not None:
                     cleanup.enter_context(datamodule._call_context(self, name, datamodule))
@@ -349,7 +386,9 @@ class Trainer:
                     config=config,
                     world=world,
                     parallel=self.parallel,
-                    storage=self._storage(),
+                    storage=open_storage(scratch_dir()) if call_type is TrialCall else self._storage(),
+                    script_hparams=self.hparams,
+                    will_restart=self.resume == "restart" and attributes.fit_seed is None,
                     callback_list=[*model.own_callbacks, *self.callbacks],
                     loggers=self.loggers,
                     progress=Progress(world.is_main, self.progress),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,16 @@ import torch
 
 VARIES = "(varies)"
 """Replaces a value that depends on time or on the machine. Its name is still compared."""
-NEWER_KEYS = ("hook_values", "validation_setup")
-"""Keys in checkpoints that the first release does not write. They are left out on both sides."""
+NEWER_NAMES = re.compile(
+    "hook_values|validation_setup|epoch_row|epoch_logged_step|later_group_rates|hparams"
+    "|deterministic|fast_dev_run|overfit_batches|load_best_model_at_end"
+    r"|(sys/unless_logged/)?grad_norm(/\d+)?|lr/\d+/\d+"
+)
+"""Keys in checkpoints and columns that the first release does not write. They are left out on both sides."""
+
+
+def is_newer(name: Any) -> bool:
+    return bool(NEWER_NAMES.fullmatch(str(name)))
 
 
 def varies(name: Any) -> bool:
@@ -23,7 +32,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return {"dtype": str(value.dtype), "shape": tuple(value.shape), "values": value.flatten().tolist()}
     if isinstance(value, Mapping):
-        return {name: VARIES if varies(name) else plain(item) for name, item in value.items() if name not in NEWER_KEYS}
+        return {name: VARIES if varies(name) else plain(item) for name, item in value.items() if not is_newer(name)}
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, tuple):
@@ -52,9 +61,9 @@ def read_csv(path: Path) -> dict | None:
     if not path.exists():
         return None
     header, *rows = csv.reader(path.read_text().splitlines())
-    varying = {index for index, name in enumerate(header) if varies(name)}
-    cells = [[VARIES if cell and index in varying else cell for index, cell in enumerate(row)] for row in rows]
-    return {"header": header, "rows": cells}
+    kept = {index: name for index, name in enumerate(header) if not is_newer(name)}
+    cells = [[VARIES if row[index] and varies(name) else row[index] for index, name in kept.items()] for row in rows]
+    return {"header": list(kept.values()), "rows": cells}
 
 
 def read_checkpoint(path: Path) -> Any:

@@ -132,6 +132,16 @@ def test_call_ddp(two_ranks):
     assert two_ranks.run(backward) == [(0.0, 5.5, 0.0), (10.0, 5.5, 0.0)]
 
 
+def test_unwrap_compiled():
+    module, graphs = nn.Linear(1, 1), []
+    assert _compat.unwrap_compiled(module) == (module, None, False)
+    compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    original, compiler, uses_cuda_graphs = _compat.unwrap_compiled(compiled)
+    assert original is module and not uses_cuda_graphs
+    assert compiler(lambda x: x + 1)(torch.ones(())) == 2 and len(graphs) == 1
+    assert _compat.unwrap_compiled(torch.compile(module, mode="reduce-overhead"))[2]
+
+
 def test_step_optimizer():
     def make():
         (weight := nn.Parameter(torch.zeros(()))).grad = torch.ones(())

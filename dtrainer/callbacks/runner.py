@@ -65,6 +65,18 @@ class CallbackRunner:
             metric: type(callback).__name__ for callback in callbacks for metric in callback.get_monitored_metrics()
         }
 
+    def get_monitor_modes(self) -> list[tuple[str, str, str]]:
+        """Return the class name, `monitor` and `mode` of each callback that has those, as `KeepBest` does."""
+        found = [
+            (type(callback).__name__, getattr(callback, "monitor", None), getattr(callback, "mode", None))
+            for callback in self._by_name.values()
+        ]
+        return [
+            (name, monitor, mode)
+            for name, monitor, mode in found
+            if isinstance(monitor, str) and isinstance(mode, str) and mode in ("min", "max")
+        ]
+
     def get_checkpoint_ranking(self) -> dict[str, tuple[list[int], int]]:
         rankings = {name: callback.get_checkpoint_ranking() for name, callback in self._by_name.items()}
         return {name: ([int(step) for step in steps], int(k)) for name, (steps, k) in rankings.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
 
 
@@ -22,6 +23,8 @@ class TrainerAttributes:
     why_no_total_steps: str = "fit has not begun"
     fit_seed: int | None = None
     """The seed of the last `fit`. Later evaluations use it too, so that a datamodule makes the same split."""
+    rows_before_restart: list[Row] = field(default_factory=list)
+    """With resume="restart": the rows of evaluations that came before `fit`, and belong to the new run."""
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
 

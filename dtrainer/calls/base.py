@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dtrainer import hyperparameters
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.calls import determinism
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.loader import CheckpointLoader
 from dtrainer.config import TrainerConfig
+from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
@@ -27,6 +33,7 @@ from dtrainer.parallel import DDP, FSDP, make_strategy
 from dtrainer.seeding import default_seed, derive_seed, reseed
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
+from dtrainer.train import lazy_modules
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.trainer_view import TrainerView
 
@@ -50,6 +57,9 @@ class Call:
     progress: Progress
     cleanup: ExitStack
     """Closed when the call ends."""
+    script_hparams: Any = None
+    will_restart: bool = False
+    """The trainer has resume="restart", and its `fit` is still to come."""
 
     def __post_init__(self) -> None:
         self.strategy = make_strategy(self.parallel, self.model, self.world, self.config)
@@ -116,6 +126,13 @@ class Call:
         for datamodule in datamodules:
             datamodule.setup()
 
+    def _initialize_for_evaluation(self, method: str, source: BatchSource) -> None:
+        """Give any lazy modules their weights."""
+        if not self.strategy.is_sharded:
+            shard = EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size)
+            with torch.no_grad():
+                lazy_modules.initialize(self.model, method, source, shard, self.config, self.world)
+
     def _make_evaluation(self, phase: str, sources: Mapping[str, BatchSource]) -> Evaluation:
         return Evaluation(
             phase=phase,
@@ -130,11 +147,39 @@ class Call:
             world=self.world,
         )
 
+    def _open_checkpoint(self, which: str | os.PathLike[str] | None) -> CheckpointLoader:
+        """Read "best", "last" or a path for `_load_weights`. With None, the loader has no checkpoint."""
+
+        def read() -> Checkpoint | None:
+            if which is None:
+                return None
+            checkpoint = self.checkpoints.read(which, only=("model", "callbacks"))
+            self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
+            return checkpoint
+
+        return CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
+
+    def _load_weights(self, loader: CheckpointLoader) -> None:
+        """Load the model's state, and that of callbacks such as `EMA`, which belongs to those weights."""
+        assert loader.checkpoint is not None
+        targets = self.strategy.callback_load_targets if loader.checkpoint.version == 1 else None
+        self.strategy.load_state_dict(loader.take("model", self.strategy.load_targets))
+        self.callbacks.load_for_evaluation(loader.take("callbacks", targets, self.callbacks.names(for_evaluation=True)))
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        """Return those of the model, the datamodule and the script, as JSON values under dotted names."""
+        return {
+            **hyperparameters.flatten("model", getattr(self.model, "hparams", None)),
+            **hyperparameters.flatten("data", getattr(self.datamodule, "hparams", None)),
+            **hyperparameters.flatten("hparams", self.script_hparams),
+        }
+
     def _start_loggers(self, resumed_step: int | None) -> RunInfo:
         """Only rank 0 calls this."""
         settings = {f"trainer.{name}": value for name, value in self.config.as_dict().items()}
         settings |= {
             "model": type(self.model).__name__,
+            **self._hyperparameters(),
             **self.attributes.cli_settings,
             "trainer.seed": self.state.seed,
         }

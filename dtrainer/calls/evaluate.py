@@ -6,17 +6,18 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from dtrainer.calls.base import Call
-from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.loader import CheckpointLoader
 from dtrainer.data.loaders import loaders_by_suffix, open_sources
 from dtrainer.data.source import BatchSource
 from dtrainer.errors import FolderInUseError, UsageError
-from dtrainer.metrics.rows import ROW_LABELS, Row
+from dtrainer.metrics.rows import ROW_LABELS
 from dtrainer.train.predict import Prediction
 from dtrainer.train.step_method import StepMethod
+
+T = TypeVar("T")
+_STEP_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 CheckpointChoice = str | os.PathLike[str] | None
 """Either "best", "last" or a path. None uses the model's current weights."""
@@ -33,7 +34,13 @@ class EvaluateCall(Call):
             raise UsageError("limit_val_batches is 0, so there is nothing to validate. Raise it, or set it to None.")
         with self._set_up(phase, loaders, checkpoint) as sources:
             evaluation = self._make_evaluation(phase, sources)
-            with self.row_writer.saving_with(self._save_row_if_possible):
+            save_row = functools.partial(self._save_if_possible, self.run_folder.add_row_as_visitor)
+            save_media = functools.partial(self._save_if_possible, self.run_folder.add_media_as_visitor)
+            is_of_new_run = self.will_restart and checkpoint is None
+            savers: Any = (
+                (self.attributes.rows_before_restart.append, None) if is_of_new_run else (save_row, save_media)
+            )
+            with self.row_writer.saving_with(*savers):
                 rows = evaluation.run() or []
             for row in rows:
                 self.callbacks.call("on_metrics", row)
@@ -51,6 +58,7 @@ class EvaluateCall(Call):
                 callbacks=self.callbacks,
                 progress=self.progress,
                 seed=self.state.seed,
+                limit=self.config.fast_dev_run * self.world.size or None,
                 world=self.world,
             )
             prediction.run(on_output or (lambda output, dataloader_idx: outputs[dataloader_idx].append(output)))
@@ -64,8 +72,7 @@ class EvaluateCall(Call):
         """Prepare the data and the model, and yield the loaders by the suffix of their metrics."""
         with self._showing_own_state(), self.world.watch(self.state), self.callbacks.reporting_exceptions():
             self._check_ranks_agree(phase)
-            read = functools.partial(self._read, checkpoint)
-            loader = CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
+            loader = self._open_checkpoint(self._choose_checkpoint(checkpoint))
             saved = loader.checkpoint
             self._choose_seed(saved.seed if saved else self.attributes.fit_seed)
             method = f"{phase}_dataloader"
@@ -74,7 +81,9 @@ class EvaluateCall(Call):
                 raise UsageError(f"There is no data. Pass dataloaders, or a datamodule that has {method}().")
             sources = open_sources(method, loaders, self.world, self.cleanup)
             if saved:
-                self._restore(saved, loader)
+                self._load_weights(loader)
+                self.state.move_to(saved.step, saved.epoch)
+            self._initialize_for_evaluation(_STEP_METHODS[phase], next(iter(sources.values())))
             self.strategy.setup()
             yield sources
             self.world.barrier()
@@ -88,12 +97,19 @@ class EvaluateCall(Call):
         finally:
             self.attributes.state = before
 
-    def _save_row_if_possible(self, row: Row) -> None:
-        """The metrics are returned in any case, so a folder that cannot take the row is no reason to fail."""
-        if self._is_folder_unusable:
+    def _choose_checkpoint(self, which: CheckpointChoice) -> CheckpointChoice:
+        """A `fit` with `fast_dev_run` has saved nothing, and the rest of the script should still run."""
+        if self.config.fast_dev_run and which in ("best", "last") and self.attributes.fit_seed is not None:
+            self.progress.info(f'Using the model\'s weights for checkpoint="{which}", since fast_dev_run saves none.')
+            return None
+        return which
+
+    def _save_if_possible(self, save: Callable[[T], list[str]], item: T) -> None:
+        """The metrics are returned in any case, so a folder that cannot take a row or media is no reason to fail."""
+        if self._is_folder_unusable or self.config.fast_dev_run:
             return
         try:
-            for notice in self.run_folder.add_row_as_visitor(row):
+            for notice in save(item):
                 self.progress.notice(notice)
             if not self._has_started_loggers:
                 self._has_started_loggers = True
@@ -106,16 +122,3 @@ class EvaluateCall(Call):
             return
         self._is_folder_unusable = True
         self.progress.notice(f"No row is added to {self.storage.location()} or sent to loggers, because {reason}.")
-
-    def _read(self, which: CheckpointChoice) -> Checkpoint | None:
-        if which is None:
-            return None
-        checkpoint = self.checkpoints.read(which, only=("model", "callbacks"))
-        self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
-        return checkpoint
-
-    def _restore(self, checkpoint: Checkpoint, loader: CheckpointLoader) -> None:
-        self.strategy.load_state_dict(loader.take("model", self.strategy.load_targets))
-        targets = self.strategy.callback_load_targets if checkpoint.version == 1 else None
-        self.callbacks.load_for_evaluation(loader.take("callbacks", targets, self.callbacks.names(for_evaluation=True)))
-        self.state.move_to(checkpoint.step, checkpoint.epoch)

@@ -23,5 +23,6 @@ def refuse_second_model(run_dir: Path, model: nn.Module) -> None:
     if finished is not None and finished() is not model:
         raise UsageError(
             f"This process has already finished the run in {run_dir} with another model, and would train "
-            "nothing now. Give each model its own run_dir. To load the result, use dt.load_weights(run_dir)."
+            'nothing now. Give each model its own run_dir or, as when you run a cell again, pass resume="restart" to '
+            "set that run aside. To load its result, use dt.load_weights(run_dir)."
         )

@@ -10,22 +10,21 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from dtrainer.calls import determinism, finished_runs, summary
+from dtrainer.calls import determinism, finished_runs, model_warnings, restart, summary
 from dtrainer.calls.base import Call
 from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.data.loaders import is_iterator, loaders_by_suffix, open_sources
 from dtrainer.data.source import BatchSource
 from dtrainer.devices import device_name
 from dtrainer.distributed import signals
-from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError, listing
+from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.parallel import activation_checkpointing_for
 from dtrainer.seeding import fork_rng
-from dtrainer.train import resume, run_length
+from dtrainer.train import lazy_modules, resume, run_length
 from dtrainer.train.drift import DriftCheck
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fillers import make_fillers
@@ -33,12 +32,13 @@ from dtrainer.train.finite import FiniteGuard
 from dtrainer.train.fit import FitLoop
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.monitored import MonitoredMetrics
-from dtrainer.train.objective import make_objectives
+from dtrainer.train.objective import check_closures, make_objectives
 from dtrainer.train.optimizers import Optimizers
 from dtrainer.train.step import TrainStep
 from dtrainer.train.step_method import StepMethod, require_method
 from dtrainer.train.training_data import TrainingData
 from dtrainer.train.training_rows import TrainingRows
+from dtrainer.train.unoptimized import UnoptimizedParameters
 from dtrainer.train.update import WeightUpdate
 from dtrainer.train.validation_setup import ValidationSetup
 
@@ -46,68 +46,96 @@ from dtrainer.train.validation_setup import ValidationSetup
 class FitCall(Call):
     """Builds and restores everything that `FitLoop` needs, runs it, and reports how the launch ended."""
 
+    _checkpointer_class = Checkpointer
+    _first_checkpoint: str | os.PathLike[str] | None = None
+    """The path to start from, if the run folder has no checkpoint."""
+    _job: dict[str, Any] | None = None
+    """With resume="restart": identifies this job to its later attempts."""
+    _starts_anew = False
+    """The folder's checkpoints are those of an earlier run, which is to be set aside."""
+
     def run(self, train_loader: Any, val_loaders: Any, resume_from: str | os.PathLike[str]) -> None:
         config = self.config
         if config.max_epochs is None and config.max_steps is None and config.max_time is None:
             raise UsageError("fit needs a limit. Set max_epochs, max_steps or max_time on the Trainer.")
         self.attributes.state = self.state
-        self._recorder = Recorder(self.model, self.world)
+        self._recorder = Recorder(self.model, self.world, self.row_writer.receiver("train"), with_epoch=True)
         with (
             ExitStack() as signal_handlers,
             self.callbacks.reporting_exceptions(),
             self.world.watch(self.state),
             self._recorder.recording(),
-            self.row_writer.saving_with(self.run_folder.metrics.append),
+            self.row_writer.saving_with(self.run_folder.metrics.append, self.run_folder.add_media),
             torch.enable_grad(),
         ):
             self._check_ranks_agree("fit")
             if 0 in (config.max_epochs, config.max_steps):
                 self._only_check_sanity(val_loaders)
                 return
-            self.world.run_on_main(lambda: self._claim_run_folder(resume_from))
-            if self.strategy.is_sharded:
-                self.run_folder.check_shared(self.world)
-            self._set_up(train_loader, val_loaders, resume_from)
+            if config.load_best_model_at_end and not any(
+                k for _, k in self.callbacks.get_checkpoint_ranking().values()
+            ):
+                raise UsageError('load_best_model_at_end needs a best checkpoint. Add dt.KeepBest("val_loss").')
+            self._open_run_folder(resume_from)
+            self._set_up(train_loader, val_loaders)
             if self.state.finished:
                 self._skip_training()
             else:
                 signal_handlers.enter_context(self._catching_signals())
                 self._train()
                 self._exit_if_signalled(signal_handlers)
+            if config.load_best_model_at_end:
+                self._load_best_weights()
         # The watchdog has stopped, so one rank may take any time here, as for an export.
         self.callbacks.call("on_fit_end")
 
     # Before training
 
-    def _claim_run_folder(self, resume_from: str | os.PathLike[str]) -> None:
+    def _open_run_folder(self, resume: str | os.PathLike[str]) -> None:
+        """Become the folder's owner, and decide where the run starts."""
+        self._first_checkpoint = None if resume in ("auto", "never", "restart") else resume
+        self._job = restart.identify_job(self.world) if resume == "restart" else None
+        self._starts_anew = self.world.run_on_main(lambda: self._claim_run_folder(resume))
+        if self.strategy.is_sharded:
+            self.run_folder.check_shared(self.world)
+
+    def _claim_run_folder(self, resume_from: str | os.PathLike[str]) -> bool:
+        """Return whether the run in the folder is to be set aside."""
         with self.run_folder.explaining_errors():
             self.run_folder.claim(self.cleanup, self.progress.notice)
+            if self._job and not restart.is_next_attempt(self._job, self.run_folder.records):
+                restart.check_can_set_aside(self.storage)
+                return True
             self.checkpoints.check_can_fit()
             rows = self.run_folder.metrics.rows()
             if resume_from == "never" and (self.checkpoints.steps() or any(row["step"] for row in rows)):
                 raise UsageError(
                     f'{self.storage.location()} already contains a run, and resume is "never". Choose another run_dir, '
-                    'or pass resume="auto" to continue that run.'
+                    'or pass resume="auto" to continue that run, or resume="restart" to set it aside.'
                 )
+            return False
 
-    def _set_up(self, train_loader: Any, val_loaders: Any, resume_from: str | os.PathLike[str]) -> None:
+    def _set_up(self, train_loader: Any, val_loaders: Any) -> None:
         """Build the run's objects. On a resume, each one is restored before the next is built from it.
 
         Nothing in the run folder changes here, so a resume that is refused leaves the folder as it was.
         """
         model, config, state, world, attributes = self.model, self.config, self.state, self.world, self.attributes
         require_method(model, "training_step")
-        checkpointer = self._checkpointer = Checkpointer(
+        checkpointer = self._checkpointer = self._checkpointer_class(
             self.checkpoints, world, state, config.keep_checkpoints, self.callbacks, self.run_folder, self.make_shard
         )
-        fallback = None if resume_from in ("auto", "never") else resume_from
-        resumed_from = checkpointer.load_for_resume(fallback, self.cleanup)
+        resumed_from = checkpointer.load_for_resume(self._first_checkpoint, self.cleanup, self._starts_anew)
 
         checkpointer.register_and_restore("state", state)
         self._choose_seed(state.seed if resumed_from else None)
         attributes.fit_seed = state.seed
-        settings = self._settings = resume.SavedSettings(config, attributes.cli_settings, state, world.device)
+        settings = self._settings = resume.SavedSettings(
+            config, attributes.cli_settings, self._hyperparameters(), state, world.device
+        )
         checkpointer.register_and_restore("settings", settings)
+        if resumed_from and checkpointer.saved_steps():
+            settings.refuse_to_mix_overfitting(self.storage.location())
         if state.finished:
             world.run_on_main(lambda: finished_runs.refuse_second_model(self.storage.local_dir, model))
 
@@ -118,9 +146,11 @@ class FitCall(Call):
         attributes.why_no_total_steps = run_length.why_no_total_steps(config, self._data.source)
 
         checkpointer.register_and_restore("model", self.strategy, self.strategy.load_targets)
+        self._enter_training_mode()
+        if not self.strategy.is_sharded:
+            lazy_modules.initialize(model, "training_step", self._data.source, self._data.first_shard(), config, world)
         self.strategy.setup()
         self.cleanup.enter_context(activation_checkpointing_for(self.parallel, model))
-        self._enter_training_mode()
         self._validation = self._make_evaluation("val", val_sources) if val_sources else None
 
         world.heartbeat("in configure_optimizers")
@@ -167,16 +197,12 @@ class FitCall(Call):
         """A submodule that the user put in eval mode stays in it, as a frozen backbone should."""
         if not self.model.training:
             self.model.train()
-        if (names := _trainable_in_eval_mode(self.model, "")) and self.world.is_main:
-            warnings.warn(
-                f"These submodules have trainable weights but are in eval mode, and stay so: {listing(names)}. "
-                "Call .train() on them if their dropout and BatchNorm should train, as after from_pretrained.",
-                stacklevel=2,
-            )
+        if self.world.is_main:
+            model_warnings.warn_of_eval_mode(self.model)
 
     def _build_train_step(self) -> None:
         model, config, strategy, optimizers = self.model, self.config, self.strategy, self._optimizers
-        self._guard = FiniteGuard(model, config, self.world)
+        self._guard = FiniteGuard(model, config, self.state, self.world)
         self._timer = StepTimer(self.world, strategy.take_reduce_wait_s)
         training_step = StepMethod(model, "training_step", config, self.world.device)
         alternates = "optimizer_idx" in training_step.keywords
@@ -194,6 +220,7 @@ class FitCall(Call):
             world=self.world,
         )
         objectives = make_objectives(model, optimizers.all, alternates, strategy, self._data.batches_per_step)
+        check_closures(objectives, config, strategy)
         fillers = make_fillers(model, training_step, objectives, self.world)
         # With needs_all_ranks, the data gives every rank the same number of batches.
         pads_steps = strategy.reduces_every_micro_batch and not self._data.needs_all_ranks
@@ -208,6 +235,7 @@ class FitCall(Call):
             schedulers=optimizers.schedulers,
             recorder=self._recorder,
             timer=self._timer,
+            state=self.state,
             world=self.world,
         )
 
@@ -217,8 +245,8 @@ class FitCall(Call):
         state, progress, first_step = self.state, self.progress, self.state.step
         self.cleanup.callback(self._checkpointer.close)
         self.world.run_on_main(self._prepare_run_folder)
-        sharding, run_dir = self.strategy.describe(), self.storage.location()
-        progress.info(summary.opening(self.model, self._data, self.config, self.world, sharding, run_dir))
+        last_step, sharding, run_dir = self._last_step(), self.strategy.describe(), self._describe_run_folder()
+        progress.info(summary.opening(self.model, self._data, self.config, self.world, sharding, last_step, run_dir))
         if self._resumed_from:
             progress.notice(f"Resuming from {self._resumed_from}: step {state.step}, epoch {state.epoch}.")
         for change in self._changes:
@@ -226,10 +254,12 @@ class FitCall(Call):
         if self.config.deterministic:
             determinism.warn_of_training(self.model, self._data.source, self._data.needs_all_ranks, self.world)
         self.callbacks.call("on_fit_start")
+        if self.world.is_main:
+            model_warnings.warn_of_half_precision_weights(self.model)
         loop = self._build_loop(sanity_names=None if first_step else self._check_sanity(self._validation))
 
         self._timer.start()
-        with progress.training(state.step, self._data.total_steps):
+        with progress.training(state.step, last_step):
             progress.start_epoch(state.epoch, self.config.max_epochs)
             loop.run()
             if self.config.limit_reached(state):
@@ -240,24 +270,46 @@ class FitCall(Call):
             finished_runs.remember_finished(self.storage.local_dir, self.model)
         else:
             number = self.world.sync.signal
-            cause = signal.Signals(number).name if number else "max_time"
-            saved = f"saved step {state.step} in {self.storage.location()}" if state.step else "had nothing to save"
-            progress.notice(f"Stopped by {cause}, and {saved}.\nRun again with this run_dir to resume.")
+            progress.notice(self._describe_stop(signal.Signals(number).name if number else "max_time"))
         # torchrun ends all ranks as soon as one exits with a signal's status, so all wait until rank 0 has printed.
         self.world.barrier()
+
+    def _last_step(self) -> int | None:
+        return self._data.total_steps
+
+    def _describe_run_folder(self) -> str:
+        return self.storage.location()
+
+    def _describe_stop(self, cause: str) -> str:
+        step = self.state.step
+        saved = f"saved step {step} in {self.storage.location()}" if step else "had nothing to save"
+        settings = 'this run_dir and resume="auto"' if self._job else "this run_dir"
+        return f"Stopped by {cause}, and {saved}.\nRun again with {settings} to resume."
+
+    def _load_best_weights(self) -> None:
+        if self.world.run_on_main(self.checkpoints.has_best):
+            self._load_weights(self._open_checkpoint("best"))
+        elif self.world.is_main:
+            warnings.warn("The run has no best checkpoint, so the model keeps its last weights.", stacklevel=2)
 
     def _prepare_run_folder(self) -> None:
         """On rank 0: set aside what the last launch wrote after its checkpoint, and record this launch."""
         step = self.state.step
         with self.run_folder.explaining_errors():
-            # This comes first, since a half-written checkpoint may be what fills the disk.
+            if self._starts_anew and (location := restart.set_aside(self.storage, self.run_folder.records)):
+                self.progress.notice(f"Moved the earlier run to {location}.")
+            # This comes before any writing, since a half-written checkpoint may be what fills the disk.
             self._checkpointer.clean_up()
             self.run_folder.delete_partial_files()
             for notice in self.run_folder.metrics.open(lambda row: resume.keeps_row(row, self.state, self.config)):
                 self.progress.notice(notice)
+            while self.attributes.rows_before_restart:
+                self.run_folder.metrics.append(self.attributes.rows_before_restart.pop(0))
             info = self._start_loggers(resumed_step=step)
             launch = {"run_id": info.run_id, "step": step, "world_size": self.world.size}
             launch |= {"device": device_name(self.world.device), "config": info.config}
+            if self._job:
+                launch["job"] = self._job
             for notice in self.run_folder.records.add_launch(launch, self.attributes.config_yaml):
                 self.progress.notice(notice)
 
@@ -275,10 +327,12 @@ class FitCall(Call):
 
     def _build_loop(self, sanity_names: set[str] | None) -> FitLoop:
         optimizers, recorder = self._optimizers, self._recorder
-        loss_names = [objective.loss_name for objective in self._train_step.objectives]
+        own_names = [name for each in self._train_step.objectives for name in (each.loss_name, each.norm_name)]
         monitored = MonitoredMetrics(
             wanted=self.callbacks.get_monitored_metrics() | optimizers.schedulers.get_monitored_metrics(),
-            known=[*loss_names, *optimizers.learning_rates(), *(sanity_names or ())],
+            modes=[*self.callbacks.get_monitor_modes(), *optimizers.schedulers.get_monitor_modes()],
+            higher_is_better=self.row_writer.higher_is_better,
+            known=[*own_names, *optimizers.learning_rates(), *optimizers.group_learning_rates(), *(sanity_names or ())],
             needs_validation=self._validation is not None and sanity_names is None,
             state=self.state,
             recorder=recorder,
@@ -305,13 +359,12 @@ class FitCall(Call):
             schedulers=optimizers.schedulers,
             optimizer_modes=optimizers.modes,
             callbacks=self.callbacks,
-            rows=TrainingRows(
-                self.model, self.world, recorder, self._timer, optimizers.learning_rates, self.row_writer
-            ),
+            rows=TrainingRows(self.model, self.world, recorder, self._timer, optimizers, self.row_writer),
             checkpointer=self._checkpointer,
             guard=self._guard,
             drift=DriftCheck(self.strategy, self.world),
             monitored=monitored,
+            unoptimized=UnoptimizedParameters(self.model, optimizers.all, self.world),
             timer=self._timer,
             progress=self.progress,
         )
@@ -339,7 +392,8 @@ class FitCall(Call):
     def _skip_training(self) -> None:
         self.progress.notice(
             f"The run in {self.storage.location()} finished at step {self.state.step}, so its weights are loaded and "
-            "nothing is trained. Raise max_steps or max_epochs to continue it, or choose a new run_dir."
+            "nothing is trained. Raise max_steps or max_epochs to continue it, choose a new run_dir, or pass "
+            'resume="restart" to set it aside.'
         )
         if self._changes:
             changes = "".join(f"\n  {change.removesuffix(USING_NEW_VALUE)}" for change in self._changes)
@@ -353,15 +407,8 @@ class FitCall(Call):
         self._choose_seed(None)
         self.attributes.total_steps = 0
         sources = self._open_val_sources(*self._set_up_data(val_dataloader=val_loaders))
+        if sources:
+            self._initialize_for_evaluation("validation_step", next(iter(sources.values())))
         self.strategy.setup()
         self._check_sanity(self._make_evaluation("val", sources) if sources else None)
         self.world.barrier()
-
-
-def _trainable_in_eval_mode(module: nn.Module, path: str) -> list[str]:
-    """Return the paths of the outermost submodules that are in eval mode and have trainable weights."""
-    if not module.training:
-        return [path.lstrip(".")] if any(p.requires_grad for p in module.parameters()) else []
-    return [
-        found for name, child in module.named_children() for found in _trainable_in_eval_mode(child, f"{path}.{name}")
-    ]

@@ -24,6 +24,6 @@ class LastTrainer:
         trainer = self._trainer()
         if trainer is None:
             trainer = object.__new__(self._class)
-            trainer.__dict__, trainer._model = self._dict, model
+            trainer.__dict__, trainer._model, trainer._datamodule = self._dict, model, None
             self._trainer = weakref.ref(trainer)
         return trainer

@@ -12,7 +12,9 @@ from dtrainer.distributed import World
 from dtrainer.distributed.heartbeat import Heartbeat
 from dtrainer.errors import FolderTakenError, UsageError, advice_for, name_ranks
 from dtrainer.loggers.launches import RunRecords
+from dtrainer.metrics import media_files
 from dtrainer.metrics.files import MetricsFiles
+from dtrainer.metrics.media import Media
 from dtrainer.metrics.rows import Row
 from dtrainer.storage import Storage
 from dtrainer.storage.ownership import Ownership
@@ -67,6 +69,26 @@ class RunFolder:
             files.append(row)
             files.close()
         return notices
+
+    def add_media(self, item: Media) -> None:
+        """Until the metrics files are open, this drops its item, as they do. A failure is only a warning."""
+        if not self.metrics.is_open:
+            return
+        try:
+            media_files.write(self._storage, item)
+        except OSError as error:
+            # The text is the same each time, so Python shows it once.
+            reason = error.strerror or type(error).__name__
+            warnings.warn(
+                f"Cannot write texts and images to {self._storage.location('media')}: {reason}.", stacklevel=1
+            )
+
+    def add_media_as_visitor(self, item: Media) -> list[str]:
+        """Like `add_row_as_visitor`."""
+        with self._ownership.visit():
+            self.records.run_id()
+            media_files.write(self._storage, item)
+        return []
 
     def needs_save(self) -> bool:
         """Return whether something has happened to the folder that `prepare_for_save` should deal with now."""

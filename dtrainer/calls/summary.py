@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import nn
 from tqdm import tqdm
 
@@ -11,13 +12,20 @@ from dtrainer.distributed import World
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.train.training_data import TrainingData
 
+_DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SLOW_RATIO = 1.2
 _MIN_WAIT_S = 0.25
 """With less waiting than this, a rank's ratio is mostly the noise of starting up."""
 
 
 def opening(
-    model: nn.Module, data: TrainingData, config: TrainerConfig, world: World, sharding: str | None, run_dir: str
+    model: nn.Module,
+    data: TrainingData,
+    config: TrainerConfig,
+    world: World,
+    sharding: str | None,
+    steps: int | None,
+    run_dir: str,
 ) -> str:
     """Describe the devices, the model's size, the global batch and the length of the run."""
     batch_size, per_step = data.source.batch_size, data.batches_per_step
@@ -31,15 +39,24 @@ def opening(
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     lines = {
-        "Devices": f"{world.size} x {device_name(world.device)}, {config.precision}",
+        "Devices": f"{world.size} x {device_name(world.device)}, {_describe_precision(model, config.precision)}",
         "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": sharding,
         "Global batch": global_batch,
-        "Steps": "not known in advance" if data.total_steps is None else f"{data.total_steps:,}",
+        "Steps": "not known in advance" if steps is None else f"{steps:,}",
         "Run folder": run_dir,
     }
     return "\n".join(f"{name:<13} {value}" for name, value in lines.items() if value)
+
+
+def _describe_precision(model: nn.Module, precision: str) -> str:
+    """The precision "fp32" only means that there is no autocast, so the weights' own dtypes are what counts."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    weights = " and ".join(name for dtype, name in _DTYPE_NAMES.items() if dtype in dtypes)
+    if weights in ("fp32", ""):
+        return precision
+    return f"{weights} weights" if precision == "fp32" else f"{precision} autocast, {weights} weights"
 
 
 def closing(times: TimeSummary, steps: int, world_size: int) -> str:

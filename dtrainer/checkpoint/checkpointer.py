@@ -88,14 +88,17 @@ class Checkpointer:
 
     # Resuming
 
-    def load_for_resume(self, fallback: str | os.PathLike[str] | None, cleanup: ExitStack) -> str | None:
+    def load_for_resume(
+        self, fallback: str | os.PathLike[str] | None, cleanup: ExitStack, starts_anew: bool = False
+    ) -> str | None:
         """Load the checkpoint to resume from, and return its location, or None for a new run.
 
         That is the folder's newest undamaged checkpoint or, if the folder has none, the one at the path `fallback`.
+        With `starts_anew`, the folder's checkpoints are ignored.
         """
 
         def read() -> Checkpoint | None:
-            checkpoint = self._folder.read_newest()
+            checkpoint = None if starts_anew else self._folder.read_newest()
             if checkpoint is None and fallback is not None:
                 return self._folder.read_path(fallback)
             return checkpoint

@@ -103,7 +103,7 @@ def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
     states = checkpoint.states
     assert states.keys() == _READERS.keys(), "Each registered object needs a place in the file, and a reader."
     state, data, optimizers, metrics = states["state"], states["data"], states["optimizers"], states["metrics"]
-    by_rank = zip(metrics["rows"], data["streams"], metrics["torchmetrics"], strict=True)
+    by_rank = zip(metrics["rows"], metrics["epoch_rows"], data["streams"], metrics["torchmetrics"], strict=True)
     # Some values are in two objects' states and once in the file. The readers below hand them to both again.
     return {
         "format": VERSION,
@@ -126,8 +126,13 @@ def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
         },
         "metrics": state["metrics"],
         "ranks": [
-            {"row": row, "stream": stream and _to_file_keys(stream, _STREAM_KEYS), "metrics": objects}
-            for row, stream, objects in by_rank
+            {
+                "row": row,
+                "epoch_row": epoch_row,
+                "stream": stream and _to_file_keys(stream, _STREAM_KEYS),
+                "metrics": objects,
+            }
+            for row, epoch_row, stream, objects in by_rank
         ],
     }
 
@@ -157,6 +162,7 @@ def _read_optimizers(file: dict[str, Any]) -> dict[str, Any]:
 def _read_metrics(file: dict[str, Any]) -> dict[str, Any]:
     return {
         "rows": [rank["row"] for rank in file["ranks"]],
+        "epoch_rows": [rank["epoch_row"] for rank in file["ranks"] if "epoch_row" in rank],
         "torchmetrics": [rank["metrics"] for rank in file["ranks"]],
     }
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from dtrainer.cli import job, options, tools
 from dtrainer.cli.console import print_error_once
-from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, UsageError
+from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, UsageError, with_notes
 
 __all__ = ["main"]
 
@@ -56,7 +56,7 @@ def _run(arguments: list[str]) -> int:
                 f"{command!r} is not a command; expected one of {names}. To pass a config file, use --config FILE."
             )
     except Mistake as error:
-        print_error_once(str(error))
+        print_error_once(with_notes(error))
         return 2
     except (NonFiniteError, RankError, SaveError) as error:
         print_error_once(str(error))

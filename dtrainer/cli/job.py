@@ -48,12 +48,18 @@ def run(command: str, arguments: Sequence[str]) -> None:
         if options.is_recipe:
             say("Training the built-in recipe, a byte-level GPT. Use --model to train your own model.")
         config.trainer.run_dir = str(trainer.run_dir)
+        if trainer.resume == "restart":
+            config.trainer.resume = "auto"  # Whoever runs the folder's config.yaml means to continue this run.
         trainer._attributes.config_yaml = resolved.for_run_folder(options.parser, config)
         trainer.fit(model, datamodule=data)
     elif command == "estimate":
         print(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
     elif command == "predict":
-        path = local_path(config.output) if config.output else trainer.local_dir / "predictions.jsonl"
+        path = (
+            local_path(config.output)
+            if config.output and not trainer.fast_dev_run
+            else trainer.local_dir / "predictions.jsonl"
+        )
         trainer.world.run_on_main(lambda: outputs.check_replaceable(path))
         with outputs.writing_predictions(path) as write:
             trainer.predict(model, datamodule=data, checkpoint=checkpoint, on_output=write)
@@ -139,6 +145,8 @@ def _saved_seed(trainer: dt.Trainer, command: str, checkpoint: str | None) -> in
 
     The classes are built with this seed, so that a random split made in `__init__` is the same in every launch.
     """
+    if command == "fit" and (trainer.fast_dev_run or trainer.resume == "restart"):
+        return None
     if command != "fit" and checkpoint not in ("best", "last"):
         return None if checkpoint is None else read_seed(checkpoint)
     seed = CheckpointFolder(open_storage(trainer.run_dir)).read_seed()
@@ -170,7 +178,7 @@ def _check_data_and_limit(command: str, trainer: dt.Trainer, model: dt.Module, d
     if data is None and model.own_datamodule is None:
         raise UsageError(f"{command} has no data. Name a dt.DataModule with --data, as in --data data.Digits.")
     limits = (trainer.max_epochs, trainer.max_steps, trainer.max_time)
-    if command in ("fit", "estimate") and all(limit is None for limit in limits):
+    if command in ("fit", "estimate") and all(limit is None for limit in limits) and not trainer.fast_dev_run:
         raise UsageError(
             f"{command} needs a limit. Set --trainer.max_epochs, --trainer.max_steps or --trainer.max_time."
         )

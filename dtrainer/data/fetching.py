@@ -134,7 +134,7 @@ class _DataLoaderFetcher(Fetcher):
             return queue_class(requests, lambda batch_idx: reseed(seeds.for_loading(batch_idx), self._device))
         # Workers that persist from the last epoch have a copy of the dataset that missed this epoch's `set_epoch`.
         workers_need_epoch = shard.is_training and _compat.persistent_iterator(self._loader) is not None
-        new_epoch = (shard.epoch, shard.seed_for("set_epoch")) if workers_need_epoch else None
+        new_epoch = (shard.data_epoch, shard.seed_for("set_epoch")) if workers_need_epoch else None
         seeded = (
             (batch_idx, workers.SeededIndices(indices, seeds.for_loading(batch_idx), new_epoch))
             for batch_idx, indices in requests

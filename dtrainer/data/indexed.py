@@ -38,10 +38,10 @@ class IndexedSource(BatchSource):
         self._update_order()
 
     def set_epoch(self, shard: EpochShard) -> None:
-        if shard.is_training and shard.epoch != self._epoch:
-            self._epoch = shard.epoch
+        if shard.is_training and shard.data_epoch != self._epoch:
+            self._epoch = shard.data_epoch
             samplers.seed_generators(samplers.find_generators(self._loader), shard.seed_for("set_epoch"))
-            samplers.set_epoch(self._loader, shard.epoch, shard.seed_for("set_epoch"))
+            samplers.set_epoch(self._loader, shard.data_epoch, shard.seed_for("set_epoch"))
         self._update_order()
 
     def epoch_length(self, shard: EpochShard) -> int | None:
@@ -61,7 +61,7 @@ class IndexedSource(BatchSource):
                 for batch_idx, indices in own:
                     is_last = batch_idx == own[-1][0]
                     num_samples = len(indices) if self.knows_batch_sizes else None
-                    yield MicroBatch(step, is_last, batch_idx, next(batches), num_samples)
+                    yield MicroBatch(step, is_last, batch_idx, next(batches), num_samples, indices)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -84,7 +84,8 @@ def empty_loader_error(source: BatchSource, epoch: int = 0) -> UsageError:
         )
     return UsageError(
         f"{source.name} is empty; expected at least one batch. Check its dataset, that drop_last, "
-        "needs_all_ranks or a limit does not leave out the only batch, and that its __iter__ starts from the beginning."
+        "needs_all_ranks, overfit_batches or a limit does not leave out the only batch, and that its __iter__ starts "
+        "from the beginning."
     )
 
 

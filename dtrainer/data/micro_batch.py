@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dtrainer.errors import listing
+
+_MAX_INDICES_SHOWN = 256
+
 
 @dataclass(slots=True)
 class StepInfo:
@@ -37,5 +41,17 @@ class MicroBatch:
     batch: Any = None
     num_samples: int | None = None
     """The number of dataset indices in the batch, if it was loaded by a list of them."""
+    indices: Any = None
+    """What the loader's sampler gave for it: a list or a tensor of indices, or a single one. A stream has none."""
     weight: float = 0.0
     """The module's `batch_weight` for it."""
+
+
+def describe_batch(batch_idx: int | None, indices: Any) -> str:
+    """Return, for example, "batch 3 (dataset indices 17, 5, 42)"."""
+    if indices is None:
+        return f"batch {batch_idx}"
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    if not isinstance(indices, list):
+        return f"batch {batch_idx} (dataset index {indices})"
+    return f"batch {batch_idx} (dataset indices {listing(indices, _MAX_INDICES_SHOWN)})"

@@ -33,6 +33,8 @@ class EpochShard:
     """Use only this many of the loader's batches."""
     drop_uneven: bool = False
     """Drop the last batches if they cannot give every rank a full batch. Steps that run collectives need this."""
+    repeats_first_epoch: bool = False
+    """Load what epoch 1 loads, for `overfit_batches`. The step methods still get new random numbers in each epoch."""
 
     # Where a resumed epoch continues. See `TrainingState`.
     batches_done: int = 0
@@ -49,12 +51,17 @@ class EpochShard:
     def is_training(self) -> bool:
         return self.epoch > 0
 
+    @property
+    def data_epoch(self) -> int:
+        """The epoch whose data is loaded."""
+        return min(self.epoch, 1) if self.repeats_first_epoch else self.epoch
+
     def seed_for(self, *purpose: int | str) -> int:
-        """Return this epoch's seed for one purpose, such as "order"."""
-        return derive_seed(self.seed, self.epoch, *purpose)
+        """Return this epoch's seed for one part of loading, such as "order"."""
+        return derive_seed(self.seed, self.data_epoch, *purpose)
 
     def batch_seeds(self) -> BatchSeeds:
-        return BatchSeeds(self.seed_for("batch"))
+        return BatchSeeds(self.seed_for("batch"), derive_seed(self.seed, self.epoch, "batch"))
 
     def end(self, length: int) -> int:
         """Return the `batch_idx` at which a loader of this length stops, after `limit` and `drop_uneven`."""
@@ -74,10 +81,11 @@ class EpochShard:
 class BatchSeeds:
     """The two seeds of each batch of an epoch. They do not depend on which rank runs the batch."""
 
-    first: int
+    loading_base: int
+    step_base: int
 
     def for_loading(self, batch_idx: int) -> int:
-        return self.first + 2 * batch_idx
+        return self.loading_base + 2 * batch_idx
 
     def for_step_method(self, batch_idx: int) -> int:
-        return self.first + 2 * batch_idx + 1
+        return self.step_base + 2 * batch_idx + 1

@@ -25,6 +25,8 @@ class BatchSource(ABC):
     """The number of indices that the loader's sampler yields, unless it has a batch sampler of its own."""
     knows_batch_sizes = False
     """Every rank knows how many samples each batch has without loading it, from its indices."""
+    can_start_again = True
+    """Each pass starts at the first batch. An iterator, or a loader with a state, may go on where it stopped."""
     is_stream = False
     is_sharded_stream = False
     """Each rank's loader yields only that rank's shard of the data."""

@@ -55,6 +55,7 @@ class StreamSource(BatchSource):
         self.name, self.is_sharded_stream, self._world = name, stream.sharded, world
         self._loader: Any = stream.loader
         self._cleanup, self._epoch, self.batch_size = contextlib.ExitStack(), 0, None
+        self.can_start_again = not (isinstance(stream.loader, Iterator) or hasattr(stream.loader, "load_state_dict"))
         own_length = length_of(stream.loader if stream.sharded else self._unshard(stream.loader))
         if isinstance(stream.loader, DataLoader):
             self.batch_size, self._loader = stream.loader.batch_size, workers.copy_loader(stream.loader, world.device)
@@ -79,9 +80,9 @@ class StreamSource(BatchSource):
         return loader if items is None else distributed_samplers.with_length(_compat.index_sampler(loader), items)
 
     def set_epoch(self, shard: EpochShard) -> None:
-        if shard.is_training and shard.epoch != self._epoch:
-            self._epoch = shard.epoch
-            samplers.set_epoch(self._loader, shard.epoch, shard.seed_for("set_epoch"))
+        if shard.is_training and shard.data_epoch != self._epoch:
+            self._epoch = shard.data_epoch
+            samplers.set_epoch(self._loader, shard.data_epoch, shard.seed_for("set_epoch"))
 
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:
         # Without a limit each epoch reads the stream to its end, and the next one starts from the beginning.

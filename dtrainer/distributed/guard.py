@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import IO
 
 from dtrainer import _compat
-from dtrainer.distributed import guard_process, signals
+from dtrainer.distributed import debugger, guard_process, signals
 from dtrainer.distributed.guard_process import TICK_S, Settings, Shared, StoreAddress
 
 
@@ -82,6 +82,7 @@ class Guard:
                 stacks_fd=stacks.fileno(),
                 store_address=store_address,
                 compiler_frames=_compat.COMPILER_FRAMES,
+                debugger_frames=debugger.FRAMES,
                 import_path=[*map(str, sys.path), str(Path(__file__).parents[2])],
             )
             # With -S, Python starts without looking at any installed package.

@@ -76,6 +76,8 @@ class Settings:
     stacks_fd: int
     store_address: StoreAddress | None
     compiler_frames: Sequence[tuple[str, str]]
+    debugger_frames: Sequence[tuple[str, str]]
+    """An editor's debugger stops all threads, which looks like a call that holds the GIL."""
     import_path: list[str]
 
 
@@ -136,9 +138,8 @@ class GuardProcess:
         self._since_exchange_s += TICK_S
         if self._stacks is None:
             self._stacks = self._get_stacks()
-        frames = self._settings.compiler_frames
-        in_compiler = any(re.search(f'{file}", line .* in {name}$', self._stacks, re.M) for file, name in frames)
-        if not self._shared.has_timeout or (in_compiler and uses_cpu):
+        is_compiling = uses_cpu and _has_frame(self._stacks, self._settings.compiler_frames)
+        if not self._shared.has_timeout or is_compiling or _has_frame(self._stacks, self._settings.debugger_frames):
             self._idle_s = 0.0
         if self._exchange_thread is None and self._settings.store_address and self._settings.size > 1:
             self._exchange_thread = threading.Thread(target=self._run_exchange, daemon=True)
@@ -202,6 +203,10 @@ class GuardProcess:
                         self._job_failure = call, failure
                     self._since_exchange_s = 0.0
                 time.sleep(TICK_S)
+
+
+def _has_frame(stacks: str, frames: Sequence[tuple[str, str]]) -> bool:
+    return any(re.search(f'{file}", line .* in {name}$', stacks, re.M) for file, name in frames)
 
 
 def _shorten(stacks: str) -> str:

@@ -13,6 +13,7 @@ from types import FrameType
 import psutil
 
 from dtrainer import _compat
+from dtrainer.distributed import debugger
 from dtrainer.distributed.guard_process import Shared
 
 _MIN_BUSY_FRACTION = 0.05
@@ -58,7 +59,10 @@ class Heartbeat:
     def made_progress(self) -> bool:
         """For the watchdog: return whether the rank has made progress since this was last called."""
         before, self._checked_count = self._checked_count, self._count
-        return not self._has_timeout or before != self._checked_count or self._is_compiling()
+        return not self._has_timeout or before != self._checked_count or self.is_in_debugger() or self._is_compiling()
+
+    def is_in_debugger(self) -> bool:
+        return debugger.has_stopped(self._thread_id)
 
     def stack(self) -> str:
         """For the watchdog: return the training thread's Python stack."""

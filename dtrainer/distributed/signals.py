@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from dtrainer.distributed import debugger
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _SAME_INTERRUPT_S = 1.0
 """One Ctrl-C may arrive twice within this time: from the terminal, and through the launcher."""
@@ -61,6 +63,8 @@ class Signals:
     def poll(self) -> None:
         """Record the signals that have arrived. Any thread may call this."""
         for number in _drain() if self.catching else b"":
+            if _is_for_debugger(number):
+                continue
             if number in STOP_SIGNALS:
                 self.received = self.received or number
             # torchrun passes a second Ctrl-C on as SIGTERM.
@@ -70,9 +74,18 @@ class Signals:
 
     def _handle(self, number: int, frame: Any) -> None:
         self.poll()
+        # pdb puts back the handler that it once replaced, even if the trainer's call has ended since.
+        if _is_for_debugger(number) or (number == signal.SIGINT and not self.catching):
+            raise KeyboardInterrupt
         self.received = self.received or number
         if self.interrupted_twice:
             raise KeyboardInterrupt
+
+
+def _is_for_debugger(number: int) -> bool:
+    return number == signal.SIGINT and (
+        debugger.has_taken_ctrl_c() or debugger.has_stopped(threading.main_thread().ident)
+    )
 
 
 @functools.cache

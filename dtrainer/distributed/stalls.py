@@ -40,6 +40,8 @@ class RankStatus:
     """Whether its GPU has unfinished work. None without a GPU, and until the rank has been idle for long."""
     holds_gil: bool = False
     """The guard sent this status. `collectives` and `step` are from up to a tick before the rank took the GIL."""
+    in_debugger: bool = False
+    """It is at a breakpoint. Meanwhile no rank counts as idle, whatever it is waiting for."""
     silent_s: float = 0.0
     """Filled in by the reader: for how long `sent_at` has not changed."""
 
@@ -67,12 +69,13 @@ class StatusHistory:
             self._first_seen[status.rank] = status.sent_at, seen_s
             status.silent_s = now_s - seen_s
         least_idle_s = min(status.idle_s + status.silent_s for status in statuses)
+        is_debugged = any(status.in_debugger and not status.is_silent for status in statuses)
         for status in statuses:
             # A rank that holds the GIL cannot report its collectives, so it may be waiting for another rank. It does
             # not count as idle while any rank makes progress.
             if status.holds_gil:
                 status.idle_s = min(status.idle_s, least_idle_s)
-            if status.collectives > fewest:
+            if status.collectives > fewest or is_debugged:
                 self._last_waiting_s[status.rank] = now_s
             status.idle_s = min(status.idle_s, now_s - self._last_waiting_s.get(status.rank, -math.inf))
 

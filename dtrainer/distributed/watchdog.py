@@ -28,7 +28,7 @@ from dtrainer.distributed.heartbeat import Heartbeat
 from dtrainer.distributed.signals import Signals
 from dtrainer.distributed.stalls import RankStatus, StatusHistory, find_lost, find_stall
 from dtrainer.distributed.status_store import StatusStore
-from dtrainer.errors import name_ranks
+from dtrainer.errors import name_ranks, with_notes
 from dtrainer.state import TrainingState
 
 _GRACE_S = 3.0
@@ -98,7 +98,9 @@ class Watchdog:
     def report(self, error: BaseException) -> None:
         """Have this rank's error published, at the latest by `close`."""
         self._groups.failed = True
-        self._own_failure = f"rank {self._rank} raised {type(error).__name__} after step {self._state.step}: {error}"
+        self._own_failure = (
+            f"rank {self._rank} raised {type(error).__name__} after step {self._state.step}: {with_notes(error)}"
+        )
 
     def explain_lost_connection(self) -> str:
         """After a collective has lost its connection: wait to learn which rank went away, and return a message."""
@@ -183,7 +185,7 @@ class Watchdog:
         status.activity, status.in_call, status.idle_s = self._heartbeat.activity, True, self._idle_s
         status.stack = self._heartbeat.stack() if is_waiting else ""
         status.in_collective = is_waiting and self._heartbeat.is_in_collective()
-        status.gpu_is_busy = self._check_gpu()
+        status.gpu_is_busy, status.in_debugger = self._check_gpu(), self._heartbeat.is_in_debugger()
         self._publish(status)
 
         if failure := self._store.failure():

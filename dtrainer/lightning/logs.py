@@ -97,14 +97,14 @@ class Logs:
         weight = self._batch_weight() if batch_size is None else batch_size
         if on_epoch:
             copied = value.detach().clone() if isinstance(value, Tensor) else value
-            self.epoch.entries.append((name, copied, weight, reduce))
+            self.epoch.entries.append((name, copied, weight, reduce, False))
         # Each row resets its torchmetrics objects, but Lightning keeps their state for the whole epoch. So the row
         # gets only the batch's result.
         if is_metric(value):
             result = _compat.metric_batch_value(value)
             if not on_epoch and result is not None:
                 # At the front, so that it comes before any name under which the object is logged with on_epoch.
-                self.epoch.entries.insert(0, (_UNREPORTED + name, value, weight, reduce))
+                self.epoch.entries.insert(0, (_UNREPORTED + name, value, weight, reduce, False))
             value = result if on_epoch or result is not None else value
         if on_step and on_epoch:
             self.forked.add(name)

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.lightning.support import defines
 from dtrainer.metrics.rows import readable
-from dtrainer.module import Schedule
+from dtrainer.module import Schedule, needs_closure
 
 _OPTIONS = ("scheduler", "interval", "frequency", "monitor", "strict", "name", "reduce_on_plateau")
 
@@ -102,6 +102,11 @@ def configure(module: Any) -> tuple[Optimizer, list[PacedScheduler]]:
         raise UsageTypeError(
             f"configure_optimizers returned {listing(type(each).__name__ for each in optimizers) or 'nothing'}; "
             "expected one optimizer, as Lightning's automatic optimization does. For several, write a dt.Module."
+        )
+    if needs_closure(optimizers[0]):
+        raise UsageTypeError(
+            f"{type(optimizers[0]).__name__} needs a closure, which would repeat the module's hooks for each batch. "
+            "Use another optimizer, or write a dt.Module."
         )
     options = [each if isinstance(each, Mapping) else {"scheduler": each} for each in schedulers if each is not None]
     return optimizers[0], [PacedScheduler(module, {"monitor": monitor, **each}) for each in options]

@@ -60,6 +60,7 @@ class TrainerProxy(_Proxy):
             max_epochs=trainer.max_epochs,
             max_steps=-1 if trainer.max_steps is None else trainer.max_steps,
             default_root_dir=os.fspath(trainer.local_dir),
+            fast_dev_run=trainer.fast_dev_run,
             log_dir=os.fspath(trainer.local_dir),
             global_rank=world.rank,
             local_rank=world.local_rank,

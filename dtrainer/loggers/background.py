@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dtrainer.loggers.base import Logger, RunInfo, Status
+from dtrainer.metrics.media import Media
 
 CLOSE_TIMEOUT_S = 20.0
 MAX_WAITING_ROWS = 100_000
@@ -31,7 +32,8 @@ class BackgroundLogger:
 
     def __init__(self, logger: Logger, run_info: RunInfo) -> None:
         self._logger = logger
-        self._rows: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()  # None ends the thread.
+        self._rows: queue.SimpleQueue[Mapping[str, Any] | Media | None] = queue.SimpleQueue()
+        """None ends the thread."""
         self._status: Status = "finished"
         self._failure: str | None = None
         self._warned = False
@@ -42,12 +44,12 @@ class BackgroundLogger:
             _busy_loggers.add(id(logger))
             self._thread.start()
 
-    def put(self, row: Mapping[str, Any]) -> None:
-        """Queue a row for the logger, without waiting. The row is dropped if the queue is full."""
+    def put(self, row: Mapping[str, Any] | Media) -> None:
+        """Queue a row, a text or an image for the logger, without waiting. It is dropped if the queue is full."""
         if self._rows.qsize() >= MAX_WAITING_ROWS:
             self._record_failure(f"is {MAX_WAITING_ROWS} rows behind, so new rows are not sent to it")
         elif self._thread.is_alive():
-            self._rows.put(dict(row))
+            self._rows.put(row if isinstance(row, Media) else dict(row))
         self._warn_once()
 
     def close(self, status: Status = "finished") -> None:
@@ -65,7 +67,7 @@ class BackgroundLogger:
     def _run_logger(self, run_info: RunInfo) -> None:
         if self._try_call(self._logger.start, run_info):
             while (row := self._rows.get()) is not None:
-                self._try_call(self._logger.log_row, row)
+                self._try_call(self._logger.log_media if isinstance(row, Media) else self._logger.log_row, row)
             self._try_call(self._logger.log_status, self._status)
             self._try_call(self._logger.close)
         _busy_loggers.discard(id(self._logger))

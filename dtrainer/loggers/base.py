@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dtrainer.metrics.media import Media
+
 Status = Literal["finished", "interrupted", "failed"]
 
 
@@ -31,9 +33,9 @@ class RunInfo:
 class Logger:
     """Sends a run's metrics somewhere besides `metrics.jsonl` and `metrics.csv`. Override the methods that you need.
 
-    In each call of `fit`, `validate` or `test`, rank 0 calls `prepare`, `start`, `log_row` for each row, `log_status`
-    and `close`, in this order. All but `prepare` run on a background thread, so a slow logger does not delay the
-    training steps. An exception in any of them becomes a warning, and training continues.
+    In each call of `fit`, `validate` or `test`, rank 0 calls `prepare`, `start`, `log_row` and `log_media` for each
+    item, `log_status` and `close`, in this order. All but `prepare` run on a background thread, so a slow logger does
+    not delay the training steps. An exception in any of them becomes a warning, and training continues.
     """
 
     def prepare(self) -> None:
@@ -52,6 +54,13 @@ class Logger:
         Args:
             row: `step`, `epoch`, `phase` ("train", "val" or "test"), `time` (Unix time in seconds), and each metric
                 by name. A metric may be NaN or infinite.
+        """
+
+    def log_media(self, item: Media) -> None:
+        """Send a text or an image from the module's `log_text` or `log_image`.
+
+        Args:
+            item: It has `name`, `phase`, `step`, `kind` ("text" or "image") and `data` (UTF-8 or a PNG file).
         """
 
     def log_status(self, status: Status) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from dtrainer.storage import Storage
 
-_LAUNCHES, _RUN_ID, _CONFIG = "launches.jsonl", ".run_id", "config.yaml"
+LAUNCHES, _RUN_ID, CONFIG = "launches.jsonl", ".run_id", "config.yaml"
 
 
 class RunRecords:
@@ -36,12 +36,12 @@ class RunRecords:
 
     def has_another_run(self) -> bool:
         """Return whether `fit` has run in the folder under another id than `run_id` returned."""
-        return self._has_another_id() and self._storage.exists(_LAUNCHES)
+        return self._has_another_id() and self._storage.exists(LAUNCHES)
 
     def launches(self) -> list[dict[str, Any]]:
         """Return the recorded launches, without damaged lines."""
         parsed = []
-        for line in self._storage.read_bytes(_LAUNCHES).splitlines():
+        for line in self._storage.read_bytes(LAUNCHES).splitlines():
             with contextlib.suppress(ValueError):
                 parsed.append(json.loads(line))
         return [launch for launch in parsed if isinstance(launch, dict)]
@@ -62,9 +62,14 @@ class RunRecords:
         config = config_yaml and config_yaml.encode()
         if config:
             line["config_crc32"] = zlib.crc32(config)
-        lines = [*self._storage.read_bytes(_LAUNCHES).splitlines(), json.dumps(line, default=str).encode()]
-        self._write(_LAUNCHES, b"\n".join(lines) + b"\n")
+        lines = [*self._storage.read_bytes(LAUNCHES).splitlines(), json.dumps(line, default=str).encode()]
+        self._write(LAUNCHES, b"\n".join(lines) + b"\n")
         return self._write_config(config) if config else []
+
+    def has_written_config(self) -> bool:
+        """Return whether the folder has a `config.yaml` that is as some launch wrote it."""
+        config = self._storage.read_bytes(CONFIG)
+        return bool(config) and zlib.crc32(config) in [launch.get("config_crc32") for launch in self.launches()]
 
     def write_missing(self) -> None:
         """An evaluation may have given a lost folder a new id. The run's own replaces that."""
@@ -73,17 +78,17 @@ class RunRecords:
                 self._storage.write_bytes(name, data)
 
     def delete_partial_files(self) -> None:
-        self._storage.delete_partial_files("", is_ours=lambda name: name in (_LAUNCHES, _RUN_ID, _CONFIG))
+        self._storage.delete_partial_files("", is_ours=lambda name: name in (LAUNCHES, _RUN_ID, CONFIG))
 
     def _has_another_id(self) -> bool:
         return self._storage.read_bytes(_RUN_ID).strip() not in (b"", self._contents[_RUN_ID])
 
     def _write_config(self, config: bytes) -> list[str]:
-        notices, old = [], self._storage.read_bytes(_CONFIG)
-        if old and zlib.crc32(old) not in [launch.get("config_crc32") for launch in self.launches()]:
-            new_name = self._storage.set_aside(_CONFIG, ".old.yaml")
-            notices.append(f"Renamed {self._storage.location(_CONFIG)} to {new_name}, to save this launch's config.")
-        self._write(_CONFIG, config)
+        notices = []
+        if self._storage.size(CONFIG) and not self.has_written_config():
+            new_name = self._storage.set_aside(CONFIG, ".old.yaml")
+            notices.append(f"Renamed {self._storage.location(CONFIG)} to {new_name}, to save this launch's config.")
+        self._write(CONFIG, config)
         return notices
 
     def _write(self, name: str, data: bytes) -> None:

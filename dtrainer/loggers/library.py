@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import io
 import re
 import threading
 import warnings
@@ -12,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrainer.loggers.base import Logger, RunInfo, Status
+from dtrainer.metrics.media import Media
 from dtrainer.metrics.rows import ROW_LABELS
 
 START_TIMEOUT_S = 120.0
@@ -21,7 +23,7 @@ class LibraryLogger(Logger, ABC):
     """A logger that writes through an optional third-party library.
 
     This class imports the library only when it is needed, names the metrics, and exposes the library's own object as
-    `native`. A subclass implements `_open`, `_write` and `_finish`.
+    `native`. A subclass implements `_open`, `_write`, `_write_text`, `_write_image` and `_finish`.
 
     Args:
         extra: The name of the library's package, which is also the name of the dtrainer extra that installs it.
@@ -77,6 +79,15 @@ class LibraryLogger(Logger, ABC):
             values["epoch"] = row["epoch"]
         self._write(values, row["step"], row["time"])
 
+    def log_media(self, item: Media) -> None:
+        name = _series_name(item.name, item.phase)
+        if item.kind == "text":
+            self._write_text(name, item.data.decode(), item.step)
+        else:
+            from PIL import Image
+
+            self._write_image(name, Image.open(io.BytesIO(item.data)), item.step)
+
     def log_status(self, status: Status) -> None:
         self._status = status
 
@@ -92,6 +103,14 @@ class LibraryLogger(Logger, ABC):
     @abstractmethod
     def _write(self, values: dict[str, float], step: int, time_s: float) -> None:
         """Log the metrics of one row. `time_s` is the Unix time at which the row was made."""
+
+    @abstractmethod
+    def _write_text(self, name: str, text: str, step: int) -> None:
+        """Log a text so that it is shown as it is."""
+
+    @abstractmethod
+    def _write_image(self, name: str, image: Any, step: int) -> None:
+        """Log a PIL image."""
 
     @abstractmethod
     def _finish(self, native: Any) -> None:

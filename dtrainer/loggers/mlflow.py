@@ -97,6 +97,12 @@ class MLflowLogger(LibraryLogger):
         metrics = [Metric(_valid_key(name), value, int(time_s * 1000), step) for name, value in values.items()]
         self._native.log_batch(self._run_id, metrics=metrics)
 
+    def _write_text(self, name: str, text: str, step: int) -> None:
+        self._native.log_text(self._run_id, text, f"{_valid_key(name)}/step-{step:08d}.txt")
+
+    def _write_image(self, name: str, image: Any, step: int) -> None:
+        self._native.log_image(self._run_id, image, f"{_valid_key(name)}/step-{step:08d}.png")
+
     def _finish(self, native: Any) -> None:
         if self._sets_status:
             native.set_terminated(self._run_id, STATUS_NAMES[self._status])

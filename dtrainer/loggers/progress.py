@@ -1,10 +1,12 @@
-"""What rank 0 shows on stderr: bars on a terminal, and plain lines in a file."""
+"""What rank 0 shows on stderr: bars on a terminal or in a notebook, and plain lines in a file."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -13,9 +15,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dtrainer.loggers.notebook import NotebookBars, is_in_notebook
 from dtrainer.metrics.rows import ROW_LABELS
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DRAWS = 5.0, 0.25
+_MAX_PRINTED = 40
+_NOT_PRINTED = re.compile(r"sys/|lr/\d+/\d+$")
 _WITH_TOTAL = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _WITHOUT_TOTAL = "{desc} {n_fmt} [{elapsed}{postfix}]"
 
@@ -24,6 +29,20 @@ class _Bar(tqdm):
     # tqdm would otherwise leave a thread and a semaphore behind.
     monitor_interval = 0
     _lock = threading.RLock()
+
+
+class _NotebookBar(_Bar):
+    """tqdm counts and formats, and `NotebookBars` draws."""
+
+    def __init__(self, bars: NotebookBars, **options: Any) -> None:
+        self._bars = bars
+        super().__init__(file=io.StringIO(), **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg == "":  # That is how tqdm erases a bar.
+            self._bars.remove(id(self))
+        else:
+            self._bars.show(id(self), str(self), self.n, self.total)
 
 
 class _Stderr:
@@ -64,7 +83,8 @@ class Progress:
     def __init__(self, is_main: bool, enabled: bool) -> None:
         self._is_main, self._is_enabled = is_main, is_main and enabled
         self._out: Any = _Stderr()
-        self._draws_bars = self._is_enabled and sys.stderr.isatty()
+        self._notebook = NotebookBars() if is_in_notebook() else None
+        self._draws_bars = self._is_enabled and (self._notebook is not None or sys.stderr.isatty())
         self._bar: _Bar | None = None
         self._total: int | None = None
         self._first_step, self._start_s, self._line_s = 0, 0.0, -math.inf
@@ -147,19 +167,13 @@ class Progress:
     def _make_bar(self, label: str, total: int | None, **options: Any) -> _Bar | None:
         if not self._draws_bars:
             return None
+        layout = _WITH_TOTAL if total else _WITHOUT_TOTAL
+        options |= {"desc": label, "total": total, "miniters": 1, "mininterval": _SECONDS_BETWEEN_DRAWS}
+        if self._notebook:
+            return _NotebookBar(self._notebook, bar_format=layout.replace("|{bar}|", ""), **options)
         # A pseudo-terminal may report a size of 0, in which tqdm would draw nothing.
         size = {"dynamic_ncols": True} if _has_size() else {"ncols": 79, "nrows": 24}
-        layout = _WITH_TOTAL if total else _WITHOUT_TOTAL
-        return _Bar(
-            desc=label,
-            total=total,
-            file=self._out,
-            bar_format=layout,
-            miniters=1,
-            mininterval=_SECONDS_BETWEEN_DRAWS,
-            **size,
-            **options,
-        )
+        return _Bar(file=self._out, bar_format=layout, **size, **options)
 
 
 def _has_size() -> bool:
@@ -170,5 +184,7 @@ def _has_size() -> bool:
 
 
 def _format_metrics(row: Mapping[str, Any]) -> str:
-    shown = {name: value for name, value in row.items() if name not in ROW_LABELS and not name.startswith("sys/")}
-    return "  ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown.items())
+    shown = {name: value for name, value in row.items() if name not in ROW_LABELS and not _NOT_PRINTED.match(name)}
+    texts = [f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown.items()]
+    more = len(texts) - _MAX_PRINTED
+    return "  ".join([*texts[:_MAX_PRINTED], f"and {more:,} more"] if more > 0 else texts)

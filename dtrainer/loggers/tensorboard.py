@@ -7,6 +7,8 @@ import os
 import textwrap
 from typing import Any
 
+import numpy as np
+
 from dtrainer.loggers.base import RunInfo
 from dtrainer.loggers.library import LibraryLogger
 
@@ -39,8 +41,9 @@ class TensorBoardLogger(LibraryLogger):
             return SummaryWriter(os.path.join(folder, "evaluation"), flush_secs=FLUSH_EVERY_S)
 
         writer: Any = SummaryWriter(folder, purge_step=run.resumed_step + 1, flush_secs=FLUSH_EVERY_S)
-        markdown_code_block = textwrap.indent(json.dumps(dict(run.config), indent=2, ensure_ascii=False), "    ")
-        writer.add_text("config", markdown_code_block, run.resumed_step)
+        writer.add_text(
+            "config", _as_code_block(json.dumps(dict(run.config), indent=2, ensure_ascii=False)), run.resumed_step
+        )
         # The summary is written directly, because `add_hparams` would put it in a separate run without the curves.
         scalar_config = {
             name: value if isinstance(value, str | int | float) else json.dumps(value)
@@ -54,5 +57,16 @@ class TensorBoardLogger(LibraryLogger):
         for name, value in values.items():
             self._native.add_scalar(name, value, step, walltime=time_s)
 
+    def _write_text(self, name: str, text: str, step: int) -> None:
+        self._native.add_text(name, _as_code_block(text), step)
+
+    def _write_image(self, name: str, image: Any, step: int) -> None:
+        self._native.add_image(name, np.asarray(image), step, dataformats="HW" if image.mode == "L" else "HWC")
+
     def _finish(self, native: Any) -> None:
         native.close()
+
+
+def _as_code_block(text: str) -> str:
+    """TensorBoard reads a text as Markdown."""
+    return textwrap.indent(text, "    ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 from typing import Any, Literal
 
@@ -76,6 +77,17 @@ class WandbLogger(LibraryLogger):
 
     def _write(self, values: dict[str, float], step: int, time_s: float) -> None:
         self._native.log({**values, "step": step})
+
+    def _write_text(self, name: str, text: str, step: int) -> None:
+        import wandb
+
+        page = wandb.Html(f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
+        self._native.log({name: page, "step": step})
+
+    def _write_image(self, name: str, image: Any, step: int) -> None:
+        import wandb
+
+        self._native.log({name: wandb.Image(image), "step": step})
 
     def _finish(self, native: Any) -> None:
         # Every `finish` sets the run's state, so the summary keeps the training's status for later evaluations.

@@ -34,7 +34,7 @@ class MetricsFiles:
         )
         self._copy = _CompressedBytes()
         self._unwritten: list[Row] = []
-        self._is_open = False
+        self.is_open = False
 
     def rows(self) -> Iterator[Row]:
         return _read_rows(self._storage, self._heartbeat)
@@ -68,12 +68,12 @@ class MetricsFiles:
             if self._storage.size(_JSONL) != self._copy.size:
                 self._write_from_copy()
             self._csv.rewrite()
-        self._is_open = True
+        self.is_open = True
         return notices
 
     def append(self, row: Row) -> None:
         """Write a row. If that fails, as on a full disk, the row stays in memory and is written with a later one."""
-        if not self._is_open:
+        if not self.is_open:
             return
         was_failing = bool(self._unwritten)
         self._unwritten.append({name: _for_json(value) for name, value in row.items()})
@@ -106,7 +106,7 @@ class MetricsFiles:
 
     def close(self) -> None:
         """Write what is still to be written, or warn of the rows that are lost."""
-        if not self._is_open:
+        if not self.is_open:
             return
         try:
             self.flush(csv_may_lag=False)

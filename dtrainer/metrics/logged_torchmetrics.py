@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -26,6 +26,8 @@ class LoggedTorchmetrics:
     def __init__(self, model: nn.Module, world: World) -> None:
         self.of_removed_ranks: list[LoggedStates] = []
         """On rank 0 after a resume on fewer ranks: the states of the ranks that are gone, which still count."""
+        self.higher_is_better: dict[str, bool] = {}
+        """On rank 0 after `compute`: what the objects say of their results, where they do."""
         self._model, self._world = model, world
         self._names: dict[str, list[str]] = {}
         """The names under which each object was logged, by its path."""
@@ -37,6 +39,9 @@ class LoggedTorchmetrics:
     def add(self, name: str, metric: nn.Module) -> None:
         """With an empty `name`, the object's results keep their own names."""
         self._add_names(self._find_path(name, metric), [name and check_name(name)])
+
+    def paths(self) -> Iterable[str]:
+        return self._names.keys()
 
     def compute(self) -> dict[str, float]:
         """Return the results of the objects that any rank logged, over all ranks' states. Every rank must call this."""
@@ -53,8 +58,13 @@ class LoggedTorchmetrics:
             for path, names in self._names.items():
                 states = [each[path][1] for each in by_rank if path in each]
                 for name in names:
-                    values |= torchmetrics_state.compute(name, self._model.get_submodule(path), states)
-            return {check_name(name): value for name, value in values.items()}
+                    for column, value, is_higher in torchmetrics_state.compute(
+                        name, self._model.get_submodule(path), states
+                    ):
+                        values[check_name(column)] = value
+                        if isinstance(is_higher, bool):
+                            self.higher_is_better[check_name(column)] = is_higher
+            return values
 
         return self._world.run_on_main(compute_on_main)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
-from dtrainer.metrics import torchmetrics_state
+from dtrainer.metrics import media, torchmetrics_state
 from dtrainer.metrics.logged_torchmetrics import LoggedTorchmetrics
 from dtrainer.metrics.scalars import LoggedScalars
 from dtrainer.module import LogEntry, Module
+
+Receiver = Callable[[dict[str, tuple[media.Kind, bytes]], dict[str, bool]], None]
+"""Gets what a row has besides numbers: its texts and images, and `higher_is_better`. Only rank 0's are filled in."""
 
 
 class Recorder:
@@ -26,11 +29,21 @@ class Recorder:
     training row records during all of `fit`, and a validation records its own row in the middle of that.
 
     `Module.log` only appends to `entries`. Reducing or saving the row processes that list first, so no value is missed.
+
+    Args:
+        model: The module whose `log` calls are recorded.
+        world: The ranks.
+        receiver: Called by `reduce`. Without one, as in the sanity check, texts and images are only checked.
+        with_epoch: Keep what is logged with `on_epoch` apart, in `epoch`. Otherwise that option changes nothing.
     """
 
-    def __init__(self, model: Module, world: World) -> None:
+    def __init__(self, model: Module, world: World, receiver: Receiver | None = None, with_epoch: bool = False) -> None:
         self.entries: list[LogEntry] = []
-        self._model, self._world = model, world
+        self.epoch = Recorder(model, world, receiver) if with_epoch else None
+        self.earlier_names: set[str] = set()
+        """The names that this row or an earlier one has had, as of the last `reduce`."""
+        self.media = media.LoggedMedia(world)
+        self._model, self._world, self._receiver = model, world, receiver
         self.scalars, self.torchmetrics = LoggedScalars(world), LoggedTorchmetrics(model, world)
         self.add = self.scalars.add
         """Adds one of the trainer's own numbers, which need no checking: `add(name, value, weight, reduce)`."""
@@ -46,35 +59,51 @@ class Recorder:
                 self._warn_of_values_from_hooks()
             self.record(self.entries)
 
-    def after_batch(self, batch_weight: Callable[[], float], withhold: str | None = None) -> list[LogEntry]:
+    def after_batch(
+        self, batch_idx: int, batch_weight: Callable[[], float], withhold: str | None = None
+    ) -> list[LogEntry]:
         """Call this after a step method.
 
         Args:
+            batch_idx: The batch's position in the loader.
             batch_weight: Returns the weight of means that were logged without one. It is called only if there are any.
             withhold: A name whose entries are returned and not recorded. To record them later, pass them to `record`.
         """
         if not self.entries:
             return []
         withheld = [
-            (name, _detached(value), batch_weight() if weight is None else weight, reduce)
-            for name, value, weight, reduce in self.entries
+            (name, _detached(value), batch_weight() if weight is None else weight, reduce, on_epoch)
+            for name, value, weight, reduce, on_epoch in self.entries
             if name == withhold
         ]
         if withheld:
             self.entries[:] = [entry for entry in self.entries if entry[0] != withhold]
-        self.record(self.entries, batch_weight)
+        self.record(self.entries, batch_weight, batch_idx)
         return withheld
 
     def reduce(self, sync_point: str) -> dict[str, float]:
         """Return the row's values over all ranks. Every rank must call this. The values stay until `clear`."""
+        values, has_media = self._reduce_numbers(sync_point)
+        self.earlier_names.update(values, self.scalars.shared_names())
+        if self._receiver:
+            self._receiver(self.media.take() if has_media else {}, self.torchmetrics.higher_is_better)
+        return values
+
+    def _reduce_numbers(self, sync_point: str) -> tuple[dict[str, float], bool]:
+        """Also return whether any rank has a text or an image."""
         self.flush()
-        values, has_torchmetrics = self.scalars.reduce(sync_point, has_torchmetrics=bool(self.torchmetrics))
-        return {**values, **self.torchmetrics.compute()} if has_torchmetrics else values
+        values, (has_torchmetrics, has_media) = self.scalars.reduce(
+            sync_point, [bool(self.torchmetrics), bool(self.media)]
+        )
+        if has_torchmetrics:
+            values |= self.torchmetrics.compute()
+        return values, has_media
 
     def names(self, sync_point: str) -> set[str]:
         """Return the names that the row has so far, without affecting its values. Every rank must call this."""
         with torchmetrics_state.preserved(self._model):  # A MinMaxMetric remembers each result that it computes.
-            return set(self.reduce(sync_point))
+            names = set(self._reduce_numbers(sync_point)[0])
+        return names | self.epoch.names(sync_point) if self.epoch else names
 
     def clear(self) -> None:
         """Start the next row. This resets the torchmetrics objects that were logged."""
@@ -87,26 +116,41 @@ class Recorder:
         self.clear()
         return values
 
-    def torchmetrics_set_aside(self) -> AbstractContextManager[None]:
-        """Return a context in which an evaluation may use this row's torchmetrics objects, without mixing results."""
+    @contextmanager
+    def torchmetrics_set_aside(self) -> Iterator[None]:
+        """In the `with` block, an evaluation may use this row's torchmetrics objects, without mixing results."""
         self.flush()
-        return self.torchmetrics.set_aside()
+        with self.torchmetrics.set_aside(), self.epoch.torchmetrics.set_aside() if self.epoch else nullcontext():
+            yield
 
-    def record(self, entries: list[LogEntry], batch_weight: Callable[[], float] | None = None) -> None:
+    def record(
+        self, entries: list[LogEntry], batch_weight: Callable[[], float] | None = None, batch_idx: int = -1
+    ) -> None:
         """Check the entries, add them to the row, and empty the list. Outside a step method there is no batch."""
-        for name, value, weight, reduce in entries:
-            if isinstance(value, nn.Module) and torchmetrics_state.is_metric(value):
-                self.torchmetrics.add(name, value)
+        for name, value, weight, reduce, on_epoch in entries:
+            row = self.epoch if on_epoch and self.epoch else self
+            if reduce in media.KINDS:
+                self.media.add(name, reduce, value, batch_idx)
+            elif isinstance(value, nn.Module) and torchmetrics_state.is_metric(value):
+                row.torchmetrics.add(name, value)
+                self._refuse_object_in_both_rows()
             elif weight is None and reduce == "mean" and batch_weight is None:
-                self.scalars.add_from_hook(name, _checked(name, "value", value))
+                row.scalars.add_from_hook(name, _checked(name, "value", value))
             else:
                 if weight is None:
                     weight = batch_weight() if batch_weight and reduce == "mean" else 1.0
-                self.scalars.add(name, _checked(name, "value", value), _checked(name, "weight", weight), reduce)
+                row.scalars.add(name, _checked(name, "value", value), _checked(name, "weight", weight), reduce)
         entries.clear()
 
+    def _refuse_object_in_both_rows(self) -> None:
+        if self.epoch and (both := set(self.torchmetrics.paths()).intersection(self.epoch.torchmetrics.paths())):
+            raise UsageError(
+                f"The torchmetrics object {min(both)} is logged with on_epoch and without, so each row would reset the "
+                "epoch's state. Use two objects."
+            )
+
     def _warn_of_values_from_hooks(self) -> None:
-        for name, _, weight, reduce in self.entries:
+        for name, _, weight, reduce, _ in self.entries:
             if reduce == "sum" or (reduce == "mean" and weight is not None):
                 self._world.warn_of_rank_dependence(
                     f"the metric {name!r}",
@@ -143,7 +187,8 @@ def _checked(name: str, role: str, value: Any) -> Number:
     if isinstance(value, Tensor | np.ndarray):
         raise UsageError(
             f"The {role} logged as {name!r} has shape {tuple(value.shape)}; expected one number. "
-            "Reduce it first, for example with .mean()."
+            "Reduce it first, for example with .mean(). For a column for each class, log a torchmetrics object with "
+            "average=None, or pass a dict to log_dict."
         )
     raise UsageTypeError(
         f"The {role} logged as {name!r} is a {type(value).__name__}; expected a number, a one-element "

@@ -20,12 +20,14 @@ SavedRow = list[list[dict[str, Any]]]
 class TrainingMetricsState:
     """The metrics that a checkpoint must save in the middle of training.
 
-    These are the unfinished training row, torchmetrics objects that have been updated but not yet logged, such as
-    one that a callback logs at the end of each epoch, and the attributes of such objects that the run has changed.
+    These are the unfinished training row, what the epoch has logged with `on_epoch`, torchmetrics objects that have
+    been updated but not yet logged, such as one that a callback logs at the end of each epoch, and the attributes of
+    such objects that the run has changed.
     """
 
     def __init__(self, recorder: Recorder, model: nn.Module, world: World) -> None:
-        self._recorder, self._model, self._world = recorder, model, world
+        assert recorder.epoch is not None
+        self._recorder, self._epoch, self._model, self._world = recorder, recorder.epoch, model, world
         self._attributes = ChangedAttributes(torchmetrics_state.metrics_in(model))
 
     def state_dict(self) -> dict[str, Any]:
@@ -35,25 +37,35 @@ class TrainingMetricsState:
             for path, state in torchmetrics_state.capture(self._model).items()
             if state["updates"] or path in changed
         }
-        return {"rows": gather_row(self._recorder, self._world), "torchmetrics": self._world.gather_to_main(updated)}
+        own = {"rows": _own_row(self._recorder), "epoch_rows": _own_row(self._epoch), "torchmetrics": updated}
+        by_rank = self._world.gather_to_main(own)
+        return {key: [each[key] for each in by_rank] for key in own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         own, removed = _split_by_rank(state["torchmetrics"], self._world)
-        in_row = {path for states in state["rows"] for each in states for path in each["objects"]}
+        in_row = {path for states in state["rows"] + state["epoch_rows"] for each in states for path in each["objects"]}
         torchmetrics_state.restore_merged(self._model, own + removed, skip=in_row)
         restore_row(self._recorder, state["rows"], self._world)
+        if state["epoch_rows"]:
+            restore_row(self._epoch, state["epoch_rows"], self._world)
         for states in own:
             self._attributes.load_state_dict({path: each.get("attributes", {}) for path, each in states.items()})
 
 
 def gather_row(recorder: Recorder, world: World) -> SavedRow:
     """Return what all ranks' recorders contain, on rank 0. Every rank must call this."""
+    return world.gather_to_main(_own_row(recorder))
+
+
+def _own_row(recorder: Recorder) -> list[dict[str, Any]]:
     recorder.flush()
     own: dict[str, Any] = {"series": recorder.scalars.state_dict(), "objects": recorder.torchmetrics.state_dict()}
     if means := recorder.scalars.earlier_means:
         own["earlier_means"] = {name: (to_stored(total), to_stored(weight)) for name, (total, weight) in means.items()}
+    if recorder.media:
+        own["media"] = recorder.media.state_dict()
     removed = [{"series": {}, "objects": states} for states in recorder.torchmetrics.of_removed_ranks]
-    return world.gather_to_main([own, *removed])
+    return [own, *removed]
 
 
 def restore_row(recorder: Recorder, saved: SavedRow, world: World) -> None:
@@ -70,6 +82,7 @@ def restore_row(recorder: Recorder, saved: SavedRow, world: World) -> None:
     own, removed = _split_by_rank(by_rank, world)
     for state in own + removed:
         recorder.scalars.merge(state["series"] | {name: Accumulator("mean").state_dict() for name in hook_means})
+        recorder.media.merge(state.get("media", {}))
     recorder.torchmetrics.load([state["objects"] for state in own], [state["objects"] for state in removed])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from dtrainer.devices import Number
@@ -38,16 +39,20 @@ class LoggedScalars:
         self.add(name, value)
         self._find_or_create(name, "mean").hook_values += 1
 
-    def reduce(self, sync_point: str, has_torchmetrics: bool) -> tuple[dict[str, float], bool]:
-        """Return each name's value over all ranks, and whether any rank has logged a torchmetrics object.
+    def reduce(self, sync_point: str, flags: list[bool]) -> tuple[dict[str, float], list[bool]]:
+        """Return each name's value over all ranks, and whether any rank has set each of the caller's flags.
 
-        The second is sent along with the values, which saves an all-reduce in each row.
+        The flags are sent along with the values, which saves an all-reduce in each row.
         """
-        values, has_new_names, any_has_torchmetrics = self._all_reduce(sync_point, has_torchmetrics)
+        values, (has_new_names, *set_flags) = self._all_reduce(sync_point, flags)
         if has_new_names:
             self._share_names()
-            values, _, _ = self._all_reduce(sync_point, has_torchmetrics)
-        return values, any_has_torchmetrics
+            values, _ = self._all_reduce(sync_point, flags)
+        return values, set_flags
+
+    def shared_names(self) -> Iterable[str]:
+        """Return the names that any rank had logged by the last `reduce`, including those of earlier launches."""
+        return self._shared_names.keys()
 
     def clear(self) -> None:
         self._accumulators = {name: self._new(each.reduce) for name, each in self._accumulators.items()}
@@ -71,8 +76,8 @@ class LoggedScalars:
             return self._accumulators.setdefault(check_name(name), self._new(reduce))
         return self._accumulators[name]
 
-    def _all_reduce(self, sync_point: str, has_torchmetrics: bool) -> tuple[dict[str, float], bool, bool]:
-        """Reduce the shared names. Also return whether any rank has an unshared name, and any has torchmetrics."""
+    def _all_reduce(self, sync_point: str, flags: list[bool]) -> tuple[dict[str, float], list[bool]]:
+        """Reduce the shared names. Also return whether any rank has an unshared name, and any has set each flag."""
         own = [self._accumulators.get(name) or self._new(reduce) for name, reduce in self._shared_names.items()]
         has_new_name = any(self._shared_names.get(name) != each.reduce for name, each in self._accumulators.items())
         sums: list[Exact] = []
@@ -81,8 +86,8 @@ class LoggedScalars:
             sums += [accumulator.total, accumulator.weight]
         earlier = self.earlier_means
         logs_now = [bool(each.weight) for name, each in zip(self._shared_names, own, strict=True) if name in earlier]
-        counts, sums = self._add_up(sync_point, [has_new_name, has_torchmetrics, *logs_now], sums)
-        new_names, with_torchmetrics, logging_ranks = counts[0], counts[1], iter(counts[2:])
+        counts, sums = self._add_up(sync_point, [has_new_name, *flags, *logs_now], sums)
+        set_flags, logging_ranks = list(map(bool, counts[: 1 + len(flags)])), iter(counts[1 + len(flags) :])
         extremes = iter(self._world.sync.maxima([each.extreme for each in own if each.reduce in ("min", "max")]))
 
         values = {}
@@ -95,7 +100,7 @@ class LoggedScalars:
             combined.extreme = next(extremes) if reduce in ("min", "max") else 0.0
             if weight:
                 values[name] = combined.result()
-        return values, bool(new_names), bool(with_torchmetrics)
+        return values, set_flags
 
     def _add_up(self, sync_point: str, flags: list[bool], sums: list[Exact]) -> tuple[list[float], list[Exact]]:
         """Return how many ranks have each flag, and the totals of `sums`."""

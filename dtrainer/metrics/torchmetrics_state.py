@@ -20,6 +20,8 @@ from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.metrics.torchmetrics_attributes import copy_attributes
 
+_MAX_CLASSES = 10_000
+
 States = dict[str, dict[str, Any]]
 """For each `Metric` inside a module, by its path there: its number of "updates" and its state's "values"."""
 
@@ -87,8 +89,8 @@ def snapshot(owner: nn.Module) -> Callable[[], None]:
     return undo
 
 
-def compute(name: str, metric: Any, by_rank: list[States]) -> dict[str, float]:
-    """Return the results of a metric or a collection over all ranks' states, by the names that they get in a row."""
+def compute(name: str, metric: Any, by_rank: list[States]) -> Iterator[tuple[str, float, bool | None]]:
+    """Yield each result of a metric or a collection over all ranks: its column, value and `higher_is_better`."""
     parts = metrics_in(metric)
     with warnings.catch_warnings(), ExitStack() as stack:
         # A wrapper's inner metrics are updated directly, and the wrapper then warns that it had no updates.
@@ -99,9 +101,12 @@ def compute(name: str, metric: Any, by_rank: list[States]) -> dict[str, float]:
             stack.enter_context(_compat.metric_sync_disabled(part))
         result = metric.compute()
     if not isinstance(result, dict):
-        return {name or type(metric).__name__: _scalar(name, result)}
-    names = {key: f"{name}_{key}" if name else key for key in result}
-    return {names[key]: _scalar(names[key], value) for key, value in result.items()}
+        yield from _columns(name or type(metric).__name__, result, metric)
+        return
+    # A collection's results have its members' names. Those of one metric, such as precision and a count, may differ.
+    members = dict(metric.items(copy_state=False)) if not _compat.has_metric_state(metric) else {}
+    for key, value in result.items():
+        yield from _columns(f"{name}_{key}" if name else key, value, members.get(key))
 
 
 def metrics_in(owner: nn.Module) -> dict[str, Any]:
@@ -148,10 +153,16 @@ def _copy(values: Any, device: torch.device | str | None) -> Any:
     return _compat.map_tensors(lambda tensor: tensor.detach().to(device, copy=True), values)
 
 
-def _scalar(name: str, value: Any) -> float:
-    if isinstance(value, tuple | list) or (isinstance(value, Tensor) and value.numel() != 1):
+def _columns(name: str, value: Any, metric: Any) -> Iterator[tuple[str, float, bool | None]]:
+    """A result with a value for each class gets the columns name_0, name_1 and so on."""
+    higher_is_better = getattr(metric, "higher_is_better", None)
+    if not isinstance(value, tuple | list | Tensor) or (isinstance(value, Tensor) and value.numel() == 1):
+        yield name, float(value), higher_is_better
+    elif isinstance(value, Tensor) and value.ndim == 1 and len(value) <= _MAX_CLASSES:
+        yield from ((f"{name}_{index}", float(each), higher_is_better) for index, each in enumerate(value.tolist()))
+    else:
+        seen = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise UsageError(
-            f"The metric logged as {name!r} computes several numbers; expected one. Give it an average, "
-            "or wrap it in torchmetrics.ClasswiseWrapper to log a number for each class."
+            f"The metric logged as {name!r} computes {seen}; expected one number, or one for each of at most "
+            f"{_MAX_CLASSES:,} classes. Give it an average, or use the outputs in on_validation_end."
         )
-    return float(value)

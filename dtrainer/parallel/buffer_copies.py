@@ -11,7 +11,9 @@ from dtrainer import _compat
 
 
 def copy_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {name: buffer.clone() for name, buffer in _compat.persistent_buffers(module)}
+    return {
+        name: buffer.clone() for name, buffer in _compat.persistent_buffers(module) if not nn.parameter.is_lazy(buffer)
+    }
 
 
 @contextmanager

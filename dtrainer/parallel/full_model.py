@@ -54,7 +54,7 @@ class FullModelStrategy(Strategy):
     def gradient_norm(self, gradients: list[Tensor]) -> Number:
         norms = torch._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in gradients])
         if devices.is_free_to_read(norms[0]):
-            return math.hypot(*(norm.item() for norm in norms))
+            return math.hypot(*map(Tensor.item, norms))
         return torch.linalg.vector_norm(torch.stack(norms))
 
     def find_differing_weights(self) -> list[str]:

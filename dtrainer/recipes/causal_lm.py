@@ -134,7 +134,7 @@ class SavePretrained(dt.Callback):
     """
 
     def on_fit_end(self, trainer: Any) -> None:
-        if not (trainer.finished and trainer.world.is_main):
+        if not (trainer.finished and trainer.world.is_main) or trainer.fast_dev_run:
             return
         folder = trainer.local_dir / "pretrained"
         partial = folder.with_name(".dtrainer-pretrained.partial")
@@ -142,7 +142,10 @@ class SavePretrained(dt.Callback):
         if _is_sharded(trainer.model):
             # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
             has_own_checkpoint = any(trainer.local_dir.glob("checkpoints/*"))
-            trainer.model.save_pretrained(partial, trainer.local_dir if has_own_checkpoint else trainer.resume)
+            source = trainer.local_dir if has_own_checkpoint else trainer.resume
+            if trainer.load_best_model_at_end and (best := trainer.local_dir / "checkpoints/best.pt").exists():
+                source = best
+            trainer.model.save_pretrained(partial, source)
         else:
             trainer.model.save_pretrained(partial)
         (partial / _CHECKSUM_FILE).write_bytes(_checksum(partial))

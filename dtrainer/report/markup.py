@@ -13,7 +13,7 @@ class Html(str):
 def tag(name: str, /, *children: object, **attributes: str) -> Html:
     """Return an element, as in `tag("p", "a < b", class_="note")`. An attribute's trailing underscore is dropped."""
     pairs = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
-    if name in ("input", "meta"):
+    if name in ("img", "input", "meta"):
         return Html(f"<{name}{pairs}>")
     inner = "".join(child if isinstance(child, Html) else html.escape(str(child)) for child in children)
     return Html(f"<{name}{pairs}>{inner}</{name}>")

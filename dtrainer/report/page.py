@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import itertools
 import json
 import math
 import shlex
@@ -10,6 +12,7 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+from dtrainer.metrics.media import Media
 from dtrainer.report.charts import draw_chart, run_color
 from dtrainer.report.markup import Html, table, tag
 from dtrainer.report.runs import PHASES, MetricKey, RunHistory
@@ -47,6 +50,8 @@ th, td { padding: 3px 20px 3px 0; text-align: left; vertical-align: top; border-
 figure { margin: 0; padding: 10px 12px; border: 1px solid #e2e2e2; border-radius: 6px; min-width: 0; }
 figure svg { width: 100%; height: auto; }
 figure table { width: 100%; font-size: 12px; }
+figure img { width: 100%; max-height: 400px; object-fit: contain; image-rendering: pixelated; }
+figure pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 400px; overflow-y: auto; }
 figcaption { font-weight: 600; }
 .swatch { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px; }
 .bar { display: flex; width: 320px; height: 18px; }
@@ -76,6 +81,7 @@ def render_page(runs: Sequence[RunHistory]) -> str:
         _overview(runs),
         _differences(runs),
         _section("Metrics", tag("p", LEGEND if metrics else "No rows yet."), _charts(runs, metrics)),
+        _section("Texts and images", *_media(runs)),
         _section("Where the time went", _time_spent(runs)),
         _section("Throughput and machine", _charts(runs, system_metrics)),
         _section("Launches", _launches(runs), _all_settings(runs)),
@@ -166,6 +172,24 @@ def _value_rows(runs: Sequence[RunHistory], key: MetricKey) -> list[list[str]]:
             best = _number(at_best[0]) if len(at_best) else MISSING
             rows.append([_run_label(index, run), _number(curve.last), _number(low), _number(high), best])
     return rows
+
+
+def _media(runs: Sequence[RunHistory]) -> list[Html]:
+    """Return a heading and a row of figures for each name of each run."""
+    parts = []
+    for index, run in enumerate(runs):
+        for (name, phase), items in itertools.groupby(run.media, lambda item: (item.name, item.phase)):
+            parts.append(tag("h3", name, " ", tag("small", phase, " ", _run_label(index, run))))
+            parts.append(tag("div", *map(_media_figure, items), class_="charts"))
+    return parts
+
+
+def _media_figure(item: Media) -> Html:
+    if item.kind == "text":
+        content = tag("pre", item.data.decode(errors="replace"))
+    else:
+        content = tag("img", src=f"data:image/png;base64,{base64.b64encode(item.data).decode()}", alt=item.name)
+    return tag("figure", tag("figcaption", f"step {item.step:,}"), content)
 
 
 def _time_spent(runs: Sequence[RunHistory]) -> Html | None:

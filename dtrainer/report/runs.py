@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 
 from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.metrics import media_files
+from dtrainer.metrics.media import Media
 from dtrainer.report.curves import Curve, make_curve
 from dtrainer.storage import Storage, open_storage
 
 PHASES = ("train", "val", "test")
+_MEDIA_PER_NAME = 6
 _METRICS = "metrics.jsonl"
 _LAUNCHES = "launches.jsonl"
 
@@ -36,6 +39,8 @@ class RunHistory:
     launches: list[dict[str, Any]]
     """The lines of launches.jsonl, oldest first."""
     best_step: int | None
+    media: list[Media]
+    """A few of the texts and images of each name."""
 
     @property
     def resumed_steps(self) -> list[int]:
@@ -70,7 +75,11 @@ def _check_is_run_folder(run_dir: Path) -> None:
 def _read_run(storage: Storage, name: str) -> RunHistory:
     checkpoints = CheckpointFolder(storage)
     best_step = checkpoints.linked_best_step() or checkpoints.best_step()
-    return RunHistory(name, _read_curves(storage, best_step), _read_launches(storage), best_step)
+    curves = _read_curves(storage, best_step)
+    # Later files are from steps that a resume will repeat.
+    last_step = max((int(curve.last) for (_, column), curve in curves.items() if column == "step"), default=0)
+    media = list(media_files.read(storage, last_step, _MEDIA_PER_NAME))
+    return RunHistory(name, curves, _read_launches(storage), best_step, media)
 
 
 def _read_curves(storage: Storage, best_step: int | None) -> dict[MetricKey, Curve]:

@@ -92,7 +92,7 @@ class Storage(ABC):
 
     @abstractmethod
     def rename(self, name: str, new_name: str) -> None:
-        """Give a file or a subfolder another name."""
+        """Give a file or a subfolder another name. This creates the new name's subfolders, as `write` does."""
 
     @abstractmethod
     def delete(self, name: str) -> None:

@@ -62,10 +62,7 @@ class LocalStorage(Storage):
     def write(self, name: str) -> Iterator[BinaryIO]:
         self.before_change()
         path = self.local_dir / name
-        for subfolder in reversed(Path(name).parents[:-1]):
-            if not (self.local_dir / subfolder).is_dir():
-                (self.local_dir / subfolder).mkdir(exist_ok=True)
-                _fsync(self.local_dir / subfolder.parent)
+        self._make_subfolders(name)
         with atomic_path(path, before_rename=self.before_change) as partial, partial.open("wb") as file:
             yield file
 
@@ -85,6 +82,7 @@ class LocalStorage(Storage):
 
     def rename(self, name: str, new_name: str) -> None:
         self.before_change()
+        self._make_subfolders(new_name)
         (self.local_dir / name).replace(self.local_dir / new_name)
 
     def delete(self, name: str) -> None:
@@ -122,6 +120,12 @@ class LocalStorage(Storage):
     def read_link(self, name: str) -> str | None:
         path = self.local_dir / name
         return os.readlink(path) if path.is_symlink() else None
+
+    def _make_subfolders(self, name: str) -> None:
+        for subfolder in reversed(Path(name).parents[:-1]):
+            if not (self.local_dir / subfolder).is_dir():
+                (self.local_dir / subfolder).mkdir(exist_ok=True)
+                _fsync(self.local_dir / subfolder.parent)
 
 
 @contextmanager

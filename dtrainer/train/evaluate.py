@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from dtrainer.batches import copy_to_cpu
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.config import TrainerConfig
 from dtrainer.data.batch_weights import choose_batch_weight, weigh
@@ -45,10 +49,14 @@ class Evaluation:
     world: World
 
     def __post_init__(self) -> None:
-        name, self._label = _METHOD_AND_LABEL[self.phase]
-        self._method = StepMethod(self.model, name, self.config, self.world.device)
+        self._method_name, self._label = _METHOD_AND_LABEL[self.phase]
+        self._method = StepMethod(self.model, self._method_name, self.config, self.world.device)
         limit = self.config.limit_val_batches if self.phase == "val" else None
+        if self.config.fast_dev_run:  # For each rank, since the module's hooks may count on having seen a batch.
+            limit = self.config.fast_dev_run * self.world.size
         self._limits = [source.resolve_limit("limit_val_batches", limit) for source in self.sources.values()]
+        self._collects_outputs = "outputs" in inspect.signature(self.model.on_validation_end).parameters
+        self._is_sanity_check = self._has_run = False
 
     def run(self, on_row: Callable[[Row], None] = lambda row: None) -> list[Row] | None:
         """Evaluate, and return the rows that were written, or None if a signal interrupted the evaluation.
@@ -63,7 +71,7 @@ class Evaluation:
         world.sync.point("the start of an evaluation")
         start_s, undo_metric_updates = world.sync.elapsed_s, torchmetrics_state.snapshot(self.model)
         with evaluation_mode(self.strategy, self.callbacks):
-            first_recorder = Recorder(self.model, world)
+            first_recorder = self._new_recorder(next(iter(self.sources)))
             with first_recorder.recording():
                 self.callbacks.call("on_validation_start")
             with self.progress.evaluation(self._label, self._total_batches(shards), leave=False) as progress:
@@ -73,9 +81,19 @@ class Evaluation:
                 return None
             rows = [self.writer.write(self.phase, {**values, "sys/duration_s": world.sync.elapsed_s - start_s})]
             on_row(rows[0])
-            if values := self._record(lambda: self.callbacks.call("on_validation_end")):
-                rows.append(self.writer.write(self.phase, values))
+            if from_callbacks := self._record(lambda: self.callbacks.call("on_validation_end"), suffix=""):
+                rows.append(self.writer.write(self.phase, from_callbacks))
                 on_row(rows[1])
+        if (
+            not (values or from_callbacks or self._has_run or self.phase in self.writer.phases_with_media)
+            and world.is_main
+        ):
+            warnings.warn(
+                f"{self._method_name} logged nothing, so its row has no metrics. What it returns is not logged: "
+                f'call self.log("{self.phase}_loss", loss).',
+                stacklevel=2,
+            )
+        self._has_run = True
         return rows
 
     def planned_sanity_batches(self) -> list[int]:
@@ -89,13 +107,14 @@ class Evaluation:
         Returns:
             The names that were logged, and how many batches of each loader were run.
         """
-        shards = self._sanity_shards()
+        shards, self._is_sanity_check = self._sanity_shards(), True
         with (
             evaluation_mode(self.strategy, self.callbacks),
             torchmetrics_state.preserved(self.model),
             self.progress.evaluation("Sanity check", self._total_batches(shards), leave=True) as progress,
         ):
-            values, batches = self._run_loaders(shards, Recorder(self.model, self.world), progress)
+            values, batches = self._run_loaders(shards, self._new_recorder(""), progress)
+        self._is_sanity_check = False
         return set(values or ()), batches
 
     def _run_loaders(
@@ -110,8 +129,11 @@ class Evaluation:
         with recorder.recording():
             self.model._on_evaluation_start()
         for index, (suffix, source) in enumerate(self.sources.items()):
+            if index:
+                recorder = self._new_recorder(suffix)
+            own_outputs: list[tuple[int, Any]] = []
             with recorder.recording():
-                count = self._run_loader(source, shards[index], index, recorder, progress)
+                count = self._run_loader(source, shards[index], index, recorder, progress, own_outputs)
             if count is None:
                 recorder.clear()
                 return None, counts
@@ -121,36 +143,60 @@ class Evaluation:
             # The module logs names without the suffix, so its hooks can also read this loader's values without it.
             own = recorder.reduce("a validation's row")
             values |= _with_suffix(own, suffix)
-            from_hook = self._run_end_hook(self.model.on_validation_end, visible=values | own)
+            arguments = {"outputs": self._gather_in_order(own_outputs)} if self._collects_outputs else {}
+            hook = functools.partial(self.model.on_validation_end, **arguments)
+            from_hook = self._run_end_hook(hook, suffix, visible=values | own)
             values |= _with_suffix(from_hook, suffix)
             if index == len(shards) - 1:
-                values |= self._run_end_hook(self.model._on_evaluation_end, visible=values | own | from_hook)
+                values |= self._run_end_hook(self.model._on_evaluation_end, "", visible=values | own | from_hook)
             # Only now, since it resets the torchmetrics objects, which the hooks may use.
             recorder.clear()
-            recorder = Recorder(self.model, self.world)
         return values, counts
 
     def _run_loader(
-        self, source: BatchSource, shard: EpochShard, index: int, recorder: Recorder, progress: EvaluationProgress
+        self,
+        source: BatchSource,
+        shard: EpochShard,
+        index: int,
+        recorder: Recorder,
+        progress: EvaluationProgress,
+        outputs: list[tuple[int, Any]],
     ) -> int | None:
-        """Run this rank's batches of one loader. Return the loader's number of batches, or None after a signal."""
+        """Run this rank's batches of one loader. Return the loader's number of batches, or None after a signal.
+
+        If the module wants them, `outputs` gets each `batch_idx` with what the step method returned.
+        """
         self._call_hook(self.model.on_validation_start, "on_validation_start")
         recorder.flush()
         batches_before = progress.batches
         one_pass = EvaluationPass(self.model, self._method, source, shard, index, self.strategy, self.world)
         batch_weight = choose_batch_weight(self.model, source)
-        for micro_batch, _ in one_pass.outputs():
+        for micro_batch, output in one_pass.outputs():
             if micro_batch.batch_idx is not None:
                 # The weight is worked out at most once, and only if something is logged without its own weight.
-                recorder.after_batch(functools.cache(functools.partial(weigh, micro_batch, batch_weight)))
+                weight = functools.cache(functools.partial(weigh, micro_batch, batch_weight))
+                recorder.after_batch(micro_batch.batch_idx, weight)
+                if self._collects_outputs and output is not None:
+                    outputs.append((micro_batch.batch_idx, copy_to_cpu(output)))
                 progress.advance_to(batches_before + micro_batch.batch_idx + shard.world_size)
         return one_pass.finish()
 
-    def _run_end_hook(self, hook: Callable[[], None], visible: dict[str, float]) -> dict[str, float]:
+    def _gather_in_order(self, own: list[tuple[int, Any]]) -> list[Any]:
+        """In the sanity check, each rank has run all batches itself."""
+        by_batch_idx = dict(
+            own if self._is_sanity_check else (each for pairs in self.world.gather(own) for each in pairs)
+        )
+        return [by_batch_idx[batch_idx] for batch_idx in sorted(by_batch_idx)]
+
+    def _new_recorder(self, suffix: str) -> Recorder:
+        receiver = None if self._is_sanity_check else self.writer.receiver(self.phase, readable(suffix))
+        return Recorder(self.model, self.world, receiver)
+
+    def _run_end_hook(self, hook: Callable[[], None], suffix: str, visible: dict[str, float]) -> dict[str, float]:
         """Call a hook of the module with `visible` added to `trainer.metrics` meanwhile, and return what it logs."""
         before, self.state.metrics = self.state.metrics, self.state.metrics | visible
         try:
-            return self._record(lambda: self._call_hook(hook, "on_validation_end"))
+            return self._record(lambda: self._call_hook(hook, "on_validation_end"), suffix)
         finally:
             self.state.metrics = before
 
@@ -159,9 +205,9 @@ class Evaluation:
         reseed(derive_seed(self.state.seed, "the module's hooks"), self.world.device)
         hook()
 
-    def _record(self, function: Callable[[], None]) -> dict[str, float]:
+    def _record(self, function: Callable[[], None], suffix: str) -> dict[str, float]:
         """Call `function`, and return what it logs, reduced over the ranks."""
-        recorder = Recorder(self.model, self.world)
+        recorder = self._new_recorder(suffix)
         with recorder.recording():
             function()
         return recorder.finish_row("the end of an evaluation")

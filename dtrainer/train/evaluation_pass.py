@@ -14,12 +14,12 @@ import torch
 from dtrainer.batches import copy_containers, move
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.data.loaders import empty_loader_error
-from dtrainer.data.micro_batch import MicroBatch, StepInfo
+from dtrainer.data.micro_batch import MicroBatch, StepInfo, describe_batch
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
-from dtrainer.errors import Mistake, RankError
+from dtrainer.errors import Mistake, RankError, add_note
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
@@ -80,8 +80,7 @@ class EvaluationPass:
                 else:
                     self._batches += 1
                     reseed(seeds.for_step_method(micro_batch.batch_idx), world.device)
-                    run = functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx)
-                    yield micro_batch, self._strategy.run_step_method(run)
+                    yield micro_batch, self._run_own_batch(micro_batch)
                 self._rounds += 1
 
     def finish(self) -> int | None:
@@ -113,6 +112,17 @@ class EvaluationPass:
             self._filler = next(filler for filler in (self._filler, *fillers) if filler is not None)
         self._is_interrupted = bool(any_has_batch and world.sync.signal)
         return bool(any_has_batch) and not self._is_interrupted
+
+    def _run_own_batch(self, micro_batch: MicroBatch) -> Any:
+        assert micro_batch.batch_idx is not None
+        try:
+            return self._strategy.run_step_method(
+                functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx)
+            )
+        except Exception as error:
+            batch = describe_batch(micro_batch.batch_idx, micro_batch.indices)
+            add_note(error, f"This happened in {batch} of {self._source.name}.")
+            raise
 
     def _run(self, batch: Any, batch_idx: int) -> Any:
         return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx)

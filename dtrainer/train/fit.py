@@ -23,6 +23,7 @@ from dtrainer.train.schedulers import Schedulers
 from dtrainer.train.step import TrainStep
 from dtrainer.train.training_data import TrainingData
 from dtrainer.train.training_rows import TrainingRows
+from dtrainer.train.unoptimized import UnoptimizedParameters
 from dtrainer.train.validation_setup import ValidationSetup
 
 
@@ -49,6 +50,7 @@ class FitLoop:
     guard: FiniteGuard
     drift: DriftCheck
     monitored: MonitoredMetrics
+    unoptimized: UnoptimizedParameters
     timer: StepTimer
     progress: Progress
 
@@ -113,9 +115,10 @@ class FitLoop:
 
     def _advance(self, step: StepInfo) -> None:
         """Count the step that was just made, and tell the callbacks."""
-        if self.state.step == self._first_step and self.config.checkpoint_every:
-            # Not earlier, since optimizers create their state in their first step.
-            self.checkpointer.reserve_memory("model", "optimizers")
+        if self.state.step == self._first_step:
+            self.unoptimized.check()
+            if self.config.checkpoint_every:  # Not earlier, since optimizers create their state in their first step.
+                self.checkpointer.reserve_memory("model", "optimizers")
         self.data.advance(step)
         self._due.step_batches = step.batches or 0
         self.progress.step()
@@ -129,14 +132,21 @@ class FitLoop:
 
     def _log_if_due(self) -> None:
         state = self.state
-        is_due = state.data_exhausted or self._run_is_finishing() or self._due.is_due("log")
-        if not is_due or state.logged_step == state.step:
+        ends_epoch = state.data_exhausted or self._run_is_finishing()
+        if state.logged_step != state.step and (ends_epoch or self._due.is_due("log")):
+            self.guard.raise_if_nonfinite()
+            self.unoptimized.check()
+            rows = [self.rows.write_training_row(ends_epoch)]
+            state.logged_step = state.step
+            self._due.mark_done("log")
+        elif ends_epoch and state.epoch_logged_step != state.step:
+            rows = self.rows.write_epoch_row()  # The run was stopped after this step's training row.
+        else:
             return
-        self.guard.raise_if_nonfinite()
-        row = self.rows.write_training_row()
-        state.logged_step = state.step
-        self._due.mark_done("log")
-        self._after_row(row)
+        if ends_epoch:
+            state.epoch_logged_step = state.step
+        for row in rows:
+            self._after_row(row)
         self._sync.point("the end of a training row")
 
     def _validate_if_due(self) -> None:
@@ -172,6 +182,7 @@ class FitLoop:
             self.callbacks.call("on_epoch_end")
         for row in rows:
             self._after_row(row)
+        self.rows.end_epoch()
         state.in_epoch = False
         self._sync.point("the end of an epoch")
 
@@ -195,5 +206,6 @@ class FitLoop:
             self._sync.save_agreed = False
 
     def _after_row(self, row: Row) -> None:
+        self.monitored.warn_of_wrong_modes()
         self.schedulers.after_row(row)
         self.callbacks.call("on_metrics", row)

@@ -41,7 +41,7 @@ class LossWeights:
     ) -> None:
         self._divisor, self._is_mixed_precision = gradient_divisor, is_mixed_precision
         self._scaler, self._device = scaler, device
-        self._step_weight: Number = 0.0
+        self.step_weight: Number = 0.0
         self._sum = gradient_divisor
         """What the step's loss weights add up to, over all ranks."""
         self._cache: dict[tuple[float, torch.dtype], Tensor] = {}
@@ -51,7 +51,7 @@ class LossWeights:
 
     def start_step(self, weight: Number, batches: Number) -> None:
         """Take the step's total `batch_weight` and number of batches, over all ranks."""
-        self._step_weight = weight
+        self.step_weight = weight
         if self._is_mixed_precision:
             # The loss weights then average 1, so half precision rounds and overflows alike on any number of ranks.
             self._sum = round(float(batches))
@@ -60,10 +60,10 @@ class LossWeights:
         """Return the gradient to pass to `loss.backward`."""
         dtype = torch.float64 if loss.dtype == torch.float64 else torch.float32
         numerator = batch_weight * self._sum
-        if isinstance(self._step_weight, Tensor):
-            weight = (self._step_weight.new_full((), numerator) / self._step_weight.clamp(min=_TINY)).to(dtype)
+        if isinstance(self.step_weight, Tensor):
+            weight = (self.step_weight.new_full((), numerator) / self.step_weight.clamp(min=_TINY)).to(dtype)
         else:
-            value = numerator / max(self._step_weight, _TINY)
+            value = numerator / max(self.step_weight, _TINY)
             if (value, dtype) not in self._cache:
                 self._cache = {(value, dtype): torch.scalar_tensor(value, dtype=dtype, device=loss.device)}
             weight = self._cache[value, dtype]

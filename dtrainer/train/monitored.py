@@ -1,7 +1,8 @@
-"""Finds a misspelt `monitor` early in a run, which would otherwise end without a best checkpoint or an early stop."""
+"""Finds a misspelt `monitor` or a wrong `mode` early in a run, which would otherwise keep the wrong checkpoint."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 
 from dtrainer.distributed import World
@@ -15,6 +16,8 @@ class MonitoredMetrics:
 
     Args:
         wanted: What monitors each metric, such as {"val_loss": "KeepBest"}.
+        modes: Who monitors which metric in which mode, such as ("KeepBest", "val_loss", "min").
+        higher_is_better: What the torchmetrics objects say of their results. Rank 0's grows as rows are written.
         known: Names that count as logged already: the trainer's own, and those from the sanity check.
         needs_validation: The run validates, and no sanity check has shown which names that logs.
         state: Has the names of the rows so far.
@@ -25,6 +28,8 @@ class MonitoredMetrics:
     def __init__(
         self,
         wanted: Mapping[str, str],
+        modes: list[tuple[str, str, str]],
+        higher_is_better: Mapping[str, bool],
         known: Iterable[str],
         needs_validation: bool,
         state: TrainingState,
@@ -33,7 +38,20 @@ class MonitoredMetrics:
     ) -> None:
         self._wanted, self._known, self._needs_validation = wanted, set(known), needs_validation
         self._state, self._recorder, self._world = state, recorder, world
+        self._unchecked_modes, self._higher_is_better = modes, higher_is_better
         self._is_checked = False
+
+    def warn_of_wrong_modes(self) -> None:
+        for entry in [each for each in self._unchecked_modes if each[1] in self._higher_is_better]:
+            self._unchecked_modes.remove(entry)
+            owner, name, mode = entry
+            right_mode, better = ("max", "higher") if self._higher_is_better[name] else ("min", "lower")
+            if mode != right_mode:
+                warnings.warn(
+                    f'{owner} monitors {name!r} with mode="{mode}", but that torchmetrics object says that {better} is '
+                    f'better. Pass mode="{right_mode}".',
+                    stacklevel=2,
+                )
 
     def after_step(self) -> None:
         if not self._is_checked and not self._needs_validation:

@@ -8,6 +8,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dtrainer.config import TrainerConfig
+from dtrainer.errors import UsageError
+from dtrainer.module import needs_closure
 from dtrainer.parallel import Strategy
 from dtrainer.train.optimizer_config import parameters_of
 
@@ -39,6 +42,8 @@ class Objective:
     ) -> None:
         self.optimizers, self.index = optimizers, optimizer_idx or 0
         self.loss_name = "train_loss" if optimizer_idx is None else f"train_loss/{optimizer_idx}"
+        self.norm_name = self.loss_name.replace("train_loss", "grad_norm")
+        self.needs_closure = any(map(needs_closure, optimizers))
         self.seed_offset = self.index * _SEEDS_BETWEEN_OBJECTIVES
         """Added to a batch's or an update's seed, so that each objective draws different random numbers."""
         self._alternates, self._all_parameters = optimizer_idx is not None, list(model.parameters())
@@ -64,6 +69,21 @@ class Objective:
         finally:
             for parameter in others:
                 parameter.requires_grad_(True)
+
+
+def check_closures(objectives: list[Objective], config: TrainerConfig, strategy: Strategy) -> None:
+    """Refuse what cannot work with an optimizer that computes the step's loss and gradients several times."""
+    for objective in (each for each in objectives if each.needs_closure):
+        name = next(type(each).__name__ for each in objective.optimizers if needs_closure(each))
+        if len(objective.optimizers) > 1:
+            problem = "it would overwrite the gradients of the other optimizers. Let training_step take optimizer_idx"
+        elif config.precision == "fp16":
+            problem = 'fp16 cannot skip part of an update after an overflow. Use precision="bf16" or "fp32"'
+        elif strategy.is_sharded:
+            problem = "that does not work with dt.FSDP. Use dt.DDP"
+        else:
+            continue
+        raise UsageError(f"{name} needs a closure, and {problem}, or use another optimizer.")
 
 
 def make_objectives(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -44,9 +43,6 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
             f"{name} has a parameter that is not the module's, so it would be neither synchronised between the ranks "
             "nor saved. Make it, or the module that contains it, an attribute in __init__."
         )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise UsageTypeError(f"{name} needs a closure, which the trainer does not pass. Use another optimizer.")
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -53,20 +53,35 @@ class Optimizers:
         self.changes: list[str] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._strategy, self._config, self._state, self._total_steps = strategy, config, state, total_steps
-        self._last_rates = {optimizer: _learning_rate(optimizer) for optimizer in self.all}
+        self._last_rates = {optimizer: _learning_rates(optimizer) for optimizer in self.all}
         # How things were configured, before any step or callback changed them.
         self._configured = dict(describe(self.all, schedules))
         self._parameters = list(model.parameters())
         self._configured_trainable = [parameter.requires_grad for parameter in self._parameters]
         self._configured_group_counts = [len(optimizer.param_groups) for optimizer in self.all]
 
-    def step(self, optimizer: Optimizer) -> None:
-        self._last_rates[optimizer] = _learning_rate(optimizer)
-        _compat.step_optimizer(optimizer)
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+        self._last_rates[optimizer] = _learning_rates(optimizer)
+        if closure is None:
+            _compat.step_optimizer(optimizer)
+        else:
+            optimizer.step(closure)
 
     def learning_rates(self) -> dict[str, float]:
         """Return the rate that each optimizer's first group used in its last step, as "lr", "lr/1" and so on."""
-        return {f"lr/{index}" if index else "lr": float(rate) for index, rate in enumerate(self._last_rates.values())}
+        return {
+            f"lr/{index}" if index else "lr": float(rates[0]) for index, rates in enumerate(self._last_rates.values())
+        }
+
+    def group_learning_rates(self) -> dict[str, float]:
+        """Return each group's rate too, as "lr/0/1", for the optimizers that have several groups."""
+        by_optimizer = enumerate(self._last_rates.values())
+        return {
+            f"lr/{index}/{group}": float(rate)
+            for index, rates in by_optimizer
+            if len(rates) > 1
+            for group, rate in enumerate(rates)
+        }
 
     def state_dict(self) -> dict[str, Any]:
         positions = {parameter: position for position, parameter in enumerate(self._parameters)}
@@ -81,6 +96,7 @@ class Optimizers:
             "total_steps": self._total_steps,
             "configured": self._configured,
             "rates": list(self.learning_rates().values()),
+            "later_group_rates": [list(map(float, rates[1:])) for rates in self._last_rates.values()],
             "scaler": self.scaler.state_dict() if self.scaler else None,
             # What callbacks have changed since `configure_optimizers`, as when they unfreeze a model in stages.
             "trainable": {
@@ -126,7 +142,8 @@ class Optimizers:
 
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self._last_rates = dict(zip(self.all, state["rates"], strict=True))
+        rates = zip(self.all, state["rates"], state.get("later_group_rates", [[]] * len(self.all)), strict=True)
+        self._last_rates = {optimizer: [first, *later] for optimizer, first, later in rates}
 
         # A run that has no steps left is loaded as it was saved, unless its schedulers cannot take the saved states.
         has_steps_left = not (self._state.finished or self._config.limit_reached(self._state))
@@ -211,6 +228,8 @@ def _change_notices(changed: Mapping[str, tuple[str, str]]) -> list[str]:
     return [change_notice(name, *changed[name]) for name in changed if not name.endswith(_compat.SCHEDULER_RATE_KEYS)]
 
 
-def _learning_rate(optimizer: Optimizer) -> Number:
-    rate = optimizer.param_groups[0].get("lr")
-    return to_number(rate) if isinstance(rate, torch.Tensor) else rate or 0.0
+def _learning_rates(optimizer: Optimizer) -> list[Number]:
+    return [
+        to_number(rate) if isinstance(rate := group.get("lr"), torch.Tensor) else rate or 0.0
+        for group in optimizer.param_groups
+    ]

@@ -8,9 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from dtrainer.batches import map_movable
+from dtrainer.batches import copy_to_cpu
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
@@ -37,12 +35,14 @@ class Prediction:
     callbacks: CallbackRunner
     progress: Progress
     seed: int
+    limit: int | None
+    """Use only this many batches of each loader."""
     world: World
 
     def run(self, on_output: Callable[[Any, int], None]) -> None:
         """On rank 0, call `on_output` with each batch's output and the index of its loader."""
         world = self.world
-        shard = EpochShard.for_evaluation(self.seed, world.rank, world.size)
+        shard = EpochShard.for_evaluation(self.seed, world.rank, world.size, self.limit)
         total = total_batches(self.sources, [shard] * len(self.sources))
         with (
             evaluation_mode(self.strategy, self.callbacks),
@@ -64,7 +64,7 @@ class Prediction:
         while True:
             with discarding_logs(self.model):
                 chunk = itertools.islice(own_outputs, _BATCHES_PER_GATHER)
-                own = [(micro_batch.batch_idx, _to_cpu(output)) for micro_batch, output in chunk]
+                own = [(micro_batch.batch_idx, copy_to_cpu(output)) for micro_batch, output in chunk]
             (total,) = self.world.sync.point("gathering predictions", [len(own)])
             if not total:
                 return
@@ -73,10 +73,3 @@ class Prediction:
                 batch_idx: output for pairs in by_rank for batch_idx, output in pairs if batch_idx is not None
             }
             yield from (by_batch_idx[batch_idx] for batch_idx in sorted(by_batch_idx))
-
-
-def _to_cpu(output: Any) -> Any:
-    # A copy, since pickling a view includes its whole storage, and a CUDA graph overwrites its outputs.
-    return map_movable(
-        output, lambda item: item.to("cpu", copy=True) if isinstance(item, torch.Tensor) else item.to("cpu")
-    )

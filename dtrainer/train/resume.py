@@ -11,7 +11,7 @@ import torch
 
 from dtrainer.config import INTERVALS, TrainerConfig
 from dtrainer.devices import describe_arithmetic
-from dtrainer.errors import change_notice
+from dtrainer.errors import UsageError, change_notice
 from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
@@ -23,30 +23,42 @@ class SavedSettings:
     Args:
         config: The trainer's settings.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
+        hparams: The hyperparameters of the model, the datamodule and the script, by their dotted names.
         state: On a resume, it must already be restored.
         device: This rank's device.
     """
 
     def __init__(
-        self, config: TrainerConfig, cli_settings: Mapping[str, Any], state: TrainingState, device: torch.device
+        self,
+        config: TrainerConfig,
+        cli_settings: Mapping[str, Any],
+        hparams: dict[str, Any],
+        state: TrainingState,
+        device: torch.device,
     ) -> None:
         self.saved: dict[str, Any] = {}
         """After a resume: the checkpoint's settings."""
         self.changes: list[str] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
+        self._hparams = hparams
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._config.as_dict() | self._arguments | self._arithmetic
+        return self._config.as_dict() | self._arguments | self._arithmetic | {"hparams": self._hparams}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {"deterministic": False, **state}
+        state = {"deterministic": False, "overfit_batches": 0, "hparams": self._hparams, **state}
         self.saved, now = state, self._config.as_dict()
         self.changes = [
             change_notice(name, _as_typed(name, state[name]), _as_typed(name, value))
             for name, value in now.items()
             if name != "seed" and state.get(name, value) != value
+        ]
+        self.changes += [
+            change_notice(name, *(_show(values, name) for values in (state["hparams"], self._hparams)))
+            for name in state["hparams"] | self._hparams
+            if name not in self._arguments and _show(state["hparams"], name) != _show(self._hparams, name)
         ]
         if now["seed"] not in (None, self._state.seed):
             self.changes.append(f"seed changed from {self._state.seed} to {now['seed']}. Using the saved value.")
@@ -62,6 +74,15 @@ class SavedSettings:
         if self._state.finished and is_raised and not self._config.limit_reached(self._state):
             self._state.finished = self._state.stopped = False
 
+    def refuse_to_mix_overfitting(self, run_dir: str) -> None:
+        """In one folder, the checkpoints of an attempt to overfit would replace those of the real run."""
+        before, now = self.saved["overfit_batches"], self._config.overfit_batches
+        if bool(before) != bool(now):
+            raise UsageError(
+                f"The run in {run_dir} has overfit_batches={before}, and this launch has {now}. Choose a new run_dir, "
+                'with a checkpoint as resume to start from its weights, or pass resume="restart" to set that run aside.'
+            )
+
     def changed_arguments(self, read_launches: Callable[[], list[dict[str, Any]]]) -> list[str]:
         """Return notices of the `--model.*` and `--data.*` arguments that differ from the checkpoint's."""
         saved, now = _model_and_data(self.saved), self._arguments
@@ -75,6 +96,10 @@ class SavedSettings:
             for name in saved | now
             if not _is_same_argument(saved.get(name), now.get(name))
         ]
+
+
+def _show(hparams: Mapping[str, Any], name: str) -> str:
+    return json.dumps(hparams[name], ensure_ascii=False) if name in hparams else "nothing"
 
 
 def _model_and_data(settings: Mapping[str, Any]) -> dict[str, Any]:

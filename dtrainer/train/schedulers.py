@@ -70,6 +70,14 @@ class Schedulers:
         """Return the metrics that strict schedules need, in the form of `CallbackRunner.get_monitored_metrics`."""
         return {readable(each.monitor): "A Schedule" for each in self._schedules if each.monitor and each.strict}
 
+    def get_monitor_modes(self) -> list[tuple[str, str, str]]:
+        """Like `CallbackRunner.get_monitor_modes`."""
+        return [
+            (type(each.scheduler).__name__, readable(each.monitor), each.scheduler.mode)
+            for each in self._schedules
+            if each.monitor
+        ]
+
     def kinds(self) -> list[str]:
         """Return each scheduler's class and interval, such as "StepLR/epoch"."""
         return [f"{type(each.scheduler).__name__}/{each.every or each.monitor}" for each in self._schedules]

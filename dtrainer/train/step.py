@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,24 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrainer.batches import first_dimensions
-from dtrainer.data.micro_batch import MicroBatch, StepInfo
+from dtrainer.batches import copy_containers, first_dimensions
+from dtrainer.data.micro_batch import MicroBatch, StepInfo, describe_batch
 from dtrainer.data.prefetcher import Prefetcher
 from dtrainer.data.sharding import BatchSeeds, EpochShard
 from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
 from dtrainer.distributed.exact_sums import exact
-from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.errors import UsageError, UsageTypeError, add_note
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import LogEntry
 from dtrainer.parallel.strategy import StepStats
 from dtrainer.seeding import reseed
+from dtrainer.state import TrainingState
+from dtrainer.train.filler_traces import discarding_metrics
 from dtrainer.train.fillers import Fillers, pad
+from dtrainer.train.finite import BatchLoss
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
 from dtrainer.train.schedulers import Schedulers
 from dtrainer.train.step_method import StepMethod
+from dtrainer.train.training_rows import UNLESS_LOGGED
 from dtrainer.train.update import WeightUpdate
 
 
@@ -49,10 +54,12 @@ class TrainStep:
     schedulers: Schedulers
     recorder: Recorder
     timer: StepTimer
+    state: TrainingState
     world: World
 
     def __post_init__(self) -> None:
-        self._seeds = BatchSeeds(0)
+        self._seeds = BatchSeeds(0, 0)
+        self._repeats_batches = len(self.objectives) > 1 or self.objectives[0].needs_closure
         # The next step's totals over all ranks. An ordinary DataLoader's step has them in its `StepInfo` instead.
         self._next_weight: Number = 0.0
         self._next_batches: Number = 0.0
@@ -68,20 +75,12 @@ class TrainStep:
             micro_batches = pad(
                 micro_batches, self.count_micro_batches(step.batches or round(float(self._next_batches)))
             )
-        if len(self.objectives) > 1:
+        if self._repeats_batches:
             micro_batches = list(micro_batches)
 
         for objective in self.objectives:
             with objective.others_frozen():
-                self.update.prepare()
-                losses = _Losses([], [], [])
-                stats = self._accumulate_gradients(objective, micro_batches, losses, prefetcher)
-                # Reading `loss_count` waits for the GPU, so only a rank that has no loss of its own does that.
-                any_rank_has_loss = bool(losses.values) or float(stats.loss_count) > 0
-                was_updated = self.update.apply(objective, stats.loss_sum) if any_rank_has_loss else False
-            if was_updated:
-                self._record(objective, losses)
-                self.schedulers.mark_updated(objective.optimizers)
+                stats = self._update(objective, micro_batches, prefetcher)
         self.loss_weights.end_step()
         self.schedulers.after_step()
 
@@ -95,6 +94,20 @@ class TrainStep:
             self._sum_next_weight_exactly(prefetcher)
         return step
 
+    def _update(self, objective: Objective, micro_batches: Iterable[MicroBatch], prefetcher: Prefetcher) -> StepStats:
+        """Compute one objective's gradients, step its optimizers, and return all ranks' statistics."""
+        self.update.prepare()
+        losses = _Losses([], [], counts_samples=objective.index == 0)
+        closure = self._make_closure(objective, micro_batches, losses, prefetcher) if objective.needs_closure else None
+        stats = self._accumulate_gradients(objective, micro_batches, losses, prefetcher)
+        # Reading `loss_count` waits for the GPU, so only a rank that has no loss of its own does that.
+        if losses.returned or float(stats.loss_count) > 0:
+            norm = self.update.apply(objective, stats.loss_sum, losses.returned, closure)
+            if norm is not None:
+                self._record(objective, losses, norm)
+                self.schedulers.mark_updated(objective.optimizers)
+        return stats
+
     def _accumulate_gradients(
         self, objective: Objective, micro_batches: Iterable[MicroBatch], losses: _Losses, prefetcher: Prefetcher
     ) -> StepStats:
@@ -105,45 +118,87 @@ class TrainStep:
             if self.fillers:
                 seed = self._seed_for(micro_batch.batch_idx or 0, objective)
                 compute_loss = functools.partial(self.fillers[objective.index].run, compute_loss, micro_batch, seed)
-            loss = reducer.forward(compute_loss, micro_batch.is_last)
-            loss_weight = None if loss is None else self.loss_weights.for_batch(micro_batch.weight, loss)
-            if loss is not None and micro_batch.weight:
-                losses.values.append(to_number(loss))
-                losses.weights.append(micro_batch.weight)
-            self.world.heartbeat("in the backward pass")
-            if micro_batch.is_last:
-                next_totals = prefetcher.next_step_totals() if prefetcher.loads_step_ahead else (0.0, 0.0)
-                stats = StepStats(len(losses.values), sum(losses.values), *next_totals)
-                return reducer.backward_and_reduce(loss, loss_weight, stats)
-            reducer.backward(loss, loss_weight)
+            try:
+                loss = reducer.forward(compute_loss, micro_batch.is_last)
+                loss_weight = None if loss is None else self.loss_weights.for_batch(micro_batch.weight, loss)
+                if loss is not None and micro_batch.weight:
+                    losses.total += (value := to_number(loss))
+                    losses.returned.append((value, micro_batch.weight, micro_batch.batch_idx, micro_batch.indices))
+                self.world.heartbeat("in the backward pass")
+                if micro_batch.is_last:
+                    next_totals = prefetcher.next_step_totals() if prefetcher.loads_step_ahead else (0.0, 0.0)
+                    stats = StepStats(len(losses.returned), losses.total, *next_totals)
+                    return reducer.backward_and_reduce(loss, loss_weight, stats)
+                reducer.backward(loss, loss_weight)
+            except Exception as error:
+                if micro_batch.batch_idx is not None:
+                    batch = describe_batch(micro_batch.batch_idx, micro_batch.indices)
+                    add_note(error, f"This happened in {batch} of training epoch {self.state.epoch}.")
+                raise
             if self.training_step.uses_cuda_graphs:
                 self.update.detach_gradients_from_graph()
         raise AssertionError("Every step ends with a micro-batch that has is_last.")
+
+    def _make_closure(
+        self, objective: Objective, micro_batches: Iterable[MicroBatch], first: _Losses, prefetcher: Prefetcher
+    ) -> Callable[[], Tensor]:
+        """Return the argument for the `step` of an optimizer such as LBFGS.
+
+        Its first call finds the gradients there already. Each later one runs the same batches with the same random
+        numbers, and logs nothing. All ranks get the same loss, so their optimizers make the same number of calls.
+        """
+        unused = _copies_of(micro_batches)  # A step may take items out of its batch.
+        is_first_call = True
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            nonlocal is_first_call
+            losses = first if is_first_call else _Losses([], [], counts_samples=False)
+            if not is_first_call:
+                self.recorder.flush()
+                with discarding_metrics(self.update.model):
+                    self.update.clear_gradients()
+                    self._accumulate_gradients(objective, _copies_of(unused), losses, prefetcher)
+                    self.update.finish_gradients_again(objective)
+            is_first_call = False
+            return torch.tensor(self._mean_over_ranks(losses.returned), dtype=torch.float64, device="cpu")
+
+        return closure
+
+    def _mean_over_ranks(self, losses: list[BatchLoss]) -> float:
+        """Return the loss whose gradient the step has: a batch without a loss still counts in the total weight."""
+        self.world.sync.point("the loss of a closure")
+        (total,) = self.world.sync.exact_sums([sum(exact(float(loss) * weight) for loss, weight, _, _ in losses)])
+        return float(total) / float(self.loss_weights.step_weight)
 
     def _compute_loss(self, micro_batch: MicroBatch, objective: Objective, losses: _Losses) -> Tensor | None:
         """Run `training_step`. Return its loss, or None if this micro-batch needs no backward pass."""
         if micro_batch.batch_idx is None:
             return None
-        if objective.index == 0:
+        if losses.counts_samples:
             self.timer.samples += micro_batch.num_samples or max(first_dimensions(micro_batch.batch), default=1)
         self.world.heartbeat("in training_step")
         self.recorder.flush()
         reseed(self._seed_for(micro_batch.batch_idx, objective), self.world.device)
         loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, objective.index)
-        losses.logged += self.recorder.after_batch(lambda: micro_batch.weight, withhold=objective.loss_name)
+        losses.logged += self.recorder.after_batch(
+            micro_batch.batch_idx, lambda: micro_batch.weight, withhold=objective.loss_name
+        )
         # A batch of weight 0 may have a NaN loss, and 0 times NaN is NaN. So its backward pass is skipped if possible.
         return _check_loss(loss) if loss is not None and (micro_batch.weight or self.needs_all_ranks) else None
 
     def _seed_for(self, batch_idx: int, objective: Objective) -> int:
         return self._seeds.for_step_method(batch_idx) + objective.seed_offset
 
-    def _record(self, objective: Objective, losses: _Losses) -> None:
-        """Add the losses to the training row. It is called after the update, so a skipped step is left out."""
+    def _record(self, objective: Objective, losses: _Losses, norm: Number) -> None:
+        """Add the losses and the norm to the training row. This follows the update, so a skipped step is left out."""
         if losses.logged:
             self.recorder.record(losses.logged)
         else:
-            for value, weight in zip(losses.values, losses.weights, strict=True):
-                self.recorder.add(objective.loss_name, value, weight)
+            for loss, weight, _, _ in losses.returned:
+                self.recorder.add(objective.loss_name, loss, weight)
+        if self.world.is_main:  # All ranks have the same norm.
+            self.recorder.add(UNLESS_LOGGED + objective.norm_name, norm)
 
     def start_epoch(self, prefetcher: Prefetcher, shard: EpochShard) -> bool:
         """Prepare for a new or resumed epoch, and return whether any rank has a batch left in it.
@@ -171,12 +226,17 @@ class TrainStep:
 class _Losses:
     """This rank's losses for one objective in one step."""
 
-    values: list[Number]
-    """What `training_step` returned."""
-    weights: list[float]
-    """The weights of those batches."""
+    returned: list[BatchLoss]
     logged: list[LogEntry]
     """What `training_step` logged as `train_loss` itself. That replaces the returned losses in the row."""
+    counts_samples: bool
+    """Whether this is the first time that the step runs its batches."""
+    total: Number = 0.0
+    """The sum of the returned losses, which is non-finite if any of them is."""
+
+
+def _copies_of(micro_batches: Iterable[MicroBatch]) -> list[MicroBatch]:
+    return [dataclasses.replace(each, batch=copy_containers(each.batch)) for each in micro_batches]
 
 
 def _check_loss(loss: Any) -> Tensor:

@@ -50,7 +50,9 @@ class StepMethod:
             ) from None
         self.uses_cuda_graphs = config.compile in ("reduce-overhead", "max-autotune")
         """Each call then overwrites the outputs and the gradients of the previous one."""
-        if config.compile:
+        if config.compiler:
+            method = config.compiler(method)
+        elif config.compile:
             method = torch.compile(method, mode=None if config.compile is True else config.compile)
         self._method, self._dtype, self._device_type = method, _AUTOCAST_DTYPES[config.precision], device.type
 

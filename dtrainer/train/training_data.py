@@ -54,7 +54,13 @@ class TrainingData:
     ) -> None:
         self.source, self.needs_all_ranks, self._model = source, needs_all_ranks, model
         self._config, self._state, self._world = config, state, world
-        self._limit = source.resolve_limit("limit_train_batches", config.limit_train_batches)
+        if config.overfit_batches and not source.can_start_again:
+            raise UsageError(
+                f"overfit_batches needs the same batches in each epoch, and {source.name} may go on where it stopped. "
+                "Pass its first batches as a list."
+            )
+        limit_name = "overfit_batches" if config.overfit_batches else "limit_train_batches"
+        self._limit = source.resolve_limit(limit_name, config.limit_train_batches)
         self._first_length = source.length
         self._stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
@@ -70,6 +76,7 @@ class TrainingData:
         return EpochShard(
             seed=state.seed,
             epoch=state.epoch,
+            repeats_first_epoch=bool(self._config.overfit_batches),
             rank=self._world.rank,
             world_size=self._world.size,
             batches_per_step=self.batches_per_step,
@@ -80,6 +87,10 @@ class TrainingData:
             order_digest=state.order_digest,
             stream_state=self._stream_state if state.epoch_batches else None,
         )
+
+    def first_shard(self) -> EpochShard:
+        """Return this rank's shard of the whole first epoch, wherever the run is."""
+        return dataclasses.replace(self._whole_epoch(), epoch=1, order_digest=0, stream_state=None)
 
     @contextmanager
     def open_epoch(self, timer: StepTimer) -> Iterator[Prefetcher]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dtrainer.distributed import World
+from dtrainer.errors import UsageError
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.rows import Row
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
+from dtrainer.train.optimizers import Optimizers
+
+UNLESS_LOGGED = "sys/unless_logged/"
+"""In the recorder, marks a value of the trainer's whose column the user may take by logging that name."""
 
 
 class TrainingRows:
@@ -21,7 +26,7 @@ class TrainingRows:
         world: Every rank must call each method.
         recorder: Records during all of `fit`, and so has everything that was logged since the last training row.
         timer: Supplies the `sys/` metrics.
-        learning_rates: Returns the `lr` columns.
+        optimizers: Supply the `lr` columns.
         writer: Gets the finished rows.
     """
 
@@ -31,19 +36,47 @@ class TrainingRows:
         world: World,
         recorder: Recorder,
         timer: StepTimer,
-        learning_rates: Callable[[], dict[str, float]],
+        optimizers: Optimizers,
         writer: RowWriter,
     ) -> None:
-        self.recorder = recorder
+        assert recorder.epoch is not None
+        self.recorder, self._epoch = recorder, recorder.epoch
         self._model, self._world, self._timer = model, world, timer
-        self._learning_rates, self._writer = learning_rates, writer
+        self._optimizers, self._writer = optimizers, writer
 
-    def write_training_row(self) -> Row:
+    def write_training_row(self, ends_epoch: bool) -> Row:
+        """With `ends_epoch`, the row also gets what was logged with `on_epoch`."""
         self._world.heartbeat("making a training row")
         self.recorder.flush()  # So that the user's names come before the timer's.
         self._timer.record(self.recorder)
-        values = {**self._learning_rates(), **self.recorder.finish_row("a training row")}
-        return self._writer.write("train", self._timer.complete_row(values))
+        logged = self.recorder.finish_row("a training row")
+        if ends_epoch:
+            logged |= self._reduce_epoch()
+        own = self._optimizers.group_learning_rates()
+        own |= {
+            name.removeprefix(UNLESS_LOGGED): logged.pop(name)
+            for name in list(logged)
+            if name.startswith(UNLESS_LOGGED)
+        }
+        own = {
+            name: value for name, value in own.items() if name not in self.recorder.earlier_names and name not in logged
+        }
+        return self._writer.write("train", self._timer.complete_row(self._optimizers.learning_rates() | logged | own))
+
+    def write_epoch_row(self) -> list[Row]:
+        """Give what was logged with `on_epoch` a row of its own. Without such values, the list is empty."""
+        values = self._reduce_epoch()
+        return [self._writer.write("train", values)] if values else []
+
+    def end_epoch(self) -> None:
+        """Not earlier, so that a run that finished inside an epoch and is continued has the whole epoch's values."""
+        self._epoch.clear()
+
+    def _reduce_epoch(self) -> dict[str, float]:
+        values = self._epoch.reduce("an epoch's last training row")
+        if both := sorted(values.keys() & self.recorder.earlier_names):
+            raise UsageError(f"{both[0]!r} is logged with on_epoch and without. Use two names.")
+        return values
 
     @contextmanager
     def separate_row(self) -> Iterator[list[Row]]:
@@ -51,9 +84,12 @@ class TrainingRows:
 
         This is for `on_epoch_end`. The epoch's last training row is written by then, and the next is another epoch's.
         """
-        recorder = Recorder(self._model, self._world)
+        recorder = Recorder(self._model, self._world, self._writer.receiver("train"))
         rows: list[Row] = []
         with recorder.recording():
             yield rows
         if values := recorder.finish_row("the row of on_epoch_end"):
             rows.append(self._writer.write("train", values))
+        for name in values:
+            if name.startswith("grad_norm") and name not in self.recorder.earlier_names:
+                self.recorder.add(name, 0.0, weight=0.0)  # Adds no value, but marks the name as the user's.

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import derive_seed, reseed
 from dtrainer.state import TrainingState
-from dtrainer.train.finite import FiniteGuard
+from dtrainer.train.finite import BatchLoss, FiniteGuard
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
 from dtrainer.train.optimizers import Optimizers
@@ -22,7 +24,7 @@ from dtrainer.train.optimizers import Optimizers
 class WeightUpdate:
     """The part of a step around the micro-batches: `prepare` comes before them, and `apply` after."""
 
-    model: nn.Module
+    model: Module
     optimizers: Optimizers
     strategy: Strategy
     loss_weights: LossWeights
@@ -39,37 +41,63 @@ class WeightUpdate:
         self._detached: set[Tensor] = set()
 
     def prepare(self) -> None:
+        self.clear_gradients()
+        self.guard.before_forward()
+
+    def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         self._detached.clear()
-        self.guard.before_forward()
 
-    def apply(self, objective: Objective, loss_sum: Number) -> bool:
-        """Unscale, check and clip the gradients, and step the optimizers. Return False if the update was skipped."""
-        for parameter in self._complex_parameters:
-            if parameter.grad is not None:  # It may be a conjugate view, which cannot be scaled in place.
-                parameter.grad = parameter.grad.resolve_conj()
-        step, gradients = self.state.step + 1, objective.gradients()
-        if not gradients:
-            return False
-        self.world.heartbeat("in the optimizer's update")
-        self.loss_weights.unscale(objective.optimizers, gradients)
+    def apply(
+        self, objective: Objective, loss_sum: Number, own: list[BatchLoss], closure: Callable[[], Tensor] | None
+    ) -> Number | None:
+        """Unscale, check and clip the gradients, and step the optimizers.
+
+        Args:
+            objective: Its optimizers are stepped.
+            loss_sum: From the reducer.
+            own: This rank's losses, for an error message.
+            closure: For an optimizer that needs one.
+
+        Returns:
+            The gradients' norm before clipping, or None if the update was skipped.
+        """
+        if not (gradients := self._unscaled_gradients(objective)):
+            return None
         loss_sum, norm = self.strategy.loss_and_gradient_norm(loss_sum, gradients)
         if self.strategy.is_sharded:
             self.loss_weights.note_overflow_of_any_rank(norm)
-        if not self.guard.allows_update(step, loss_sum, norm):
-            return False
+        if not self.guard.allows_update(self.state.step + 1, loss_sum, norm, own):
+            return None
+        self._adjust(objective, gradients, norm)
+        for optimizer in objective.optimizers:
+            self.optimizers.step(optimizer, closure)
+        return norm
 
-        reseed(self._first_seed + step + objective.seed_offset, self.world.device)
+    def finish_gradients_again(self, objective: Objective) -> None:
+        """Inside a closure: treat the new gradients as `apply` treated the first ones. The optimizer checks them."""
+        if gradients := self._unscaled_gradients(objective):
+            self._adjust(objective, gradients, self.strategy.gradient_norm(gradients))
+
+    def _unscaled_gradients(self, objective: Objective) -> list[Tensor]:
+        for parameter in self._complex_parameters:
+            if parameter.grad is not None:  # It may be a conjugate view, which cannot be scaled in place.
+                parameter.grad = parameter.grad.resolve_conj()
+        if gradients := objective.gradients():
+            self.world.heartbeat("in the optimizer's update")
+            self.loss_weights.unscale(objective.optimizers, gradients)
+        return gradients
+
+    def _adjust(self, objective: Objective, gradients: list[Tensor], norm: Number) -> None:
+        """Let the callbacks change the gradients, and then clip them."""
+        reseed(self._first_seed + self.state.step + 1 + objective.seed_offset, self.world.device)
         self.callbacks.call("on_before_update")
         if self.max_norm:
-            if self.callbacks.has("on_before_update"):  # It may have changed the gradients.
+            if self.callbacks.has("on_before_update"):
                 gradients = objective.gradients()
                 norm = self.strategy.gradient_norm(gradients)
             self.strategy.clip_gradients(gradients, norm, self.max_norm)
-        for optimizer in objective.optimizers:
-            self.optimizers.step(optimizer)
-        return True
 
     def detach_gradients_from_graph(self) -> None:
         """Copy each gradient out of a CUDA graph's memory, once per step. The next micro-batch would overwrite it."""

@@ -39,7 +39,7 @@ def scalar_with(**methods):
         ({"gradient_clip_norm": 0}, "None for no clipping"),
         ({"accumulate_grad_batches": 2, "global_batch_size": 8}, "Keep one"),
         ({"device": "gpu"}, "expected one of 'auto', 'cpu', 'cuda'"),
-        ({"resume": True}, '"auto", "never" or a'),
+        ({"resume": True}, '"auto", "never", "restart" or a'),
         ({"callbacks": [dt.KeepBest]}, "is the class KeepBest; expected an instance"),
         ({"callbacks": dt.KeepBest("x")}, "expected a list"),
     ],
@@ -80,7 +80,6 @@ def logging(*arguments, **options):
         (with_optimizer(lambda sgd: (sgd, dt.Schedule(ReduceLROnPlateau(sgd), every="epoch"))), "monitor="),
         (with_optimizer(lambda sgd: (sgd, dt.Schedule(ReduceLROnPlateau(sgd), monitor="val"))), "monitors 'val'"),
         (with_optimizer(lambda sgd: torch.optim.SGD([torch.ones(1, requires_grad=True)])), "not the module's"),
-        (with_optimizer(lambda sgd: torch.optim.LBFGS(sgd.param_groups[0]["params"])), "needs a closure"),
         (scalar_with(__init__=lazy_init), "lazy.weight.*Call the model on one batch"),
         (logging("epoch", 1), "'epoch' labels every row"),
         (logging("x", torch.ones(2)), r"has shape \(2,\); expected one number"),
@@ -122,7 +121,7 @@ def test_a_monitor_that_is_never_logged_is_found_early(ranks, tmp_path, sanity_s
     def fit():
         settings = {"max_epochs": 2, "global_batch_size": 1, "num_sanity_val_steps": sanity_steps}
         run = trainer(tmp_path, callbacks=[dt.KeepBest("val_los")], **settings)
-        with refused("KeepBest monitors 'val_los'.*Logged so far: lr, train_loss, val_loss"):
+        with refused("KeepBest monitors 'val_los'.*Logged so far: grad_norm, lr, train_loss, val_loss"):
             run.fit(Scalar(), numbers(4, 1), numbers(1, 1))
         assert run.step == raised_at
         trainer(tmp_path, callbacks=[dt.KeepBest("val_los", strict=False)], **settings).fit(Scalar(), numbers(4, 1))

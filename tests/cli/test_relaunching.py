@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from toys import contents
 
 from dtrainer.calls import finished_runs
 from dtrainer.launch import main
@@ -96,3 +97,17 @@ def test_a_config_that_the_user_has_edited_is_kept(fit):
     Path("run/config.yaml").write_text(edited)
     assert "Renamed run/config.yaml to config.old.yaml" in fit("--config", "run/config.yaml")
     assert Path("run/config.old.yaml").read_text() == edited
+
+
+def test_a_restart_records_auto_and_a_trial_changes_nothing(fit):
+    assert "Moved the earlier run to run/earlier/1" in fit("--trainer.resume", "restart", "--trainer.seed", "3")
+    config = Path("run/config.yaml").read_text()
+    assert (
+        "resume: auto" in config
+        and "seed: 3" in config
+        and "max_steps: 2" in Path("run/earlier/1/config.yaml").read_text()
+    )
+    before = contents("run")
+    for count, steps in (("true", "1 step "), ("3", "3 steps")):
+        assert steps in fit("--trainer.fast_dev_run", count, max_steps="null")
+    assert contents("run") == before

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -20,11 +21,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import dtrainer as dt
 from dtrainer.loggers import Logger, MLflowLogger, RunInfo, TensorBoardLogger, WandbLogger, background, library
 from dtrainer.loggers.background import BackgroundLogger
+from dtrainer.metrics.media import Media
 
 RUN_ID = "0123456789abcdef" * 2
 BUILT_IN = {"tensorboard": TensorBoardLogger, "mlflow": MLflowLogger, "wandb": WandbLogger}
@@ -369,6 +372,42 @@ def test_wandb_keeps_one_id_and_every_row(run_dir):
     assert wandb_curve(records, "loss")[:4] == [(1, 4.0), (2, 3.0), (3, 99.0), (3, 2.0)]
     assert wandb_curve(records, "val_acc") == [(2, 0.5), (4, 0.75), (1, 0.25)]
     assert {r.metric.step_metric for r in records if r.metric.glob_name == "*"} == {"step"}
+
+
+def send_media(logger, run_dir):
+    """A text and a red pixel, both of step 3."""
+    Image.new("RGB", (1, 1), "red").save(png := io.BytesIO(), "png")
+    items = [Media("sample", "val", 3, "text", b"<b>*a*"), Media("input", "train", 3, "image", png.getvalue())]
+    before = random.getstate()
+    send(logger, items, run_dir)
+    assert random.getstate() == before
+
+
+def is_red(file):
+    return Image.open(file).convert("RGB").getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_tensorboard_gets_texts_and_images(run_dir):
+    send_media(TensorBoardLogger(), run_dir)
+    assert tensorboard_curve(run_dir / "tensorboard", "val/sample/text_summary") == [(3, b"    <b>*a*")]
+    (event,) = tensorboard_events(run_dir / "tensorboard").Tensors("input")
+    assert event.step == 3 and is_red(io.BytesIO(event.tensor_proto.string_val[2]))
+
+
+@pytest.mark.slow
+def test_mlflow_gets_texts_and_images(run_dir):
+    send_media(MLflowLogger(), run_dir)
+    assert [path.read_text() for path in run_dir.rglob("val/sample/step-00000003.txt")] == ["<b>*a*"]
+    assert [is_red(path) for path in run_dir.rglob("input/step-00000003.png")] == [True]
+
+
+def test_wandb_gets_texts_and_images(run_dir):
+    send_media(WandbLogger(), run_dir)
+    records, (files,) = wandb_records(run_dir), run_dir.glob("wandb/offline-run-*/files")
+    ((text_step, text),), ((image_step, image),) = (
+        wandb_curve(records, f"{name}.path") for name in ("val/sample", "input")
+    )
+    assert text_step == image_step == 3 and "&lt;b&gt;*a*" in (files / text).read_text() and is_red(files / image)
 
 
 class Line(dt.Module):

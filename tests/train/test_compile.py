@@ -46,3 +46,19 @@ def test_compiled_steps_give_the_same_run_and_stop_compiling(two_ranks, tmp_path
     for compiled, eager in two_ranks.run(compiled_and_eager, tmp_path, mode, timeout_s=580):
         assert_close(compiled, eager)
     assert rows(tmp_path / "compiled") == [pytest.approx(row, abs=1e-10) for row in rows(tmp_path / "eager")]
+
+
+def test_a_module_from_torch_compile_has_its_steps_compiled_with_its_own_options(two_ranks, tmp_path):
+    def fit():
+        torch.compiler.reset()
+        graphs = []
+        compiled = torch.compile(model := Logging(), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        for name, given in (("compiled", compiled), ("eager", Logging())):
+            run = trainer(tmp_path / name, max_epochs=1)
+            run.fit(given, DataLoader(Points(8), 2), DataLoader(Points(4), 2))
+            assert run.model is (model if given is compiled else given)
+        return len(graphs)
+
+    assert min(two_ranks.run(fit)) >= 2
+    assert rows(tmp_path / "compiled") == rows(tmp_path / "eager")
+    torch.testing.assert_close(dt.load_weights(tmp_path / "compiled"), dt.load_weights(tmp_path / "eager"))

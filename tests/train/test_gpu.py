@@ -17,7 +17,10 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from ranks import Ranks
+from test_closures import Quasi, by_hand
 from test_compile import Logging, compiled_and_eager
+from test_lazy_modules import Lazy
+from test_named_batches import nonfinite_message
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from toys import Net, Points, assert_close, checkpoint, fit_until, plain_loop, rows, trainer, weights
@@ -366,3 +369,20 @@ def test_the_self_test_passes(gpu_ranks, tmp_path):
 
     status, output = gpu_ranks.run(self_test)[0]
     assert status == 0 and re.search(r"^fp16 +ok", output, re.MULTILINE), output
+
+
+def test_a_non_finite_loss_names_its_batch_although_it_is_found_later(gpu_ranks, tmp_path):
+    (message, *_) = gpu_ranks.run(lambda: nonfinite_message(tmp_path, "loss", device="cuda"))
+    assert "at step 3" in message and message.endswith("non-finite in batch 6 (dataset indices 12, 13).")
+
+
+def test_lazy_modules_and_lbfgs_train_on_the_gpu(gpu_ranks, tmp_path):
+    def fit(make_model, device):
+        run = trainer(tmp_path / f"{make_model.__name__}-{device}", device=device, max_epochs=1, global_batch_size=12)
+        run.fit(model := make_model(), DataLoader(Points(29), 3))
+        return weights(model)
+
+    if gpu_ranks.gpus == "cuda":  # A parameter that moves to the simulated GPU is no longer lazy.
+        lazy = gpu_ranks.run(fit, Lazy, "cuda")
+        assert len(lazy[0]) == 49 and torch.equal(lazy[0], lazy[-1])
+    torch.testing.assert_close(gpu_ranks.run(fit, Quasi, "cuda")[0], by_hand(torch.float64, None)[0], rtol=0, atol=1e-8)

@@ -1,0 +1,76 @@
+"""`resume="restart"`: moves the earlier run's files into a subfolder, unless this job is that run's next attempt."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import posixpath
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from dtrainer.checkpoint.links import FOLDER as CHECKPOINTS
+from dtrainer.distributed import World
+from dtrainer.errors import UsageError
+from dtrainer.loggers.launches import CONFIG, LAUNCHES, RunRecords
+from dtrainer.metrics import media_files
+from dtrainer.storage import Storage
+
+_EARLIER = "earlier"
+_OWN_NAMES = {
+    CHECKPOINTS: re.compile(r"(best|last)\.pt|step-\d{8,}(\.pt)?"),
+    media_files.FOLDER: media_files.SERIES,
+    "": re.compile(
+        r"metrics(\.removed)?\.jsonl|metrics\.csv|\.run_id|tensorboard|predictions\.jsonl|profile-step-\d+\.json"
+    ),
+}
+"""What dtrainer writes for a run, by subfolder. Those of MLflow and W&B stay, since each holds any number of runs."""
+
+
+def identify_job(world: World) -> dict[str, Any]:
+    """Return what `launches.jsonl` records, so that the job's next attempt knows the run. Every rank must call this."""
+    return {
+        "torchrun": world.keep_across_restarts(secrets.token_hex(8)),
+        "slurm": os.environ.get("SLURM_JOB_ID"),
+        "slurm_restarts": int(os.environ.get("SLURM_RESTART_COUNT") or 0),
+    }
+
+
+def is_next_attempt(job: Mapping[str, Any], records: RunRecords) -> bool:
+    """Return whether the folder's last launch was this job's, and torchrun or SLURM has restarted the job since."""
+    last: Any = next((launch.get("job", {}) for launch in reversed(records.launches())), {})
+    # A command that is typed again inside one allocation has the same SLURM job, and the same count of restarts.
+    was_requeued = job["slurm"] and job["slurm"] == last.get("slurm") and job["slurm_restarts"] > last["slurm_restarts"]
+    return bool(was_requeued) or job["torchrun"] == last.get("torchrun")
+
+
+def check_can_set_aside(storage: Storage) -> None:
+    if (target := storage.read_link(CHECKPOINTS)) is not None:
+        raise UsageError(
+            f'{storage.location(CHECKPOINTS)} is a link to {target}, and resume="restart" moves no files out of '
+            "a linked folder. Choose a new run_dir."
+        )
+
+
+def set_aside(storage: Storage, records: RunRecords) -> str | None:
+    """Move the run's files, and return where they are now. Return None if the folder has no run."""
+    names = [
+        posixpath.join(folder, name)
+        for folder, pattern in _OWN_NAMES.items()
+        if storage.is_folder(folder)
+        for name in filter(pattern.fullmatch, storage.list(folder))
+    ]
+    if not (storage.exists(LAUNCHES) or any(name.startswith(f"{CHECKPOINTS}/step-") for name in names)):
+        return None
+    if storage.is_folder("pretrained") and any(name.startswith(".dtrainer") for name in storage.list("pretrained")):
+        names.append("pretrained")  # A recipe has written it.
+    # The launches come last. If this is cut short, the next attempt then finishes it, in the same subfolder.
+    names += [CONFIG] * records.has_written_config() + [LAUNCHES] * storage.exists(LAUNCHES)
+    subfolders = (f"{_EARLIER}/{number}" for number in itertools.count(1))
+    subfolder = next(
+        each for each in subfolders if not any(storage.exists(f"{each}/{name}") for name in (*names, LAUNCHES))
+    )
+    for name in names:
+        storage.rename(name, f"{subfolder}/{name}")
+    return storage.location(subfolder)

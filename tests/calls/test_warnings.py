@@ -1,0 +1,133 @@
+"""Mistakes that would otherwise train in silence. Each gets one warning, and correct code gets none."""
+
+import warnings
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader
+from toys import At, Net, Points, trainer
+
+import dtrainer as dt
+
+
+def fit(run_dir, model, **settings):
+    """Return the warnings of three epochs."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(run_dir, max_epochs=3, **settings).fit(model, DataLoader(Points(8), 2), {"a": DataLoader(Points(4), 2)})
+    return [str(each.message) for each in caught]
+
+
+class Head(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net[3].parameters(), 0.1)
+
+
+def test_parameters_in_no_optimizer(tmp_path):
+    (warning,) = fit(tmp_path / "forgotten", Head())
+    assert "in no optimizer, so they do not train: net.0.weight, net.0.bias." in warning
+
+    def frozen():
+        model = Head()
+        model.net[0].requires_grad_(False)
+        return model
+
+    unfreeze = At(6, lambda trainer: trainer.model.net[0].bias.requires_grad_(True))
+    add_group = At(6, lambda trainer: trainer.optimizers[0].add_param_group({"params": trainer.model.net[0].bias}))
+    (warning,) = fit(tmp_path / "unfrozen", frozen(), callbacks=[unfreeze])
+    assert "do not train: net.0.bias." in warning
+    assert fit(tmp_path / "right", frozen(), callbacks=[unfreeze, add_group]) == []
+
+
+def test_a_validation_that_logs_nothing(two_ranks, tmp_path):
+    class Returns(Net):
+        def validation_step(self, batch):
+            return self.loss(batch)
+
+    class InHook(Returns):
+        def on_validation_end(self, outputs):
+            self.log("val_loss", sum(outputs))
+
+    class OnlyText(Net):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                self.log_text("sample", "a")
+
+    (warning,), on_rank_1 = two_ranks.run(lambda: fit(tmp_path / "a", Returns()))
+    assert warning.startswith("validation_step logged nothing") and not on_rank_1
+    assert two_ranks.run(lambda: fit(tmp_path / "b", InHook()) + fit(tmp_path / "c", OnlyText())) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "right", "wrong"),
+    [("r2/a", "max", "min"), ("MeanAbsoluteError/a", "min", "max"), ("train_r2", "max", "min")],
+)
+def test_a_mode_that_contradicts_the_metric(tmp_path, monitor, right, wrong):
+    class Measured(Net):
+        def __init__(self, mode):
+            super().__init__()
+            self.r2, self.train_r2, self.mode = torchmetrics.R2Score(), torchmetrics.R2Score(), mode
+            self.errors = torchmetrics.MetricCollection([torchmetrics.MeanAbsoluteError()])
+
+        def training_step(self, batch):
+            self.train_r2.update(self.net(batch[0]), batch[1])
+            self.log("train_r2", self.train_r2, on_epoch=True)
+            return self.loss(batch)
+
+        def validation_step(self, batch):
+            for metric in (self.r2, self.errors):
+                metric.update(self.net(batch[0]), batch[1])
+            self.log("r2", self.r2)
+            self.log_dict(self.errors)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            return optimizer, dt.Schedule(
+                torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, self.mode), monitor=monitor
+            )
+
+    def with_mode(mode):
+        return fit(
+            tmp_path / mode,
+            Measured(mode),
+            callbacks=[dt.KeepBest(monitor, mode), dt.EarlyStopping(monitor, mode=mode)],
+        )
+
+    found = with_mode(wrong)
+    assert [each.split()[0] for each in found] == ["KeepBest", "EarlyStopping", "ReduceLROnPlateau"]
+    assert all(each.endswith(f'Pass mode="{right}".') for each in found) and with_mode(right) == []
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_in_eval_mode_is_told_of_its_gradient_checkpointing(tmp_path):
+    import transformers
+
+    transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)).save_pretrained(
+        tmp_path
+    )
+    model = Net()
+    model.gpt = transformers.AutoModel.from_pretrained(tmp_path)
+    model.gpt.gradient_checkpointing_enable()
+    (warning,) = fit(tmp_path / "run", model)
+    assert "eval mode, and stay so: gpt. The gradient checkpointing that you enabled is off too." in warning
+
+
+@pytest.mark.parametrize(("dtype", "name", "fraction"), [(torch.bfloat16, "bf16", 256), (torch.float16, "fp16", 2048)])
+def test_trainable_weights_in_half_precision(tmp_path, capfd, dtype, name, fraction):
+    class Half(Net):
+        def __init__(self, is_trainable):
+            super().__init__()
+            self.net.float()
+            self.scale = nn.Parameter(torch.ones((), dtype=dtype), is_trainable)
+
+        def loss(self, batch):
+            return self.scale * super().loss([each.float() for each in batch])
+
+    (warning,) = fit(tmp_path / "trained", Half(True), progress=True)
+    assert f"are in {name}: scale. An update of less than about 1/{fraction} " in warning
+    assert f"fp32 and {name} weights" in capfd.readouterr().err
+    one = torch.ones((), dtype=dtype)
+    assert one + 0.9 / fraction == 1 != one + 1.1 / fraction
+    assert fit(tmp_path / "frozen", Half(False)) == []
