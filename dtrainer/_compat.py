@@ -1,4 +1,4 @@
-"""Every use of a private name of torch or torchmetrics, apart from `torch._foreach_*`.
+"""Every use of a private name of torch, torchmetrics or Lightning, apart from `torch._foreach_*`.
 
 These names can change in any release of those libraries. `tests/test_compat.py` checks each function here, so that
 such a change fails one test with a clear name.
@@ -520,3 +520,11 @@ def metric_sync_disabled(metric: Any) -> Iterator[None]:
 def metric_batch_value(metric: Any) -> Any:
     """Return the result of the metric's last `forward`, or None if it was only updated."""
     return getattr(metric, "_forward_cache", None)
+
+
+# Lightning
+
+
+def logged_hparams(module: Any) -> Any:
+    """Return its `hparams`, or None after `save_hyperparameters(logger=False)`, which may be keeping a secret."""
+    return module.hparams if getattr(module, "_log_hyperparams", False) else None

@@ -542,3 +542,15 @@ def test_metric_sync_disabled(two_ranks):
         return own, metric.compute().item()
 
     assert two_ranks.run(compute) == [(1, 3), (2, 3)]
+
+
+@pytest.mark.slow
+def test_logged_hparams():
+    import lightning
+
+    class Data(lightning.LightningDataModule):
+        def __init__(self, is_logged):
+            super().__init__()
+            self.save_hyperparameters(logger=is_logged)
+
+    assert _compat.logged_hparams(Data(True)) == {"is_logged": True} and _compat.logged_hparams(Data(False)) is None

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.lightning.proxy import TrainerProxy
 from dtrainer.lightning.support import base_class, defines
@@ -15,14 +16,9 @@ from dtrainer.module import DataModule
 from dtrainer.trainer_view import TrainerView
 
 
-def logged_hparams(original: Any) -> Any:
-    """`save_hyperparameters(logger=False)` keeps them from the loggers, so they may be secret."""
-    return original.hparams if getattr(original, "_log_hyperparams", False) else None
-
-
 class AdaptedData(DataModule):
     def __init__(self, original: Any) -> None:
-        self._original, self.hparams = original, logged_hparams(original)
+        self._original, self.hparams = original, _compat.logged_hparams(original)
 
     @contextmanager
     def _call_context(self, trainer: TrainerView, call: str, datamodule: DataModule | None) -> Iterator[None]:

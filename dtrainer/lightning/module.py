@@ -12,7 +12,7 @@ from dtrainer import _compat
 from dtrainer.errors import UsageError, listing
 from dtrainer.lightning import optimizers
 from dtrainer.lightning.callback import LightningHooks
-from dtrainer.lightning.data import AdaptedData, logged_hparams
+from dtrainer.lightning.data import AdaptedData
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.logs import Logs
 from dtrainer.lightning.proxy import TrainerProxy
@@ -36,7 +36,7 @@ class AdaptedModule(Module):
         vars(self).update({step: None for step in STEPS if step != "predict_step" and not defines(original, step)})
         if hasattr(original, "batch_weight"):
             vars(self).update(batch_weight=original.batch_weight)
-        vars(self).update(hparams=logged_hparams(original))
+        vars(self).update(hparams=_compat.logged_hparams(original))
         self._hook_caller = HookCaller(original)
         self.own_datamodule = AdaptedData(original) if any(defines(original, hook) for hook in DATA_HOOKS) else None
         self.own_callbacks = (LightningHooks(self._hook_caller),)

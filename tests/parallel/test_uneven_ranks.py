@@ -175,7 +175,7 @@ def test_values_are_reduced_by_name(two_ranks, tmp_path):
 
     two_ranks.run(lambda: trainer(tmp_path, max_steps=2, log_every="1 step").fit(Chatty(), numbers(4, 1)))
     first = {"step": 1, "epoch": 1, "phase": "train", "lr": 0.1, "train_loss": 0, "a": 2, "b": 20, "extra": 5}
-    first |= {"weighted": 0.75, "sum": -5, "min": -3, "max": -2, "nan": None}
+    first |= {"weighted": 0.75, "sum": -5, "min": -3, "max": -2, "nan": None, "grad_norm": 0}
     assert rows(tmp_path) == [first, first | {"step": 2} | {f"late/{n}": n + 0.5 for n in range(40)}]
 
 
