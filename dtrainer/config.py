@@ -97,6 +97,10 @@ class TrainerConfig:
             num_sanity_val_steps=0,
         )
 
+    def trial_batches(self, world_size: int) -> int | None:
+        """Return how many batches an evaluation runs with `fast_dev_run`. Each rank gets some, as hooks may need."""
+        return self.fast_dev_run * world_size or None
+
     def as_dict(self) -> dict[str, Any]:
         """Return the settings as values that JSON and a checkpoint can store."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "compiler"}

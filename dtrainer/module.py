@@ -138,7 +138,7 @@ class Module(nn.Module):
             self.log(name, value, weight=weight, reduce=reduce, **options)
 
     def log_text(self, name: str, text: str) -> None:
-        """Send a text to the loggers and the report, with the next row. Of several under one name, the last stays.
+        """Send a text to the loggers and the report. If a name is logged twice for one row, the later text is kept.
 
         Args:
             name: Such as "sample".

@@ -76,8 +76,8 @@ class Trainer:
         callbacks: Code to run at fixed points, such as dt.KeepBest.
         loggers: Where rows go besides metrics.jsonl and metrics.csv.
         progress: Show progress on stderr, as bars on a terminal and as plain lines in a file.
-        fast_dev_run: Try the code: run only one step (True) or this many, and on each rank as many batches of an
-            evaluation. It needs no limit, never resumes, and writes nothing.
+        fast_dev_run: Make a quick trial of one step (True) or this many steps. Each evaluation runs as many batches on
+            each rank. It needs no limit, never resumes, and writes nothing.
         overfit_batches: Train on the same batches in every epoch: this number (an int) or fraction (a float) of them.
         load_best_model_at_end: Leave the weights of the best checkpoint in the model after fit. It needs dt.KeepBest.
         hparams: The script's own hyperparameters, such as vars(args). They are recorded with the run.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from dtrainer.calls.base import Call
@@ -14,10 +14,9 @@ from dtrainer.data.source import BatchSource
 from dtrainer.errors import FolderInUseError, UsageError
 from dtrainer.metrics.rows import ROW_LABELS
 from dtrainer.train.predict import Prediction
-from dtrainer.train.step_method import StepMethod
+from dtrainer.train.step_method import EVALUATION_METHODS, StepMethod
 
 T = TypeVar("T")
-_STEP_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 CheckpointChoice = str | os.PathLike[str] | None
 """Either "best", "last" or a path. None uses the model's current weights."""
@@ -34,13 +33,7 @@ class EvaluateCall(Call):
             raise UsageError("limit_val_batches is 0, so there is nothing to validate. Raise it, or set it to None.")
         with self._set_up(phase, loaders, checkpoint) as sources:
             evaluation = self._make_evaluation(phase, sources)
-            save_row = functools.partial(self._save_if_possible, self.run_folder.add_row_as_visitor)
-            save_media = functools.partial(self._save_if_possible, self.run_folder.add_media_as_visitor)
-            is_of_new_run = self.will_restart and checkpoint is None
-            savers: Any = (
-                (self.attributes.rows_before_restart.append, None) if is_of_new_run else (save_row, save_media)
-            )
-            with self.row_writer.saving_with(*savers):
+            with self._saving_rows(is_of_new_run=self.will_restart and checkpoint is None):
                 rows = evaluation.run() or []
             for row in rows:
                 self.callbacks.call("on_metrics", row)
@@ -58,7 +51,7 @@ class EvaluateCall(Call):
                 callbacks=self.callbacks,
                 progress=self.progress,
                 seed=self.state.seed,
-                limit=self.config.fast_dev_run * self.world.size or None,
+                limit=self.config.trial_batches(self.world.size),
                 world=self.world,
             )
             prediction.run(on_output or (lambda output, dataloader_idx: outputs[dataloader_idx].append(output)))
@@ -83,7 +76,7 @@ class EvaluateCall(Call):
             if saved:
                 self._load_weights(loader)
                 self.state.move_to(saved.step, saved.epoch)
-            self._initialize_for_evaluation(_STEP_METHODS[phase], next(iter(sources.values())))
+            self._initialize_for_evaluation(EVALUATION_METHODS[phase], next(iter(sources.values())))
             self.strategy.setup()
             yield sources
             self.world.barrier()
@@ -103,6 +96,15 @@ class EvaluateCall(Call):
             self.progress.info(f'Using the model\'s weights for checkpoint="{which}", since fast_dev_run saves none.')
             return None
         return which
+
+    def _saving_rows(self, is_of_new_run: bool) -> AbstractContextManager[None]:
+        """Until `fit` has restarted, the folder still holds the earlier run, so the new run's rows are kept back."""
+        if is_of_new_run:
+            return self.row_writer.saving_with(self.attributes.rows_before_restart.append, None)
+        return self.row_writer.saving_with(
+            functools.partial(self._save_if_possible, self.run_folder.add_row_as_visitor),
+            functools.partial(self._save_if_possible, self.run_folder.add_media_as_visitor),
+        )
 
     def _save_if_possible(self, save: Callable[[T], list[str]], item: T) -> None:
         """The metrics are returned in any case, so a folder that cannot take a row or media is no reason to fail."""

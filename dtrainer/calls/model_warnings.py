@@ -7,9 +7,10 @@ import warnings
 import torch
 from torch import nn
 
+from dtrainer.calls.summary import DTYPE_NAMES
 from dtrainer.errors import listing
 
-HALF_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def warn_of_eval_mode(model: nn.Module) -> None:
@@ -28,14 +29,14 @@ def warn_of_eval_mode(model: nn.Module) -> None:
 
 
 def warn_of_half_precision_weights(model: nn.Module) -> None:
-    half = {name: each for name, each in model.named_parameters() if each.requires_grad and each.dtype in HALF_DTYPES}
+    half = {name: each for name, each in model.named_parameters() if each.requires_grad and each.dtype in _HALF_DTYPES}
     if half:
         dtype = next(iter(half.values())).dtype
         warnings.warn(
-            f"These trainable weights are in {HALF_DTYPES[dtype]}: {listing(half, 4)}. An update of less than about "
+            f"These trainable weights are in {DTYPE_NAMES[dtype]}: {listing(half, 4)}. An update of less than about "
             f"1/{round(2 / torch.finfo(dtype).eps)} of a weight is rounded away, unless the optimizer is made for "
             "that. Keep them in float32, with .float() or from_pretrained(dtype=torch.float32), and pass "
-            f'precision="{HALF_DTYPES[dtype]}".',
+            f'precision="{DTYPE_NAMES[dtype]}".',
             stacklevel=2,
         )
 

@@ -39,7 +39,8 @@ def identify_job(world: World) -> dict[str, Any]:
 
 def is_next_attempt(job: Mapping[str, Any], records: RunRecords) -> bool:
     """Return whether the folder's last launch was this job's, and torchrun or SLURM has restarted the job since."""
-    last: Any = next((launch.get("job", {}) for launch in reversed(records.launches())), {})
+    launches = records.launches()
+    last = launches[-1].get("job", {}) if launches else {}
     # A command that is typed again inside one allocation has the same SLURM job, and the same count of restarts.
     was_requeued = job["slurm"] and job["slurm"] == last.get("slurm") and job["slurm_restarts"] > last["slurm_restarts"]
     return bool(was_requeued) or job["torchrun"] == last.get("torchrun")

@@ -12,7 +12,7 @@ from dtrainer.distributed import World
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.train.training_data import TrainingData
 
-_DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SLOW_RATIO = 1.2
 _MIN_WAIT_S = 0.25
 """With less waiting than this, a rank's ratio is mostly the noise of starting up."""
@@ -53,7 +53,7 @@ def opening(
 def _describe_precision(model: nn.Module, precision: str) -> str:
     """The precision "fp32" only means that there is no autocast, so the weights' own dtypes are what counts."""
     dtypes = {parameter.dtype for parameter in model.parameters()}
-    weights = " and ".join(name for dtype, name in _DTYPE_NAMES.items() if dtype in dtypes)
+    weights = " and ".join(name for dtype, name in DTYPE_NAMES.items() if dtype in dtypes)
     if weights in ("fp32", ""):
         return precision
     return f"{weights} weights" if precision == "fp32" else f"{precision} autocast, {weights} weights"

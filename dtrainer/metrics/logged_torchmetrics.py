@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, KeysView
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -40,7 +40,7 @@ class LoggedTorchmetrics:
         """With an empty `name`, the object's results keep their own names."""
         self._add_names(self._find_path(name, metric), [name and check_name(name)])
 
-    def paths(self) -> Iterable[str]:
+    def paths(self) -> KeysView[str]:
         return self._names.keys()
 
     def compute(self) -> dict[str, float]:

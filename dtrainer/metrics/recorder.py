@@ -143,7 +143,7 @@ class Recorder:
         entries.clear()
 
     def _refuse_object_in_both_rows(self) -> None:
-        if self.epoch and (both := set(self.torchmetrics.paths()).intersection(self.epoch.torchmetrics.paths())):
+        if self.epoch and (both := self.torchmetrics.paths() & self.epoch.torchmetrics.paths()):
             raise UsageError(
                 f"The torchmetrics object {min(both)} is logged with on_epoch and without, so each row would reset the "
                 "epoch's state. Use two objects."

@@ -134,9 +134,9 @@ class Strategy(ABC):
         tensors = self._model.state_dict(keep_vars=True)
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise UsageError(
-                f"{listing(lazy, 4)} belong to lazy modules, which the trainer can initialise only if the first batch "
-                "uses them, the loader can start again, and the model is not sharded or estimated. Call the model on "
-                "one batch before you pass it to the trainer."
+                f"{listing(lazy, 4)} belong to lazy modules, and have no values yet. The trainer initialises only "
+                "those that the first batch reaches, and none under FSDP, in estimate, or if the loader is a generator "
+                "or has a state. Call the model on one batch before you pass it to the trainer."
             )
 
     # Training

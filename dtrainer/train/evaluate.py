@@ -25,10 +25,10 @@ from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import derive_seed, reseed
 from dtrainer.state import TrainingState
-from dtrainer.train.evaluation_pass import EvaluationPass, evaluation_mode, total_batches
-from dtrainer.train.step_method import StepMethod
+from dtrainer.train.evaluation_pass import EvaluationPass, evaluation_mode, in_loader_order, total_batches
+from dtrainer.train.step_method import EVALUATION_METHODS, StepMethod
 
-_METHOD_AND_LABEL = {"val": ("validation_step", "Validation"), "test": ("test_step", "Test")}
+_LABELS = {"val": "Validation", "test": "Test"}
 
 
 @dataclass(kw_only=True)
@@ -49,11 +49,10 @@ class Evaluation:
     world: World
 
     def __post_init__(self) -> None:
-        self._method_name, self._label = _METHOD_AND_LABEL[self.phase]
+        self._method_name, self._label = EVALUATION_METHODS[self.phase], _LABELS[self.phase]
         self._method = StepMethod(self.model, self._method_name, self.config, self.world.device)
         limit = self.config.limit_val_batches if self.phase == "val" else None
-        if self.config.fast_dev_run:  # For each rank, since the module's hooks may count on having seen a batch.
-            limit = self.config.fast_dev_run * self.world.size
+        limit = self.config.trial_batches(self.world.size) or limit
         self._limits = [source.resolve_limit("limit_val_batches", limit) for source in self.sources.values()]
         self._collects_outputs = "outputs" in inspect.signature(self.model.on_validation_end).parameters
         self._is_sanity_check = self._has_run = False
@@ -84,10 +83,8 @@ class Evaluation:
             if from_callbacks := self._record(lambda: self.callbacks.call("on_validation_end"), suffix=""):
                 rows.append(self.writer.write(self.phase, from_callbacks))
                 on_row(rows[1])
-        if (
-            not (values or from_callbacks or self._has_run or self.phase in self.writer.phases_with_media)
-            and world.is_main
-        ):
+        has_logged = values or from_callbacks or self.phase in self.writer.phases_with_media
+        if world.is_main and not has_logged and not self._has_run:
             warnings.warn(
                 f"{self._method_name} logged nothing, so its row has no metrics. What it returns is not logged: "
                 f'call self.log("{self.phase}_loss", loss).',
@@ -183,10 +180,7 @@ class Evaluation:
 
     def _gather_in_order(self, own: list[tuple[int, Any]]) -> list[Any]:
         """In the sanity check, each rank has run all batches itself."""
-        by_batch_idx = dict(
-            own if self._is_sanity_check else (each for pairs in self.world.gather(own) for each in pairs)
-        )
-        return [by_batch_idx[batch_idx] for batch_idx in sorted(by_batch_idx)]
+        return in_loader_order([own] if self._is_sanity_check else self.world.gather(own))
 
     def _new_recorder(self, suffix: str) -> Recorder:
         receiver = None if self._is_sanity_check else self.writer.receiver(self.phase, readable(suffix))

@@ -148,6 +148,12 @@ class EvaluationPass:
                 )
 
 
+def in_loader_order(by_rank: list[list[tuple[Any, Any]]]) -> list[Any]:
+    """Given each rank's pairs of `batch_idx` and output, return the outputs in order, without those of fillers."""
+    by_batch_idx = {batch_idx: output for pairs in by_rank for batch_idx, output in pairs if batch_idx is not None}
+    return [by_batch_idx[batch_idx] for batch_idx in sorted(by_batch_idx)]
+
+
 def total_batches(sources: list[BatchSource], shards: list[EpochShard]) -> int | None:
     """Return the number of batches in all these passes, for a progress bar, or None if a loader has no length."""
     lengths = [source.epoch_length(shard) for source, shard in zip(sources, shards, strict=True)]

@@ -17,7 +17,7 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
-from dtrainer.train.evaluation_pass import EvaluationPass, evaluation_mode, total_batches
+from dtrainer.train.evaluation_pass import EvaluationPass, evaluation_mode, in_loader_order, total_batches
 from dtrainer.train.step_method import StepMethod
 
 _BATCHES_PER_GATHER = 16
@@ -68,8 +68,4 @@ class Prediction:
             (total,) = self.world.sync.point("gathering predictions", [len(own)])
             if not total:
                 return
-            by_rank = self.world.gather_to_main(own)
-            by_batch_idx = {
-                batch_idx: output for pairs in by_rank for batch_idx, output in pairs if batch_idx is not None
-            }
-            yield from (by_batch_idx[batch_idx] for batch_idx in sorted(by_batch_idx))
+            yield from in_loader_order(self.world.gather_to_main(own))

@@ -79,8 +79,9 @@ class SavedSettings:
         before, now = self.saved["overfit_batches"], self._config.overfit_batches
         if bool(before) != bool(now):
             raise UsageError(
-                f"The run in {run_dir} has overfit_batches={before}, and this launch has {now}. Choose a new run_dir, "
-                'with a checkpoint as resume to start from its weights, or pass resume="restart" to set that run aside.'
+                f"The run in {run_dir} has overfit_batches={before}, and this launch has {now}. Overfitting and real "
+                "training must not share a folder, or one's checkpoints would replace the other's. Choose a new "
+                'run_dir, or pass resume="restart" to set that run aside.'
             )
 
     def changed_arguments(self, read_launches: Callable[[], list[dict[str, Any]]]) -> list[str]:

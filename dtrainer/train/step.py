@@ -153,8 +153,9 @@ class TrainStep:
         @torch.enable_grad()
         def closure() -> Tensor:
             nonlocal is_first_call
-            losses = first if is_first_call else _Losses([], [], counts_samples=False)
+            losses = first
             if not is_first_call:
+                losses = _Losses([], [], counts_samples=False)
                 self.recorder.flush()
                 with discarding_metrics(self.update.model):
                     self.update.clear_gradients()

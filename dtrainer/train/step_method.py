@@ -11,6 +11,7 @@ from torch import nn
 from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageTypeError
 
+EVALUATION_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NEEDED_BY = {
     "training_step": "fit",

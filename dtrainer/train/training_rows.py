@@ -52,16 +52,12 @@ class TrainingRows:
         logged = self.recorder.finish_row("a training row")
         if ends_epoch:
             logged |= self._reduce_epoch()
-        own = self._optimizers.group_learning_rates()
-        own |= {
-            name.removeprefix(UNLESS_LOGGED): logged.pop(name)
-            for name in list(logged)
-            if name.startswith(UNLESS_LOGGED)
-        }
-        own = {
-            name: value for name, value in own.items() if name not in self.recorder.earlier_names and name not in logged
-        }
-        return self._writer.write("train", self._timer.complete_row(self._optimizers.learning_rates() | logged | own))
+        defaults = self._optimizers.group_learning_rates()
+        for name in [each for each in logged if each.startswith(UNLESS_LOGGED)]:
+            defaults[name.removeprefix(UNLESS_LOGGED)] = logged.pop(name)
+        users_names = self.recorder.earlier_names | logged.keys()
+        logged |= {name: value for name, value in defaults.items() if name not in users_names}
+        return self._writer.write("train", self._timer.complete_row(self._optimizers.learning_rates() | logged))
 
     def write_epoch_row(self) -> list[Row]:
         """Give what was logged with `on_epoch` a row of its own. Without such values, the list is empty."""
@@ -69,7 +65,7 @@ class TrainingRows:
         return [self._writer.write("train", values)] if values else []
 
     def end_epoch(self) -> None:
-        """Not earlier, so that a run that finished inside an epoch and is continued has the whole epoch's values."""
+        """Forget what was logged with `on_epoch`. A row does not, since a run may finish mid-epoch and go on later."""
         self._epoch.clear()
 
     def _reduce_epoch(self) -> dict[str, float]:
