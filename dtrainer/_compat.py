@@ -23,6 +23,7 @@ from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _glob
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 # Process groups
 
@@ -469,6 +470,11 @@ def init_fake_process_group(size: int) -> None:
 def index_sampler(loader: DataLoader[Any]) -> Any:
     """Return what the loader draws its indices from: its batch sampler or, without batching, its sampler."""
     return loader._index_sampler
+
+
+def collates_tuples_as_usual() -> bool:
+    """Whether `default_collate` still treats tuples and tensors as it ships. Users can register their own functions."""
+    return default_collate_fn_map.get(Tensor) is collate_tensor_fn and not issubclass(tuple, (*default_collate_fn_map,))
 
 
 def persistent_iterator(loader: DataLoader[Any]) -> Any:

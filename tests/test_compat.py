@@ -1,5 +1,6 @@
 """Each private name of torch or torchmetrics still does what `_compat.py` needs. After an upgrade, look here first."""
 
+import collections
 import copy
 import functools
 import inspect
@@ -17,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import dtrainer as dt
 from dtrainer import _compat
@@ -500,6 +501,14 @@ def test_init_fake_process_group(monkeypatch):
 def test_index_sampler():
     assert list(_compat.index_sampler(DataLoader(range(3), 2))) == [[0, 1], [2]]
     assert list(_compat.index_sampler(DataLoader(range(3), None))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, tuple, collections.abc.Sequence])
+def test_collates_tuples_as_usual(monkeypatch, kind):
+    assert _compat.collates_tuples_as_usual()
+    monkeypatch.setitem(_compat.default_collate_fn_map, kind, lambda batch, collate_fn_map: "custom")
+    assert "custom" in default_collate([(torch.ones(1),)])
+    assert not _compat.collates_tuples_as_usual()
 
 
 def test_persistent_workers():

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from dtrainer import _compat
 from dtrainer.data import workers
+from dtrainer.data.collate import quick_default_collate
 from dtrainer.data.index_queue import IndexQueue, ThreadSafeIndexQueue
 from dtrainer.data.sharding import EpochShard
 from dtrainer.errors import UsageError
@@ -34,7 +35,7 @@ def choose_fetcher(loader: DataLoader[Any] | Sequence[Any], device: torch.device
     is_plain = type(dataset) is TensorDataset and all(
         tensor.is_cpu and tensor.layout == torch.strided for tensor in dataset.tensors
     )
-    if is_plain and loader.collate_fn is default_collate and loader.batch_sampler is not None:
+    if is_plain and _has_usual_collate(loader):
         return _TensorDatasetFetcher(loader, device)
     return _DatasetFetcher(loader, device)
 
@@ -86,6 +87,8 @@ class _DatasetFetcher(Fetcher):
     def fetch(self, requests: Requests, shard: EpochShard) -> Generator[Any]:
         dataset, collate, seeds = self._loader.dataset, self._loader.collate_fn, shard.batch_seeds()
         is_batched = self._loader.batch_sampler is not None
+        if _has_usual_collate(self._loader):
+            collate = quick_default_collate
         get_items = getattr(dataset, "__getitems__", None)
         for batch_idx, indices in requests:
             reseed(seeds.for_loading(batch_idx), self._device)
@@ -163,6 +166,11 @@ class _ReplacementSampler:
         if name in ("original", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.original, name)
+
+
+def _has_usual_collate(loader: DataLoader[Any]) -> bool:
+    is_batched = loader.batch_sampler is not None
+    return is_batched and loader.collate_fn is default_collate and _compat.collates_tuples_as_usual()
 
 
 def _unwrap_subsets(dataset: Any) -> tuple[Any, list[Subset[Any]]]:
