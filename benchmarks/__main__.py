@@ -182,9 +182,33 @@ def fsdp_memory(ranks: int) -> None:
     print(f"  Ratio {ratio:.2f}" + (f", target {target:.2f}: {verdict(ratio <= target)}" if target else ""))
 
 
+def chat() -> None:
+    from benchmarks.chat import CASES, MODEL
+
+    for case, options in CASES.items():
+        ours, theirs = (launch("benchmarks.chat", name, case) for name in ("dtrainer", "TRL"))
+        print(f"\n{MODEL}, {case}: dtrainer against TRL")
+        speeds, peaks = ((ours[name], theirs[name]) for name in ("tokens_per_s", "peak_mib"))
+        print(f"  {speeds[0]:.0f} tokens/s against {speeds[1]:.0f}: {verdict(speeds[0] >= speeds[1])}")
+        print(f"  Peak memory {peaks[0]:,.0f} MiB against {peaks[1]:,.0f}: {verdict(peaks[0] <= peaks[1])}", flush=True)
+        if not options["packing"]:  # The two pack different conversations together.
+            gaps = [abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True)]
+            print(f"  The losses of {len(gaps)} steps differ by at most {max(gaps):.1e}: {verdict(max(gaps) <= 1e-4)}")
+
+
+def pretraining() -> None:
+    for tokens in (10**8, 10**9):
+        print(f"\nPre-training on shards of {tokens:.0e} tokens")
+        with tempfile.TemporaryDirectory() as folder:
+            launch("benchmarks.pretraining", folder, tokens, 0)
+            for number, (what, ranks) in enumerate([("A start on 1 rank", 1), ("A resume on 2 ranks", 2)], 1):
+                found = launch("benchmarks.pretraining", folder, tokens, number, ranks=ranks)
+                print(f"  {what}: {found['first_step_s']:.1f} s to the first step's end, {found['peak_mib']:,.0f} MiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parts = [*TITLES, "scale", "resume", "deterministic", "fsdp", "fsdp-memory"]
+    parts = [*TITLES, "scale", "resume", "deterministic", "fsdp", "fsdp-memory", "chat", "pretraining"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default up to 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how many times each trainer runs")
@@ -228,6 +252,10 @@ def main() -> None:
     if "fsdp-memory" in options.only:
         for ranks in options.ranks or FSDP_MEMORY_TARGETS:
             fsdp_memory(ranks)
+    if "chat" in options.only:
+        chat()
+    if "pretraining" in options.only:
+        pretraining()
 
 
 if __name__ == "__main__":

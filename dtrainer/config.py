@@ -43,11 +43,14 @@ class TrainerConfig:
     """The number of steps and batches, or 0 in a real run."""
     overfit_batches: int | float
     load_best_model_at_end: bool
+    data_version: str | None
+    sample_budget: int | None = None
+    """The datamodule's, which limits the run as `max_steps` does."""
     compiler: Callable[[Any], Any] | None = None
     """If the model came from `torch.compile`: compiles a function with the options that were given there."""
 
     @classmethod
-    def from_attributes(cls, given: Any) -> TrainerConfig:
+    def from_attributes(cls, given: Any, sample_budget: Any = None) -> TrainerConfig:
         """Check and parse the attributes of a `Trainer`, which are its arguments as the user gave them."""
         config = cls(
             max_epochs=_check_optional_count("max_epochs", given.max_epochs, 0),
@@ -74,6 +77,8 @@ class TrainerConfig:
             load_best_model_at_end=bool(
                 check_choice("load_best_model_at_end", given.load_best_model_at_end, (False, True))
             ),
+            data_version=_check_data_version(given.data_version),
+            sample_budget=_check_optional_count("The datamodule's sample_budget", sample_budget, 1),
         )
         if config.global_batch_size and config.accumulate_grad_batches > 1:
             raise UsageError(
@@ -87,15 +92,20 @@ class TrainerConfig:
 
     def _for_fast_dev_run(self) -> TrainerConfig:
         """The run's own limits stay, so that its schedules are those of the real run. `limit_reached` ends it early."""
-        count, has_limit = self.fast_dev_run, (self.max_epochs, self.max_steps) != (None, None)
+        count = self.fast_dev_run
         return replace(
             self,
-            max_steps=self.max_steps if has_limit else count,
+            max_steps=self.max_steps if self.has_length else count,
             max_time=None,
             validate_every=Interval(steps=(count,) if self.validate_every else ()),
             checkpoint_every=Interval(),
             num_sanity_val_steps=0,
         )
+
+    @property
+    def has_length(self) -> bool:
+        """Whether something other than time limits the run."""
+        return (self.max_epochs, self.max_steps, self.sample_budget) != (None, None, None)
 
     def trial_batches(self, world_size: int) -> int | None:
         """Return how many batches an evaluation runs with `fast_dev_run`. Each rank gets some, as hooks may need."""
@@ -107,7 +117,9 @@ class TrainerConfig:
         return {name: str(value) if name in INTERVALS else value for name, value in values.items()}
 
     def limit_reached(self, state: TrainingState) -> bool:
-        """Return whether the run has trained for `max_steps`, `max_epochs` or `fast_dev_run`."""
+        """Return whether the run has trained for `max_steps`, `max_epochs`, `sample_budget` or `fast_dev_run`."""
+        if self.sample_budget is not None and state.samples_seen >= self.sample_budget:
+            return True
         if (self.max_steps is not None and state.step >= self.max_steps) or 0 < self.fast_dev_run <= state.step:
             return True
         return self.max_epochs is not None and state.epochs_trained >= self.max_epochs
@@ -129,6 +141,12 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 
 def _check_optional_count(name: str, value: Any, minimum: int) -> int | None:
     return None if value is None else check_count(name, value, minimum)
+
+
+def _check_data_version(value: Any) -> str | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, str | int)):
+        raise UsageError(f'data_version is {value!r}; expected a name or a whole number, such as "v2" or 2.')
+    return None if value is None else str(value)
 
 
 def _check_fast_dev_run(value: Any) -> int:

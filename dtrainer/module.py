@@ -46,6 +46,9 @@ class Module(nn.Module):
     needs_all_ranks: bool = False
     """Set this to True if the step methods run collectives. The trainer then never leaves a rank without a batch."""
 
+    save_frozen_weights: bool = True
+    """Set this to False to keep frozen weights out of checkpoints. Each launch must then build the same ones."""
+
     own_callbacks: Sequence[Any] = ()
     """`dt.Callback` objects that come with the model. They run before the trainer's, and their state is saved too."""
 
@@ -236,6 +239,9 @@ class DataModule:
 
     trainer = _RunningTrainer()
 
+    sample_budget: int | None = None
+    """Set this in `__init__`, to finish the run with the step that brings `trainer.samples_seen` to this number."""
+
     if TYPE_CHECKING:
         hparams: Any
 
@@ -270,6 +276,11 @@ class DataModule:
     ) -> AbstractContextManager[None]:
         """For the Lightning adapter: like `Module._call_context`."""
         return nullcontext()
+
+
+def sample_budget_of(model: Module, datamodule: DataModule | None) -> int | None:
+    """Return the budget of the call's datamodule or, without that, of the model's own."""
+    return getattr(model.own_datamodule if datamodule is None else datamodule, "sample_budget", None)
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:

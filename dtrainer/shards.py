@@ -39,6 +39,11 @@ def shard_index_and_count(sharded: Any) -> tuple[int, int]:
     return mesh.get_coordinate()[-1], mesh.shape[-1]
 
 
+def is_in_first_replica(sharded: Any) -> bool:
+    """Without HSDP, all ranks are."""
+    return not any(sharded.device_mesh.get_coordinate()[:-1])
+
+
 def rows_of_shard(total_rows: int, index: int, count: int) -> range:
     """Return the rows that one of `count` shards has. The last shards may have fewer than the others, or none."""
     rows_per_shard = math.ceil(total_rows / count)

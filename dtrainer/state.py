@@ -16,6 +16,8 @@ class TrainingState:
 
     step: int = 0
     """Optimizer steps finished, over all epochs."""
+    samples_seen: int = 0
+    """Dataset indices trained on, over all epochs and ranks."""
     epoch: int = 0
     """The current epoch, counted from 1. It is 0 before the first one starts."""
     in_epoch: bool = False
@@ -28,6 +30,8 @@ class TrainingState:
     """Dataset indices trained on in this epoch, over all ranks. Streams have no indices, and leave it at 0."""
     order_digest: int = 0
     """With a custom sampler, a checksum of those indices. It shows whether ranks, or a resume, get another order."""
+    first_data_epoch: int = 1
+    """The epoch in which the present `data_version` was first read."""
 
     logged_step: int = 0
     """The step of the last training row."""
@@ -56,16 +60,23 @@ class TrainingState:
 
     def move_to(self, step: int, epoch: int) -> None:
         """Forget the position, and take that of a checkpoint that is only evaluated."""
-        vars(self).update(vars(TrainingState(step, epoch, seed=self.seed, metrics=self.metrics)))
+        vars(self).update(vars(TrainingState(step=step, epoch=epoch, seed=self.seed, metrics=self.metrics)))
 
     def start_epoch(self) -> None:
         self.epoch += 1
         self.in_epoch, self.data_exhausted = True, False
         self.epoch_batches = self.epoch_samples = self.order_digest = 0
 
+    def start_data_afresh(self) -> None:
+        """Forget the position in the data. An epoch that is under way starts again, with the same number."""
+        self.first_data_epoch = self.epochs_trained + 1
+        if self.epochs_trained < self.epoch:
+            self.epoch_batches = self.epoch_samples = self.order_digest = 0
+
     def advance(self, batches: int, samples: int, order_digest: int, data_exhausted: bool) -> None:
         """Count one step, which trained on `batches` and `samples` over all ranks."""
         self.step += 1
+        self.samples_seen += samples
         self.epoch_batches += batches
         self.epoch_samples += samples
         self.order_digest, self.data_exhausted = order_digest, data_exhausted

@@ -30,7 +30,7 @@ from dtrainer.hyperparameters import as_mapping
 from dtrainer.loggers.base import Logger
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.recorder import discarding_logs
-from dtrainer.module import DataModule, Module, attached_to
+from dtrainer.module import DataModule, Module, attached_to, sample_budget_of
 from dtrainer.parallel import DDP, FSDP
 from dtrainer.seeding import fork_rng
 from dtrainer.state import TrainingState
@@ -81,6 +81,8 @@ class Trainer:
         overfit_batches: Train on the same batches in every epoch: this number (an int) or fraction (a float) of them.
         load_best_model_at_end: Leave the weights of the best checkpoint in the model after fit. It needs dt.KeepBest.
         hparams: The script's own hyperparameters, such as vars(args). They are recorded with the run.
+        data_version: A name for the training data. A resume with another name than the checkpoint's keeps the weights,
+            the optimizers and the step, and reads the data from its start.
     """
 
     # `LastTrainer` keeps `__dict__` alive, and must not keep these two.
@@ -119,6 +121,7 @@ class Trainer:
         overfit_batches: int | float = 0,
         load_best_model_at_end: bool = False,
         hparams: Mapping[str, Any] | None = None,
+        data_version: str | int | None = None,
     ) -> None:
         self.max_epochs, self.max_steps, self.max_time = max_epochs, max_steps, max_time
         self.accumulate_grad_batches, self.global_batch_size = accumulate_grad_batches, global_batch_size
@@ -132,7 +135,7 @@ class Trainer:
         self.deterministic, self.compile, self.timeout, self.progress = deterministic, compile, timeout, progress
         self.callbacks, self.loggers = callbacks, loggers
         self.fast_dev_run, self.overfit_batches = fast_dev_run, overfit_batches
-        self.load_best_model_at_end, self.hparams = load_best_model_at_end, hparams
+        self.load_best_model_at_end, self.hparams, self.data_version = load_best_model_at_end, hparams, data_version
         self._attributes = TrainerAttributes()
         self._model: Module | None = None
         self._datamodule: DataModule | None = None
@@ -260,6 +263,11 @@ class Trainer:
         return self._attributes.state.step
 
     @property
+    def samples_seen(self) -> int:
+        """The number of samples in those steps, over all ranks. It counts only those of a map-style `DataLoader`."""
+        return self._attributes.state.samples_seen
+
+    @property
     def epoch(self) -> int:
         """The current epoch, counted from 1. It is 0 before training."""
         return self._attributes.state.epoch
@@ -329,7 +337,7 @@ class Trainer:
             self._opened = self.run_dir, open_storage(self.run_dir)
         return copy.copy(self._opened[1])  # Each call attaches its own check of the folder's owner.
 
-    def _check_settings(self) -> TrainerConfig:
+    def _check_settings(self, sample_budget: Any = None) -> TrainerConfig:
         """Each call does this again, since the user may have changed any of the attributes except `device`."""
         _check_path("resume", self.resume, '"auto", "never", "restart" or a checkpoint\'s path')
         _check_type("parallel", self.parallel, DDP, FSDP)
@@ -342,7 +350,7 @@ class Trainer:
         check_choice("progress", self.progress, (True, False))
         if self.hparams is not None and as_mapping(self.hparams) is None:
             raise UsageTypeError(f"hparams is a {type(self.hparams).__name__}; expected a dict, such as vars(args).")
-        config = TrainerConfig.from_attributes(self)
+        config = TrainerConfig.from_attributes(self, sample_budget)
         if config.deterministic and isinstance(self.parallel, FSDP):
             raise UsageError(
                 "deterministic=True does not work with dt.FSDP, where some optimizers, such as fused AdamW, round an "
@@ -355,14 +363,15 @@ class Trainer:
         self, call_type: type[CallType], name: str, model: Module, datamodule: DataModule | None
     ) -> Iterator[CallType]:
         """Attach the model, and yield the object that runs the call. Afterwards, restore the random generators."""
-        attributes, config, world = self._attributes, self._check_settings(), self.world
+        attributes, world = self._attributes, self.world
         model, compiler, uses_cuda_graphs = _compat.unwrap_compiled(model)
-        if compiler:
-            mode = "reduce-overhead" if uses_cuda_graphs else True
-            config = dataclasses.replace(config, compile=mode, compiler=compiler)
         _check_type("model", model, Module)
         if datamodule is not None:
             _check_type("datamodule", datamodule, DataModule)
+        config = self._check_settings(sample_budget_of(model, datamodule))
+        if compiler:
+            mode = "reduce-overhead" if uses_cuda_graphs else True
+            config = dataclasses.replace(config, compile=mode, compiler=compiler)
         if attributes.call:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic

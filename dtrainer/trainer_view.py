@@ -22,11 +22,14 @@ class TrainerView(Protocol):
     global_batch_size: int | None
     gradient_clip_norm: float | None
     fast_dev_run: bool | int
+    data_version: str | int | None
 
     @property
     def local_dir(self) -> Path: ...
     @property
     def step(self) -> int: ...
+    @property
+    def samples_seen(self) -> int: ...
     @property
     def epoch(self) -> int: ...
     @property

@@ -38,7 +38,11 @@ def test_nothing_outside_parallel_imports_a_strategys_implementation():
 
 def test_recipes_use_only_the_public_api():
     used = {name for file, tree in TREES.items() if file.startswith("recipes/") for name in imports(tree)}
-    assert {name for name in used if name.startswith("dtrainer")} == {"dtrainer", "dtrainer.errors.UsageError"}
+    assert {name for name in used if re.match(r"dtrainer(?!\.recipes\.)", name)} == {
+        "dtrainer",
+        "dtrainer.errors.UsageError",
+        "dtrainer.errors.UsageTypeError",
+    }
 
 
 def defined_names(tree):

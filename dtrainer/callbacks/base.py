@@ -63,6 +63,13 @@ class Callback:
     def reset_state_dict(self) -> None:
         """Forget the state of any earlier run. Each `fit` calls this, before any `load_state_dict`."""
 
+    def get_training_columns(self, trainer: Any, values: Mapping[str, float]) -> Mapping[str, float]:
+        """Return more columns for a training row, such as a speed in tokens. All ranks must return the same.
+
+        `values` are the row's metrics, which are reduced over the ranks and not yet written. They keep their names.
+        """
+        return {}
+
     def get_monitored_metrics(self) -> Iterable[str]:
         """Return the names of the metrics that it needs. `fit` raises an error early if one is not logged."""
         return ()

@@ -58,6 +58,10 @@ class CallbackRunner:
                 stack.enter_context(callback.wrap_evaluation(self._trainer))
             yield
 
+    def get_training_columns(self, values: Mapping[str, float]) -> dict[str, Any]:
+        found = (callback.get_training_columns(self._trainer, values) for callback in self._by_name.values())
+        return {name: value for columns in found for name, value in columns.items()}
+
     def get_monitored_metrics(self) -> dict[str, str]:
         """Return the class name of a callback that needs the metric, for each metric."""
         callbacks = self._by_name.values()

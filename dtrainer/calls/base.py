@@ -30,6 +30,7 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.module import DataModule, Module
 from dtrainer.parallel import DDP, FSDP, make_strategy
+from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
 from dtrainer.seeding import default_seed, derive_seed, reseed
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
@@ -82,6 +83,7 @@ class Call:
             "the device's type": self.world.device.type,
             "the options of parallel": self.parallel.options,
             "needs_all_ranks": self.model.needs_all_ranks,
+            "save_frozen_weights": self.model.save_frozen_weights,
             **tensors,
         }
         self.world.sync.point(f"the start of {call}", must_match=must_match)
@@ -153,7 +155,7 @@ class Call:
         def read() -> Checkpoint | None:
             if which is None:
                 return None
-            checkpoint = self.checkpoints.read(which, only=("model", "callbacks"))
+            checkpoint = self.checkpoints.read(which, only=("left_out", "model", "callbacks"))
             self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
             return checkpoint
 
@@ -162,8 +164,11 @@ class Call:
     def _load_weights(self, loader: CheckpointLoader) -> None:
         """Load the model's state, and that of callbacks such as `EMA`, which belongs to those weights."""
         assert loader.checkpoint is not None
-        targets = self.strategy.callback_load_targets if loader.checkpoint.version == 1 else None
-        self.strategy.load_state_dict(loader.take("model", self.strategy.load_targets))
+        targets = self.strategy.callback_load_targets if loader.checkpoint.shard_files is None else None
+        frozen = FrozenWeights(self.model, self.strategy, self.world)
+        frozen.load_state_dict(loader.take("left_out"))
+        weights = SavedWeights(self.model, self.strategy, frozen)
+        weights.load_state_dict(loader.take("model", weights.load_targets))
         self.callbacks.load_for_evaluation(loader.take("callbacks", targets, self.callbacks.names(for_evaluation=True)))
 
     def _hyperparameters(self) -> dict[str, Any]:

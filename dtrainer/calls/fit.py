@@ -23,6 +23,7 @@ from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.parallel import activation_checkpointing_for
+from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
 from dtrainer.seeding import fork_rng
 from dtrainer.train import lazy_modules, resume, run_length
 from dtrainer.train.drift import DriftCheck
@@ -56,7 +57,7 @@ class FitCall(Call):
 
     def run(self, train_loader: Any, val_loaders: Any, resume_from: str | os.PathLike[str]) -> None:
         config = self.config
-        if config.max_epochs is None and config.max_steps is None and config.max_time is None:
+        if not config.has_length and config.max_time is None:
             raise UsageError("fit needs a limit. Set max_epochs, max_steps or max_time on the Trainer.")
         self.attributes.state = self.state
         self._recorder = Recorder(self.model, self.world, self.row_writer.receiver("train"), with_epoch=True)
@@ -145,11 +146,15 @@ class FitCall(Call):
         attributes.total_steps = self._data.total_steps
         attributes.why_no_total_steps = run_length.why_no_total_steps(config, self._data.source)
 
-        checkpointer.register_and_restore("model", self.strategy, self.strategy.load_targets)
+        frozen = FrozenWeights(model, self.strategy, world)
+        weights = SavedWeights(model, self.strategy, frozen)
+        checkpointer.register_and_restore("left_out", frozen)
+        checkpointer.register_and_restore("model", weights, weights.load_targets)
         self._enter_training_mode()
         if not self.strategy.is_sharded:
             lazy_modules.initialize(model, "training_step", self._data.source, self._data.first_shard(), config, world)
         self.strategy.setup()
+        frozen.remember_first_values()
         self.cleanup.enter_context(activation_checkpointing_for(self.parallel, model))
         self._validation = self._make_evaluation("val", val_sources) if val_sources else None
 
@@ -168,7 +173,9 @@ class FitCall(Call):
         checkpointer.check_saveable()
 
         self._resumed_from = resumed_from
-        self._changes = [*settings.changes, *self._data.changes, *self.callbacks.changes, *self._optimizers.changes]
+        self._changes = [
+            text for each in (settings, self._data, frozen, self.callbacks, self._optimizers) for text in each.changes
+        ]
         if resumed_from:
             self._changes += world.run_on_main(lambda: settings.changed_arguments(self.run_folder.records.launches))
 
@@ -359,7 +366,9 @@ class FitCall(Call):
             schedulers=optimizers.schedulers,
             optimizer_modes=optimizers.modes,
             callbacks=self.callbacks,
-            rows=TrainingRows(self.model, self.world, recorder, self._timer, optimizers, self.row_writer),
+            rows=TrainingRows(
+                self.model, self.world, recorder, self._timer, optimizers, self.callbacks, self.row_writer
+            ),
             checkpointer=self._checkpointer,
             guard=self._guard,
             drift=DriftCheck(self.strategy, self.world),
@@ -390,9 +399,10 @@ class FitCall(Call):
     # Launches that train nothing
 
     def _skip_training(self) -> None:
+        limits = "the data's budget or max_steps" if self.config.sample_budget else "max_steps or max_epochs"
         self.progress.notice(
             f"The run in {self.storage.location()} finished at step {self.state.step}, so its weights are loaded and "
-            "nothing is trained. Raise max_steps or max_epochs to continue it, choose a new run_dir, or pass "
+            f"nothing is trained. Raise {limits} to continue it, choose a new run_dir, or pass "
             'resume="restart" to set it aside.'
         )
         if self._changes:

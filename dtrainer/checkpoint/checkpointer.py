@@ -120,7 +120,7 @@ class Checkpointer:
     @property
     def resumes_from_shards(self) -> bool:
         """Whether the checkpoint has format 2, which says of each tensor whether it was sharded."""
-        return self._loader.checkpoint is not None and self._loader.checkpoint.version > 1
+        return self._loader.checkpoint is not None and self._loader.checkpoint.shard_files is not None
 
     def saved_steps(self) -> list[int]:
         return self._world.run_on_main(self._folder.steps)

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -16,13 +17,13 @@ from torch import Tensor
 
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
-from dtrainer.checkpoint.weights import model_tensors, open_checkpoint, tie_key
+from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint, tie_key
 from dtrainer.errors import UsageError, listing
 from dtrainer.storage import local_path, open_storage
 from dtrainer.storage.local import atomic_paths
 
 MAX_FILE_BYTES = 5 * 10**9
-STATES = ("model", "callbacks")
+STATES = ("left_out", "model", "callbacks")
 """What an export needs of a checkpoint."""
 _HEADER_BYTES_PER_TENSOR = 256
 """More than a tensor's entry in a file's header takes without its name, together with the file's metadata."""
@@ -58,7 +59,10 @@ def export_weights(
         `output`, or the index if the weights take several files.
     """
     require_safetensors()
-    return write_export(open_checkpoint(path, STATES), local_path(output), names, ema)
+    checkpoint = open_checkpoint(path, STATES)
+    if checkpoint.states["left_out"] and names is None:
+        warnings.warn(f"{describe_left_out(checkpoint)} So does the export.", stacklevel=2)
+    return write_export(checkpoint, local_path(output), names, ema)
 
 
 def require_safetensors() -> None:
@@ -105,6 +109,8 @@ def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] 
 def _choose_weights(checkpoint: Checkpoint, names: Mapping[str, str] | None, ema: bool) -> dict[str, _Weight]:
     tensors = model_tensors(checkpoint)
     names = {name: name for name in tensors} if names is None else names
+    if any(name in checkpoint.states["left_out"] for name in names):
+        raise UsageError(f"{describe_left_out(checkpoint)} Export only the others, or use dt.load_weights with base.")
     if missing := [name for name in names if name not in tensors]:
         raise UsageError(
             f"{checkpoint.location} has no weights named {listing(missing)}. The keys of names must be among its "

@@ -18,7 +18,7 @@ BestCheckpoints = dict[str, tuple[list[int], int]]
 MakeShard = Callable[[Tensor], Tensor]
 """Returns an empty `DTensor` with the shape and dtype of its argument, sharded like a parameter."""
 
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 
 
 class DamagedError(UsageError):

@@ -4,6 +4,8 @@ Its keys are fixed, since every later release must read it. `docs/checkpoints.md
 between those keys and the state dicts of the objects that `calls/fit.py` registers with the checkpointer. Keys that
 this file does not rename are stored as they are, so renaming one in a `state_dict` means adding it to a table here.
 The state file of format 2 has the same keys.
+
+Format 3 is the same file without the frozen weights. It has a number of its own, since format 1's `model` is whole.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from dtrainer.checkpoint.torch_reader import TorchReader
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
 
-VERSION = 1
+VERSION, VERSION_WITHOUT_FROZEN_WEIGHTS = 1, 3
 _NAME = re.compile(r"step-(\d{8,})\.pt")
 
 # From the names in the code to those in the file.
@@ -86,7 +88,7 @@ def summarize(opened: TorchReader, expected_version: int) -> Checkpoint:
     check_not_newer(version, location)
     if not isinstance(version, int) or not {"step", "epoch", "seed"} <= file.keys():
         raise UsageError(f"{location} is not a dtrainer checkpoint. Load other weights with model.load_state_dict.")
-    if version > expected_version:
+    if version > expected_version and version != VERSION_WITHOUT_FROZEN_WEIGHTS:
         raise UsageError(
             f"{location} is only one file of a checkpoint of format {version}. Give the path of its folder."
         )
@@ -106,10 +108,11 @@ def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
     by_rank = zip(metrics["rows"], metrics["epoch_rows"], data["streams"], metrics["torchmetrics"], strict=True)
     # Some values are in two objects' states and once in the file. The readers below hand them to both again.
     return {
-        "format": VERSION,
+        "format": VERSION_WITHOUT_FROZEN_WEIGHTS if states["left_out"] else VERSION,
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
         "model": states["model"],
+        **({"left_out": states["left_out"]} if states["left_out"] else {}),
         "optimizers": optimizers["optimizers"],
         "optimization": {
             **_without(optimizers, "optimizers", "schedulers", "total_steps"),
@@ -121,7 +124,7 @@ def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
         "seed": checkpoint.seed,
         "settings": states["settings"],
         "plan": {
-            **_to_file_keys(_without(data, "streams", *_STEP_SIZE_SETTINGS), _DATA_KEYS),
+            **_to_file_keys(_without(data, "streams", "data_version", *_STEP_SIZE_SETTINGS), _DATA_KEYS),
             "kind": "indexed" if data["kind"] == _MAP_STYLE else data["kind"],
         },
         "metrics": state["metrics"],
@@ -146,6 +149,7 @@ def _read_data(file: dict[str, Any]) -> dict[str, Any]:
         **_from_file_keys(file["plan"], _DATA_KEYS),
         "kind": _MAP_STYLE if file["plan"]["kind"] == "indexed" else file["plan"]["kind"],
         **{name: file["settings"][name] for name in _STEP_SIZE_SETTINGS},
+        "data_version": file["settings"].get("data_version"),
         "streams": [rank["stream"] and _from_file_keys(rank["stream"], _STREAM_KEYS) for rank in file["ranks"]],
     }
 
@@ -171,6 +175,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "state": _read_state,
     "settings": lambda file: file["settings"],
     "data": _read_data,
+    "left_out": lambda file: file.get("left_out", {}),
     "model": lambda file: file["model"],
     "optimizers": _read_optimizers,
     "callbacks": lambda file: file["callbacks"],

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from dtrainer import _compat, deferred, fingerprints, shards
 from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.links import BEST, FOLDER, LAST
 from dtrainer.checkpoint.loader import read_all_tensors
+from dtrainer.errors import UsageError, listing
 from dtrainer.storage import local_path, open_file, open_storage
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None) -> dict[str, Any]:
     """Return the model's state dict from a checkpoint, with whole tensors on the CPU. Tied weights stay tied.
 
     It needs no process group, whichever strategy and number of ranks wrote the checkpoint.
@@ -25,8 +28,36 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     Args:
         path: A checkpoint of either format, such as "runs/a/checkpoints/best.pt", or a run folder, which stands for its
             last checkpoint.
+        base: For a checkpoint that leaves out frozen weights: a model that is built as the run's was. Its frozen
+            weights are checked, and complete the result. Without it, a warning says which weights are missing.
     """
-    return read_all_tensors(open_checkpoint(path, only=("model",))).states["model"]
+    checkpoint = read_all_tensors(open_checkpoint(path, only=("left_out", "model")))
+    state, left_out = checkpoint.states["model"], checkpoint.states["left_out"]
+    if left_out and base is None:
+        advice = "For a whole state dict, pass a model that has them, as in dt.load_weights(path, base=model)."
+        warnings.warn(f"{describe_left_out(checkpoint)} {advice}", stacklevel=2)
+    elif left_out and base is not None:
+        state.update(_frozen_weights_of(base, left_out))
+    return state
+
+
+def describe_left_out(checkpoint: Checkpoint) -> str:
+    names = checkpoint.states["left_out"]
+    return f"{checkpoint.location} leaves out {len(names):,} of the weights, which are frozen: {listing(names, 3)}."
+
+
+def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[str, Tensor]:
+    if any(map(shards.is_distributed, base.parameters())):
+        raise UsageError("base is a sharded model, and no rank has its weights. Pass a model that is whole.")
+    deferred.materialize(base)
+    own = {_compat.uncompiled_name(name): value for name, value in base.state_dict().items()}
+
+    def describe(name: str) -> dict[str, Any] | None:
+        is_there = fingerprints.has_fingerprint(own.get(name))
+        return fingerprints.describe(own[name], fingerprints.own_part(own[name])) if is_there else None
+
+    fingerprints.check_same_base(left_out, describe)
+    return {name: own[name].cpu() for name in left_out}
 
 
 def open_checkpoint(path: str | os.PathLike[str], only: Collection[str]) -> Checkpoint:

@@ -20,6 +20,7 @@ from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
 from dtrainer.deferred import defer_init_without_values
 from dtrainer.errors import Mistake, UsageError
+from dtrainer.module import sample_budget_of
 from dtrainer.storage import local_path, open_storage
 
 
@@ -177,7 +178,7 @@ def _check_data_and_limit(command: str, trainer: dt.Trainer, model: dt.Module, d
     """The trainer checks these too, but a dry run never gets that far, and its messages do not name the flags."""
     if data is None and model.own_datamodule is None:
         raise UsageError(f"{command} has no data. Name a dt.DataModule with --data, as in --data data.Digits.")
-    limits = (trainer.max_epochs, trainer.max_steps, trainer.max_time)
+    limits = (trainer.max_epochs, trainer.max_steps, trainer.max_time, sample_budget_of(model, data))
     if command in ("fit", "estimate") and all(limit is None for limit in limits) and not trainer.fast_dev_run:
         raise UsageError(
             f"{command} needs a limit. Set --trainer.max_epochs, --trainer.max_steps or --trainer.max_time."

@@ -16,7 +16,7 @@ from dtrainer.storage import local_path
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
-    "export": "Write a checkpoint's weights as safetensors.",
+    "export": "Write a checkpoint's weights as safetensors, or its LoRA adapter for peft.",
     "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
 }
 
@@ -46,7 +46,7 @@ def run(command: str, arguments: Sequence[str]) -> None:
     elif command == "inspect":
         print(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
     else:
-        print(weights.export(given.source, given.checkpoint, given.output, given.ema))
+        print(weights.export(given.source, given.checkpoint, given.output, given.ema, given.merge))
 
 
 def _make_parser(command: str) -> _Parser:
@@ -63,10 +63,11 @@ def _make_parser(command: str) -> _Parser:
             "--output",
             "-o",
             type=_path,
-            metavar="FILE",
-            help="The file to write. By default model.safetensors in the run folder.",
+            metavar="PATH",
+            help="The file to write, by default model.safetensors in the run folder. For LoRA, the folder to write.",
         )
         add("--ema", action="store_true", help="Write dt.EMA's averages in place of the trained weights.")
+        add("--merge", action="store_true", help="For LoRA: write the merged model, in place of the adapter.")
     if command == "report":
         add(
             "run_dirs",

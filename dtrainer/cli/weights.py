@@ -12,14 +12,15 @@ from tqdm import tqdm
 from dtrainer.checkpoint import export as exporting
 from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.weights import folder_at, model_tensors, tie_key
+from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors, tie_key
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
+from dtrainer.fingerprints import LeftOut
 
 
 def describe(source: Path, which: str | None, lists_tensors: bool) -> str:
     """Return the output of `inspect` for a checkpoint, or for a run folder's "best" or "last" checkpoint."""
-    checkpoint = _read(source, which, prefers_best=False, only=("state", "settings", "data", "model", "callbacks"))
+    checkpoint = _read(source, which, prefers_best=False, only=("state", "settings", "data", *exporting.STATES))
     if checkpoint.reader:
         checkpoint.reader.close()
     state, data, settings = (checkpoint.states[name] for name in ("state", "data", "settings"))
@@ -34,6 +35,7 @@ def describe(source: Path, which: str | None, lists_tensors: bool) -> str:
         ("Seed", checkpoint.seed),
         ("Ranks", data["world_size"]),
         ("Model", _describe_model(tensors)),
+        *([("Left out", _describe_left_out(left_out))] if (left_out := checkpoint.states["left_out"]) else []),
         ("Callbacks", listing(checkpoint.states["callbacks"]) or "none"),
         *_table("Metrics", metrics),
         *_table("Settings", {name: value for name, value in settings.items() if value is not None}),
@@ -50,10 +52,20 @@ def _describe_model(tensors: dict[str, Tensor]) -> str:
     return f"{sum(tensor.numel() for tensor in distinct):,} values in {len(tensors)} tensors{tied}; {listing(dtypes)}"
 
 
-def export(source: Path, which: str | None, output: Path | None, uses_ema: bool) -> Path:
-    """Write a checkpoint's weights as safetensors, and return the path of the one file or of the index."""
+def _describe_left_out(left_out: LeftOut) -> str:
+    return f"{len(left_out):,} frozen tensors: {listing(left_out, 3)}"
+
+
+def export(source: Path, which: str | None, output: Path | None, uses_ema: bool, merges: bool = False) -> Path:
+    """Write a checkpoint's weights, and return the path of the one file, of the index, or of a LoRA run's folder."""
     exporting.require_safetensors()
     checkpoint = _read(source, which, prefers_best=True, only=exporting.STATES)
+    states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
+    lora = next((state["causal_lm_with_lora"] for state in states if "causal_lm_with_lora" in state), None)
+    if merges or (lora and not (output and output.suffix == ".safetensors")):
+        return _export_lora(checkpoint, lora, source, output, uses_ema, merges)
+    if checkpoint.states["left_out"]:
+        say(f"{printable(describe_left_out(checkpoint))} So does the export.")
     output = output or (source / "model.safetensors" if folder_at(source) else _beside(source))
     if others := [name for name, value in checkpoint.states["model"].items() if not isinstance(value, Tensor)]:
         say(f"Leaving out {printable(listing(others))}, since safetensors stores only tensors.")
@@ -63,6 +75,27 @@ def export(source: Path, which: str | None, output: Path | None, uses_ema: bool)
     kind = "averaged weights" if uses_ema else "weights"
     say(f"Exported the {kind} of {checkpoint.location}, of step {checkpoint.step}.")
     return written
+
+
+def _export_lora(
+    checkpoint: Checkpoint, lora: dict[str, Any] | None, source: Path, output: Path | None, uses_ema: bool, merges: bool
+) -> Path:
+    if checkpoint.reader:
+        checkpoint.reader.close()
+    if lora is None:
+        raise UsageError(f"--merge needs a run of the causal_lm recipe with lora_rank, and {source} is not one.")
+    if uses_ema or (output and output.suffix == ".safetensors"):
+        raise UsageError(
+            "An adapter or a merged model is a folder, and has the trained weights. For one file with the checkpoint's "
+            "own tensors or their averages, pass --output FILE.safetensors without --merge."
+        )
+    from dtrainer.recipes.causal_lm import export_lora
+
+    kind = "merged" if merges else "adapter"
+    output = output or (source / kind if folder_at(source) else _beside(source).with_suffix(f".{kind}"))
+    export_lora(lora, checkpoint.location, output.absolute(), merges)
+    say(f"Exported the {'merged model' if merges else kind} of {checkpoint.location}, of step {checkpoint.step}.")
+    return output
 
 
 def _beside(checkpoint: Path) -> Path:

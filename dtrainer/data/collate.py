@@ -13,7 +13,7 @@ def quick_default_collate(samples: Any) -> Any:
     """Return what `default_collate` does. For tuples, skip its checks, which are 4% of a small model's step."""
     if type(samples[0]) is tuple:
         try:
-            columns = list(zip(*samples, strict=True))
+            columns: list[Any] = list(zip(*samples, strict=True))
         except (TypeError, ValueError):
             pass  # `default_collate` has the error that users know.
         else:

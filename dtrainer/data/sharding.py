@@ -41,6 +41,7 @@ class EpochShard:
     samples_done: int = 0
     order_digest: int = 0
     stream_state: dict[str, Any] | None = None
+    first_data_epoch: int = 1
 
     @classmethod
     def for_evaluation(cls, seed: int, rank: int, world_size: int, limit: int | None = None) -> EpochShard:

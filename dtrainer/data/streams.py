@@ -99,7 +99,7 @@ class StreamSource(BatchSource):
         if isinstance(self._loader, Iterator) and not hasattr(self._loader, "state_dict"):
             # A generator continues where the last epoch stopped, so the finished epochs are read again.
             finished_epochs = shard.epoch if is_between_epochs else shard.epoch - 1
-            for epoch in range(1, finished_epochs + 1):
+            for epoch in range(shard.first_data_epoch, finished_epochs + 1):
                 with self._open(dataclasses.replace(shard, epoch=epoch, stream_state=None)) as reader:
                     reader.skip_to(math.inf)
         elif saved and saved["loader"] is not None and is_between_epochs:
@@ -151,7 +151,7 @@ class StreamSource(BatchSource):
         if reader.batches_read < saved_batches and shard.limit is None:
             raise UsageError(
                 f"{self.name} ended after {reader.batches_read} batches, but the checkpoint is "
-                f"{saved_batches} batches into this epoch. Restore the data, or start a new run_dir."
+                f"{saved_batches} batches into this epoch. Restore the data or, if it is new, change data_version."
             )
 
     def _any_rank_saw_signal(self) -> bool:

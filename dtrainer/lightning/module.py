@@ -71,6 +71,7 @@ class AdaptedModule(Module):
         has_batch_hooks = defines(original, "on_train_batch_start") or defines(original, "on_train_batch_end")
         is_at_risk = has_batch_hooks and call == "fit" and trainer.world.size > 1
         self.needs_all_ranks = getattr(original, "needs_all_ranks", is_at_risk)
+        self.save_frozen_weights = getattr(original, "save_frozen_weights", self.save_frozen_weights)
         if has_batch_hooks and call == "fit":
             trainer.world.warn_of_rank_dependence(
                 "the results",

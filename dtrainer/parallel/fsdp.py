@@ -169,6 +169,9 @@ class FSDPStrategy(Strategy):
 
     # Checkpoints
 
+    def give_first_values(self) -> None:
+        self._shard_once(loaded=())
+
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Shard the model now, so that each rank reads just its rows, and skip the first values that they replace."""
         custom = self._modules_with_loading_code()

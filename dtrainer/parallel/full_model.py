@@ -60,6 +60,9 @@ class FullModelStrategy(Strategy):
     def find_differing_weights(self) -> list[str]:
         return []
 
+    def give_first_values(self) -> None:
+        deferred.materialize(self._model)
+
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         deferred.materialize(self._model)
         return find_load_targets(self._model._state_owner(), state)

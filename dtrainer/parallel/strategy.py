@@ -200,6 +200,10 @@ class Strategy(ABC):
         return model_state.get_state(self._model)
 
     @abstractmethod
+    def give_first_values(self) -> None:
+        """Give every weight the values that it was built with, before a checkpoint that lacks some is loaded."""
+
+    @abstractmethod
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pair saved tensors with the model's own that they may be read into, or none if it is another model's state.
 

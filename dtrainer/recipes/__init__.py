@@ -1,4 +1,5 @@
-"""Models and data modules that are ready to train from the command line.
+"""Models and data modules that are ready to train, from the command line or from a script.
 
-Each recipe is one file that uses only dtrainer's public API, so you can copy it and change it.
+The recipes use only dtrainer's public API, so you can copy one and change it. Those that are built on Hugging Face's
+libraries share the folder `hf`.
 """

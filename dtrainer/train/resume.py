@@ -16,6 +16,9 @@ from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
 
+_NEWER_SETTINGS = {"deterministic": False, "overfit_batches": 0, "data_version": None, "sample_budget": None}
+"""What a checkpoint that lacks one of these settings was made with."""
+
 
 class SavedSettings:
     """Saves the trainer's settings. On a resume it compares them: the new ones are used, except for the seed.
@@ -48,7 +51,7 @@ class SavedSettings:
         return self._config.as_dict() | self._arguments | self._arithmetic | {"hparams": self._hparams}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {"deterministic": False, "overfit_batches": 0, "hparams": self._hparams, **state}
+        state = {**_NEWER_SETTINGS, "hparams": self._hparams, **state}
         self.saved, now = state, self._config.as_dict()
         self.changes = [
             change_notice(name, _as_typed(name, state[name]), _as_typed(name, value))
@@ -69,7 +72,7 @@ class SavedSettings:
             )
 
         # Raising or removing a limit reopens a finished run, even one that stopped early.
-        limits = [(state[name], now[name]) for name in ("max_epochs", "max_steps")]
+        limits = [(state[name], now[name]) for name in ("max_epochs", "max_steps", "sample_budget")]
         is_raised = any(saved and (new is None or new > saved) for saved, new in limits)
         if self._state.finished and is_raised and not self._config.limit_reached(self._state):
             self._state.finished = self._state.stopped = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 
@@ -44,6 +45,25 @@ def total_steps(config: TrainerConfig, state: TrainingState, per_epoch: int | No
     in_this_epoch = (left or 0) if state.epochs_trained < state.epoch <= max_epochs else 0
     total = state.step + in_this_epoch + per_epoch * max(0, max_epochs - state.epoch)
     return min(total, max_steps or total)
+
+
+def steps_for_samples(samples: int, source: BatchSource, shard: EpochShard, state: TrainingState) -> int:
+    """Return how many more steps it takes to train on this many samples. An epoch's last step may be short."""
+    batch_size = source.batch_size or 1
+    per_step = batch_size * shard.batches_per_step
+
+    def rest_of_epoch(shard: EpochShard) -> int | None:
+        if (length := epoch_length(source, shard)) is None:
+            return None
+        in_batches = max(0, length - shard.batches_done) * batch_size
+        return min(in_batches, max(0, (source.sampled_length or length * batch_size) - shard.samples_done))
+
+    per_epoch = rest_of_epoch(dataclasses.replace(shard, batches_done=0, samples_done=0))
+    left = (rest_of_epoch(shard) or 0) if state.epochs_trained < state.epoch else 0
+    if samples <= left or not per_epoch:
+        return math.ceil(max(0, samples) / per_step)
+    epochs, rest = divmod(samples - left, per_epoch)
+    return math.ceil(left / per_step) + epochs * math.ceil(per_epoch / per_step) + math.ceil(rest / per_step)
 
 
 def why_no_total_steps(config: TrainerConfig, source: BatchSource) -> str:

@@ -59,6 +59,11 @@ class TrainingData:
                 f"overfit_batches needs the same batches in each epoch, and {source.name} may go on where it stopped. "
                 "Pass its first batches as a list."
             )
+        if config.sample_budget and not (source.knows_batch_sizes and source.batch_size):
+            raise UsageError(
+                f"sample_budget needs a map-style DataLoader with a batch_size, and {source.name} is not one. "
+                "Limit the run with max_steps."
+            )
         limit_name = "overfit_batches" if config.overfit_batches else "limit_train_batches"
         self._limit = source.resolve_limit(limit_name, config.limit_train_batches)
         self._first_length = source.length
@@ -86,6 +91,7 @@ class TrainingData:
             samples_done=state.epoch_samples,
             order_digest=state.order_digest,
             stream_state=self._stream_state if state.epoch_batches else None,
+            first_data_epoch=state.first_data_epoch,
         )
 
     def first_shard(self) -> EpochShard:
@@ -143,15 +149,25 @@ class TrainingData:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
         self.batches_per_step = kept_size or self.batches_per_step
+        is_new_data = state["data_version"] != self._config.data_version and not self._state.finished
+        if is_new_data:
+            self._state.start_data_afresh()
         # A total that was estimated from a stream's len() would change as epochs end, and schedules must not.
-        has_same_inputs = self._total_steps_inputs() == state["total_steps_inputs"]
+        has_same_inputs = self._total_steps_inputs() == state["total_steps_inputs"] and not is_new_data
         self.total_steps = state["total_steps"] if has_same_inputs else self._count_total_steps()
-        if not self._state.finished:
+        if not (self._state.finished or is_new_data):
             self._restore_position(state)
         now = self._describe()
         self.changes = [
             change_notice(name, state[key], now[key]) for key, name in _NOTICE_NAMES.items() if state[key] != now[key]
         ]
+        if is_new_data:
+            self.changes.append(f"The training data is read from its start, as epoch {self._state.first_data_epoch}.")
+        elif self.source.is_stream and self._is_inside_epoch() and not self._state.finished:
+            self.changes.append(
+                f"The stream continues after its first {self._state.epoch_batches:,} batches. If it has new data, "
+                "change data_version, to read it from its start."
+            )
 
     def _describe(self) -> dict[str, Any]:
         """Return the values that a resume compares with the saved ones."""
@@ -164,13 +180,18 @@ class TrainingData:
             "dataset_length": source.dataset_length,
             "kind": _kind_of(source),
             "total_steps_inputs": self._total_steps_inputs(),
+            "data_version": self._config.data_version,
             "global_batch_size": self._config.global_batch_size,
             "accumulate_grad_batches": self._config.accumulate_grad_batches,
         }
 
+    def _is_inside_epoch(self) -> bool:
+        state = self._state
+        return state.in_epoch and not state.data_exhausted and state.epoch_batches > 0
+
     def _restore_position(self, saved: Mapping[str, Any]) -> None:
         state, source, world = self._state, self.source, self._world
-        is_inside_epoch = state.in_epoch and not state.data_exhausted and state.epoch_batches > 0
+        is_inside_epoch = self._is_inside_epoch()
         if is_inside_epoch:
             if not source.is_stream:  # The dataset's length may depend on the epoch.
                 source.set_epoch(self.shard())
@@ -196,18 +217,26 @@ class TrainingData:
             if saved[key] != now[key]:
                 raise UsageError(
                     f"The run stopped inside epoch {self._state.epoch}, and {name} has changed from {saved[key]} to "
-                    f"{now[key]}, so the trainer cannot tell which samples are left. Finish this epoch as before and "
-                    "make the change then, or choose a new run_dir."
+                    f"{now[key]}, so the trainer cannot tell which samples are left. To keep the weights, the "
+                    "optimizers and the step, and read the data from its start, give the trainer a new data_version. "
+                    "Or finish this epoch as before and make the change then, or choose a new run_dir."
                 )
 
     def _total_steps_inputs(self) -> list[Any]:
         config = self._config
-        return [config.max_epochs, config.max_steps, self._first_length, self._limit, self.batches_per_step]
+        budget = [config.sample_budget, self.source.batch_size] if config.sample_budget else []
+        return [config.max_epochs, config.max_steps, self._first_length, self._limit, self.batches_per_step, *budget]
 
     def _count_total_steps(self) -> int | None:
         per_epoch = run_length.steps_left(self.source, self._whole_epoch())
         left = run_length.steps_left(self.source, self.shard())
-        return run_length.total_steps(self._config, self._state, per_epoch, left)
+        totals = [run_length.total_steps(self._config, self._state, per_epoch, left)]
+        if budget := self._config.sample_budget:
+            steps = run_length.steps_for_samples(
+                budget - self._state.samples_seen, self.source, self.shard(), self._state
+            )
+            totals.append(self._state.step + steps)
+        return min((total for total in totals if total is not None), default=None)
 
     def _whole_epoch(self) -> EpochShard:
         return dataclasses.replace(self.shard(), batches_done=0, samples_done=0)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.metrics.rows import Row
+from dtrainer.metrics.rows import Row, check_name
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
 from dtrainer.train.optimizers import Optimizers
@@ -27,6 +28,7 @@ class TrainingRows:
         recorder: Records during all of `fit`, and so has everything that was logged since the last training row.
         timer: Supplies the `sys/` metrics.
         optimizers: Supply the `lr` columns.
+        callbacks: May add columns.
         writer: Gets the finished rows.
     """
 
@@ -37,12 +39,13 @@ class TrainingRows:
         recorder: Recorder,
         timer: StepTimer,
         optimizers: Optimizers,
+        callbacks: CallbackRunner,
         writer: RowWriter,
     ) -> None:
         assert recorder.epoch is not None
         self.recorder, self._epoch = recorder, recorder.epoch
         self._model, self._world, self._timer = model, world, timer
-        self._optimizers, self._writer = optimizers, writer
+        self._optimizers, self._callbacks, self._writer = optimizers, callbacks, writer
 
     def write_training_row(self, ends_epoch: bool) -> Row:
         """With `ends_epoch`, the row also gets what was logged with `on_epoch`."""
@@ -57,7 +60,10 @@ class TrainingRows:
             defaults[name.removeprefix(UNLESS_LOGGED)] = logged.pop(name)
         users_names = self.recorder.earlier_names | logged.keys()
         logged |= {name: value for name, value in defaults.items() if name not in users_names}
-        return self._writer.write("train", self._timer.complete_row(self._optimizers.learning_rates() | logged))
+        values = self._timer.complete_row(self._optimizers.learning_rates() | logged)
+        for name, value in self._callbacks.get_training_columns(dict(values)).items():
+            values.setdefault(check_name(name), float(value))
+        return self._writer.write("train", values)
 
     def write_epoch_row(self) -> list[Row]:
         """Give what was logged with `on_epoch` a row of its own. Without such values, the list is empty."""

@@ -206,7 +206,7 @@ def test_jsonl_as_people_save_it(tmp_path):
         ("a.jsonl", b'{"body": "a"}', r"Line 1 .* has the keys \['body'\]; expected 'text'"),
         ("a.jsonl", b'{"text": null}', "has null under 'text'; expected a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "unpaired surrogate"),
-        ("a.json", b'[{"text": "a"}]', "is a list; expected an object"),
+        ("a.json", b'[["a"]]', "is a list; expected an object"),
         ("a.txt", "é".encode("utf-16"), "is not UTF-8"),
         ("a.txt", b" \n", "contains no text"),
         ("a.txt", b"short", "leaves none to train on"),

@@ -1,0 +1,55 @@
+"""Loads models and tokenizers, and checks the recipes' arguments."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from dtrainer.errors import UsageError
+
+
+def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(os.path.expanduser(name), **options)
+    except OSError as error:
+        raise UsageError(f"Cannot load {name!r}; expected a model's name on the Hub, or a folder. {error}") from None
+
+
+def load_tokenizer(name: str) -> Any:
+    return from_pretrained(transformers.AutoTokenizer, name)
+
+
+def check_max_length(max_length: int, tokenizer: Any) -> None:
+    limit, name = tokenizer.model_max_length, tokenizer.name_or_path
+    if not 2 <= max_length <= limit:
+        raise UsageError(f"max_length is {max_length}; expected from 2 to {limit}, the limit of {name}.")
+
+
+def check_val_share(val_share: float) -> None:
+    if not 0 <= val_share < 1:
+        raise UsageError(f"val_share is {val_share}; expected a fraction of at least 0 and below 1, such as 0.05.")
+
+
+def check_at_least(minimum: float, **values: float | None) -> None:
+    """Raise an error that names the first of `values` that is too small or not finite. None is allowed."""
+    for name, value in values.items():
+        if value is not None and not minimum <= value < math.inf:
+            raise UsageError(f"{name} is {value!r}; expected a number of {minimum} or more.")
+
+
+def load_causal_lm(name: str, dtype: torch.dtype, config: dict[str, Any]) -> Any:
+    return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype, **config)
+
+
+def new_causal_lm(name: str, dtype: torch.dtype, changes: dict[str, Any]) -> Any:
+    """Return a model with random weights, and the configuration of `name` with these changes."""
+    changes = dict(changes)
+    options = {key: changes.pop(key) for key in ("attn_implementation", "trust_remote_code") if key in changes}
+    config, unused = from_pretrained(transformers.AutoConfig, name, return_unused_kwargs=True, **options, **changes)
+    if unknown := [key for key in changes if key in unused]:
+        raise UsageError(f"config has {unknown[0]!r}, which is no setting of {type(config).__name__}. Correct it.")
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)

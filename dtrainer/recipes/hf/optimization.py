@@ -1,0 +1,71 @@
+"""AdamW and the learning rate schedules, as the Hugging Face Trainer sets them up."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+import transformers
+
+import dtrainer as dt
+from dtrainer.errors import UsageError
+from dtrainer.recipes.hf.loading import check_at_least
+
+ScheduleName = Literal["linear", "cosine", "constant", "wsd"]
+_BIAS_OR_NORM = re.compile(r"bias|(layer|rms)norm|[._]norm\.")
+
+
+@dataclass
+class AdamWSettings:
+    """A number of steps that is a float below 1 is a fraction of the run."""
+
+    lr: float
+    weight_decay: float
+    schedule: ScheduleName
+    warmup_steps: float
+    decay_steps: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.999)
+
+    def __post_init__(self) -> None:
+        check_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
+        check_at_least(0, warmup_steps=self.warmup_steps, decay_steps=self.decay_steps)
+        if self.schedule not in get_args(ScheduleName):
+            raise UsageError(f"schedule is {self.schedule!r}; expected one of {', '.join(get_args(ScheduleName))}.")
+
+    def build(self, model: dt.Module, decayed: set[torch.Tensor]) -> list[Any]:
+        """Return the result of `configure_optimizers`. Weight decay applies only to the parameters in `decayed`."""
+        groups = [
+            {"params": [p for p in model.parameters() if p in decayed], "weight_decay": self.weight_decay},
+            {"params": [p for p in model.parameters() if p not in decayed], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, self.lr, self.betas, fused=True)
+        return [optimizer, dt.Schedule(self._make_scheduler(optimizer, model.trainer), every="step")]
+
+    def _make_scheduler(self, optimizer: torch.optim.Optimizer, trainer: Any) -> Any:
+        def count(steps: float) -> int:
+            return math.ceil(steps * trainer.total_steps) if 0 < steps < 1 else int(steps)
+
+        warmup_steps = count(self.warmup_steps)
+        if self.schedule == "constant" or (self.schedule == "wsd" and not self.decay_steps):
+            return transformers.get_constant_schedule_with_warmup(optimizer, warmup_steps)
+        if self.schedule == "wsd":
+            decay_steps = min(count(self.decay_steps), max(0, trainer.total_steps - warmup_steps))
+            return transformers.get_wsd_schedule(
+                optimizer, warmup_steps, decay_steps, num_training_steps=trainer.total_steps, decay_type="linear"
+            )
+        return transformers.get_scheduler(self.schedule, optimizer, warmup_steps, trainer.total_steps)
+
+
+def matrices(model: torch.nn.Module) -> set[torch.Tensor]:
+    return {parameter for parameter in model.parameters() if parameter.ndim > 1}
+
+
+def all_but_biases_and_norms(model: torch.nn.Module) -> set[torch.Tensor]:
+    """The Hugging Face Trainer's choice. Unlike `matrices`, it leaves out a table of biases, and has learned scales."""
+    norms = {
+        each for module in model.modules() if isinstance(module, torch.nn.LayerNorm) for each in module.parameters()
+    }
+    return {p for name, p in model.named_parameters() if not (p in norms or _BIAS_OR_NORM.search(name.lower()))}

@@ -1,0 +1,189 @@
+"""Trains any transformers model that returns a loss, as the Hugging Face Trainer would."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import dtrainer as dt
+from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.recipes.hf import IGNORE_INDEX, saving
+from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, all_but_biases_and_norms
+
+import transformers  # isort: skip  # After the recipe's own imports, which say how to install it.
+
+__all__ = ["TransformersModel"]
+
+
+class TransformersModel(dt.Module):
+    """Wraps a transformers model, or a peft model around one. It is saved to `run_dir/pretrained` when the run ends.
+
+    Args:
+        net: Its `forward` takes a batch as keywords, and returns a loss.
+        tokenizer: A tokenizer or a processor. It is saved with the model, and a tokenizer pads `dataloader`'s batches.
+        lr: The peak learning rate of AdamW.
+        warmup_steps: The number of steps over which the learning rate rises to its peak. Below 1, a fraction of all.
+        weight_decay: AdamW's weight decay. It does not apply to biases or norms.
+        schedule: How the learning rate falls to zero after the warmup. "wsd" does so in the last tenth of the run.
+        compute_metrics: Gets an `EvalPrediction` of all validation or test samples, and returns a dict of numbers.
+        preprocess_logits_for_metrics: Gets each batch's logits and labels, and returns what `compute_metrics` needs.
+    """
+
+    def __init__(
+        self,
+        net: torch.nn.Module,
+        tokenizer: Any = None,
+        *,
+        lr: float = 5e-5,
+        warmup_steps: int | float = 0,
+        weight_decay: float = 0.0,
+        schedule: ScheduleName = "linear",
+        compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        inner: Any = net.get_base_model() if hasattr(net, "get_base_model") else net  # type: ignore[operator]
+        if not isinstance(inner, transformers.PreTrainedModel):
+            raise UsageTypeError(f"net is a {type(net).__name__}; expected a model of transformers, or of peft.")
+        self.net: Any = net.train()  # `from_pretrained` returns a model in eval mode.
+        self.tokenizer, self.compute_metrics = tokenizer, compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps)
+        self.own_callbacks = [saving.SavePretrained(best=True)]
+
+        arguments = inspect.signature(inner.forward).parameters
+        self._input_names = {*arguments, "label", "label_ids"}
+        self._label_names = transformers.utils.find_labels(type(inner))
+        self._options = {"use_cache": False} if "use_cache" in arguments else {}
+        self._predicts_next_token = inner.can_generate() and not inner.config.is_encoder_decoder
+        self._averages_over_samples = "ForCTC" in type(inner).__name__
+        self._not_predictions = {"loss", "past_key_values", *getattr(inner.config, "keys_to_ignore_at_inference", ())}
+
+    def dataloader(self, dataset: Any, batch_size: int = 8, collate_fn: Any = None, **options: Any) -> DataLoader[Any]:
+        """Return a `DataLoader` that drops the columns that the model does not take, and then collates the rest.
+
+        Args:
+            dataset: Its samples are dicts, as those of a tokenized `datasets.Dataset` are.
+            batch_size: The number of samples in one rank's batch.
+            collate_fn: By default `DataCollatorWithPadding` if there is a tokenizer, else `default_data_collator`.
+            options: Other arguments of `DataLoader`, such as `shuffle=True`.
+        """
+        if collate_fn is None:
+            can_pad = isinstance(
+                self.tokenizer, transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor
+            )
+            padding = can_pad and transformers.DataCollatorWithPadding(self.tokenizer)
+            collate_fn = padding or transformers.default_data_collator
+        return DataLoader(dataset, batch_size, collate_fn=_Collate(self._input_names, collate_fn), **options)
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.net(**inputs)
+
+    def batch_weight(self, batch: Mapping[str, Any]) -> float:
+        """Return the number of tokens that have a label, if each token has one, and else the number of samples."""
+        labels = batch.get("labels")
+        has_token_labels = isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
+        if not has_token_labels or self._averages_over_samples:
+            return len(next(value for value in batch.values() if isinstance(value, Tensor)))
+        assert labels is not None
+        return int((labels[:, int(self._predicts_next_token) :] != IGNORE_INDEX).sum())
+
+    def training_step(self, batch: Mapping[str, Any]) -> Tensor:
+        return self._run(batch).loss
+
+    def validation_step(self, batch: Mapping[str, Any]) -> Any:
+        return self._evaluate(batch, "val")
+
+    def test_step(self, batch: Mapping[str, Any]) -> Any:
+        return self._evaluate(batch, "test")
+
+    def predict_step(self, batch: Mapping[str, Any]) -> Any:
+        return self._predictions(self(**{**self._options, **batch}))
+
+    def on_validation_end(self, outputs: Sequence[Any] = ()) -> None:
+        if not (self.compute_metrics and outputs):
+            return
+        phases, predictions, labels = zip(*outputs, strict=True)
+        metrics = self.compute_metrics(transformers.EvalPrediction(_concatenate(predictions), _concatenate(labels)))
+        if not isinstance(metrics, Mapping):
+            raise UsageTypeError(
+                f'compute_metrics returned {metrics!r:.40}; expected a dict, like {{"accuracy": 0.9}}.'
+            )
+        self.log_dict({f"{phases[0]}_{name}": value for name, value in metrics.items()})
+
+    def configure_optimizers(self) -> list[Any]:
+        return self.settings.build(self, all_but_biases_and_norms(self))
+
+    def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
+        """Write the model and the tokenizer to `folder`, from which `from_pretrained` can load them.
+
+        Args:
+            folder: Where to write.
+            checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
+                that FSDP has sharded needs this, since no rank has its weights.
+        """
+        saving.save_net(self, Path(folder), checkpoint)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+    def _run(self, batch: Mapping[str, Any]) -> Any:
+        output = self(**{**self._options, **batch})
+        if getattr(output, "loss", None) is None:
+            labels = " and ".join(self._label_names) or "a model with a head, such as ...ForSequenceClassification"
+            raise UsageError(f"The model returned no loss for a batch with {', '.join(batch)}. It needs {labels}.")
+        return output
+
+    def _evaluate(self, batch: Mapping[str, Any], phase: str) -> Any:
+        output = self._run(batch)
+        self.log(f"{phase}_loss", output.loss)
+        if self.compute_metrics is None:
+            return None
+        predictions = self._predictions(output)
+        labels = _single_or_tuple([batch[name] for name in self._label_names if name in batch])
+        if self.preprocess_logits_for_metrics:
+            predictions = self.preprocess_logits_for_metrics(predictions, labels)
+        return phase, predictions, labels
+
+    def _predictions(self, output: Any) -> Any:
+        return _single_or_tuple([value for name, value in output.items() if name not in self._not_predictions])
+
+
+@dataclass
+class _Collate:
+    names: set[str]
+    collate: Callable[[list[dict[str, Any]]], Any]
+
+    def __call__(self, samples: list[Mapping[str, Any]]) -> Any:
+        kept = [{name: value for name, value in sample.items() if name in self.names} for sample in samples]
+        if not kept[0].keys() - {"label", "label_ids", "labels"}:
+            raise UsageError(f"The model takes none of the columns {list(samples[0])} as input. Tokenize the dataset.")
+        return self.collate(kept)
+
+
+def _single_or_tuple(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _concatenate(batches: Sequence[Any]) -> Any:
+    """Join the batches' tensors as NumPy arrays. Shorter sequences are padded with -100."""
+    first = batches[0]
+    if isinstance(first, Mapping):
+        return {name: _concatenate([batch[name] for batch in batches]) for name in first}
+    if isinstance(first, list) and first and isinstance(first[0], Mapping):  # A detection model's labels.
+        return [sample for batch in batches for sample in batch]
+    if isinstance(first, tuple | list):
+        return tuple(_concatenate(column) for column in zip(*batches, strict=True))
+    arrays = [np.atleast_1d((each.float() if each.dtype == torch.bfloat16 else each).numpy()) for each in batches]
+    shape = np.max([each.shape for each in arrays], axis=0)
+    paddings = ([(0, 0), *((0, size) for size in (shape - each.shape)[1:])] for each in arrays)
+    return np.concatenate(
+        [np.pad(each, padding, constant_values=IGNORE_INDEX) for each, padding in zip(arrays, paddings, strict=True)]
+    )

@@ -1,0 +1,197 @@
+"""Tokenizing into shards, the mixture's order, and whole pre-training runs."""
+
+import collections
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from language_models import END, SIZES, byte_tokenizer, sentences, write_jsonl
+from torch.utils.flop_counter import FlopCounterMode
+from toys import At, column, interrupt, rows, trainer
+
+import dtrainer as dt
+from dtrainer.recipes.hf import flops, token_shards
+from dtrainer.recipes.hf.mixture import Mixture
+from dtrainer.recipes.pretraining import Corpus, LanguageModel
+
+DOCUMENTS = [*sentences(150), f"a literal {END}"]
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    for name, size in {"SHARD_TOKENS": 300, "_BATCH_CHARACTERS": 100, "_PIECE_CHARACTERS": 30}.items():
+        monkeypatch.setattr(token_shards, name, size)
+
+
+def all_tokens(folder):
+    shards = token_shards.TokenShards(folder)
+    return shards.read(0, len(shards)).tolist()
+
+
+def test_an_interrupted_pass_continues_at_its_last_shard(tmp_path, small_shards, monkeypatch):
+    tokenizer, book = byte_tokenizer(), "\n\n".join(sentences(60, seed=1)) + "\n"
+    write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in DOCUMENTS])
+    (tmp_path / "b.txt").write_bytes(book.replace("\n", "\r\n").encode("utf-8-sig"))
+    encode, calls = token_shards._Encoder.encode, []
+
+    def failing_encode(self, pieces):
+        calls.append(pieces)
+        if len(calls) % 8 == 0:
+            raise KeyboardInterrupt
+        return encode(self, pieces)
+
+    monkeypatch.setattr(token_shards._Encoder, "encode", failing_encode)
+    launches = 0
+    while not token_shards.is_complete(tmp_path / "shards") and (launches := launches + 1) < 20:
+        try:
+            token_shards.tokenize(
+                [tmp_path / "a.jsonl", tmp_path / "b.txt"], "text", tokenizer, tmp_path / "shards", ""
+            )
+        except KeyboardInterrupt:
+            with pytest.raises(ValueError, match="not completely tokenized"):
+                all_tokens(tmp_path / "shards")
+    ids = [[*tokenizer.encode(text, split_special_tokens=True), tokenizer.eos_token_id] for text in [*DOCUMENTS, book]]
+    assert all_tokens(tmp_path / "shards") == [token for document in ids for token in document]
+    assert launches > 4
+
+
+def test_a_mixture_keeps_its_weights_and_uses_all_of_a_source_before_it_repeats():
+    sources = [[("web", n) for n in range(1000)], [("code", n) for n in range(7)], [("unused", 0)]]
+    mixture = Mixture(sources, [3, 1, 0], "seed")
+    for start in (0, 9_990, 10**12):
+        counts = collections.Counter(mixture[index][0] for index in range(start, start + 40))
+        assert counts == {"web": 30, "code": 10}
+    order = [mixture[index] for index in range(2000)]
+    web, code = ([number for name, number in order if name == wanted] for wanted in ("web", "code"))
+    assert sorted(web[:1000]) == list(range(1000)) and web[:500] != web[1000:]
+    assert sorted(code[:7]) == sorted(code[7:14]) == list(range(7))
+    assert web[:6] == [615, 612, 5, 872, 794, 770], "Stored runs continue this order."
+
+
+def corpus(llama, tmp_path, **options):
+    sources = {"web": tmp_path / "web.jsonl", "book": tmp_path / "book.txt"}
+    if not sources["web"].exists():
+        write_jsonl(sources["web"], [{"text": text} for text in DOCUMENTS])
+        sources["book"].write_text("0123456789\n" * 100)
+    defaults = {"sources": {name: str(path) for name, path in sources.items()}, "weights": {"web": 2, "book": 1}}
+    defaults |= {"tokens": 10 * 6 * 16, "sequence_length": 16, "batch_size": 1, "cache_dir": tmp_path / "cache"}
+    return Corpus(llama, **defaults | options)
+
+
+def fit(llama, tmp_path, run, interrupt_at=None, model_options=None, data_options=None, **settings):
+    dt.seed_everything(0)
+    options = {"lr": 1e-2, "warmup_steps": 2, "decay_steps": 4, "peak_tflops": 1e-3} | (model_options or {})
+    model = LanguageModel(f"{llama}/config.json", {"num_hidden_layers": 1}, **options).double()
+    settings = {"global_batch_size": 6, "log_every": "1 step", "checkpoint_every": "1 step", **settings}
+    run = trainer(tmp_path / run, keep_checkpoints=99, callbacks=[At(interrupt_at, interrupt)], **settings)
+    run.fit(model, datamodule=corpus(llama, tmp_path, **data_options or {}))
+    return run
+
+
+def test_a_run_is_a_plain_loop_over_the_mixture(llama, tmp_path):
+    run = fit(llama, tmp_path, "run")
+    dt.seed_everything(0)
+    net = LanguageModel(llama, {"num_hidden_layers": 1}).net.double()
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in net.parameters()]
+    optimizer, losses = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+
+    def loss_of(tokens):
+        return torch.nn.functional.cross_entropy(net(tokens[:, :-1]).logits.transpose(1, 2), tokens[:, 1:])
+
+    rates = [0, 0.005, *[0.01] * 5, 0.0075, 0.005, 0.0025]
+    for step, rate in enumerate(rates):
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        (loss := loss_of(torch.stack([run.datamodule.train_set[6 * step + n] for n in range(6)]))).backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    assert column(tmp_path / "run", "train", "train_loss") == pytest.approx(losses, abs=1e-5)
+    assert column(tmp_path / "run", "train", "tokens") == [96 * step for step in range(1, 11)]
+    for name, held_out in run.datamodule.val_sets.items():
+        assert run.metrics[f"val_loss/{name}"] == pytest.approx(loss_of(torch.stack(list(held_out))).item(), abs=1e-5)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/pretrained", dtype=torch.float64)
+    torch.testing.assert_close(saved.state_dict(), net.state_dict(), rtol=0, atol=1e-5)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/pretrained").eos_token == END
+    speed = run.metrics["sys/tokens_per_s"]
+    assert speed == pytest.approx(16 * run.metrics["sys/samples_per_s"])
+    assert run.metrics["sys/mfu"] == pytest.approx(speed * flops.flops_per_token(net, 16) / 1e9)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_flops_are_those_that_torch_counts(is_tied):
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=is_tied, attn_implementation="eager")
+    net = transformers.LlamaForCausalLM(config)
+    with FlopCounterMode(display=False) as counter:
+        net(torch.zeros(1, 64, dtype=torch.int64)).logits.sum().backward()
+    assert flops.flops_per_token(net, 64) == pytest.approx(counter.get_total_flops() / 64, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_run_moves_from_two_sharded_ranks_to_three_whole_ones(llama, tmp_path, pools):
+    def first_launch():
+        with pytest.raises(InterruptedError):
+            fit(llama, tmp_path, "moved", interrupt_at=5, parallel=dt.FSDP())
+
+    fit(llama, tmp_path, "alone")
+    pools[2].run(first_launch, timeout_s=240)
+    pools[3].run(lambda: fit(llama, tmp_path, "moved").step, timeout_s=240)
+    assert rows(tmp_path / "moved") == [pytest.approx(row, abs=1e-4) for row in rows(tmp_path / "alone")]
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_decay_from_any_checkpoint_is_the_run_that_was_planned_so(llama, tmp_path, step):
+    fit(llama, tmp_path, "stable", model_options={"decay_steps": 0}, data_options={"tokens": 96 * 6})
+    budget = {"tokens": 96 * (step + 4)}
+    fit(llama, tmp_path, "planned", data_options=budget)
+    fit(llama, tmp_path, "branch", data_options=budget, resume=tmp_path / f"stable/checkpoints/step-0000000{step}.pt")
+    assert rows(tmp_path / "branch") == rows(tmp_path / "planned")[step:]
+    assert column(tmp_path / "branch", "train", "lr") == [0.01, 0.0075, 0.005, 0.0025]
+
+
+def test_a_new_mixture_needs_a_new_data_version_and_a_new_length_is_refused(llama, tmp_path):
+    with pytest.raises(InterruptedError):
+        fit(llama, tmp_path, "run", interrupt_at=5)
+    only_book = {"weights": {"web": 0, "book": 1}}
+    with pytest.raises(ValueError, match="give the trainer a new data_version"):
+        fit(llama, tmp_path, "run", data_options=only_book)
+    with pytest.raises(ValueError, match="sequences of 16, and sequence_length is now 8"):
+        fit(llama, tmp_path, "run", data_options={"sequence_length": 8}, data_version=2)
+    run = fit(llama, tmp_path, "run", data_options=only_book, data_version=2)
+    assert (run.step, run.metrics["tokens"]) == (10, 960)
+
+
+def test_a_copy_of_the_shards_is_a_source_without_its_text(llama, tmp_path):
+    first = fit(llama, tmp_path, "text", data_options={"sources": str(tmp_path / "web.jsonl"), "weights": None})
+    (folder,) = (tmp_path / "cache").iterdir()
+    options = {"sources": str(shutil.move(folder, tmp_path / "shards")), "weights": None}
+    assert fit(llama, tmp_path, "shards-run", data_options=options).metrics["val_loss"] == first.metrics["val_loss"]
+
+    (tmp_path / "shards/00000.npy").write_bytes((tmp_path / "shards/00000.npy").read_bytes()[:-2])
+    with pytest.raises(ValueError, match=r"Cannot read .*00000\.npy"):
+        fit(llama, tmp_path, "damaged", data_options=options)
+    index = json.loads((tmp_path / "shards/tokens.json").read_text())
+    (tmp_path / "shards/tokens.json").write_text(json.dumps(index | {"vocabulary": 1}))
+    with pytest.raises(ValueError, match="made with another tokenizer"):
+        fit(llama, tmp_path, "other", data_options=options)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({}, {"weights": {"web": 1}}, r"weights has the names \['web'\]"),
+        ({}, {"weights": {"web": 1, "book": -1}}, "The weight of book is -1"),
+        ({}, {"tokens": None}, "max_epochs cannot end the run"),
+        ({}, {"sequence_length": 1000}, "leaves no sequence of 1000"),
+        ({}, {"sequence_length": 257}, "the model has 256 positions"),
+        ({"vocab_size": 100}, {}, "vocab_size is 100, and the tokenizer needs 258"),
+        ({"num_layers": 1}, {}, "'num_layers', which is no setting of LlamaConfig"),
+    ],
+)
+def test_wrong_settings_are_named(llama, tmp_path, config, options, message):
+    with pytest.raises(ValueError, match=message):
+        model, data = LanguageModel(llama, config), corpus(llama, tmp_path, **options)
+        trainer(tmp_path / "run", max_epochs=1).fit(model, datamodule=data)
