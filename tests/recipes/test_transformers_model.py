@@ -1,12 +1,13 @@
 """`TransformersModel` against the Hugging Face Trainer."""
 
 import copy
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from language_models import SIZES, byte_tokenizer, sentences
+from language_models import SIZES, byte_tokenizer, sentences, write_jsonl
 from toys import column, rows, trainer
 
 import dtrainer as dt
@@ -140,6 +141,20 @@ def test_two_ranks_give_the_same_rows_and_save_the_best_weights(tmp_path, two_ra
     two_ranks.run(lambda: fit(tmp_path / "pair", with_lora, parallel=parallel()), timeout_s=240)
     assert rows(tmp_path / "pair") == [pytest.approx(row) for row in rows(tmp_path / "alone")]
     assert_second_epoch_was_saved(tmp_path / "pair", with_lora)
+
+
+def test_the_manuals_script_has_twelve_lines_and_runs(tmp_path, monkeypatch, offline_datasets):
+    page = (Path(__file__).parents[2] / "docs/hugging-face.md").read_text("utf-8")
+    script = page.split("```py\n")[1].split("```")[0]
+    assert len(list(filter(None, script.splitlines()))) <= 12
+    monkeypatch.chdir(tmp_path)
+    for part in (make("classes")[0], TOKENIZER):
+        part.save_pretrained("distilbert/distilbert-base-uncased")  # A folder of that name comes before the Hub.
+    for name in ("train", "val"):
+        write_jsonl(Path(f"{name}.jsonl"), [{"text": text, "label": len(text) % 2} for text in sentences(20)])
+    exec(script, {})
+    assert len(column("runs/text", "val", "val_acc")) == 3
+    assert transformers.pipeline("text-classification", "runs/text/pretrained", device="cpu")("rain")[0]["score"] >= 0.5
 
 
 def test_common_mistakes_are_named(tmp_path):
