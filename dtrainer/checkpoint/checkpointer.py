@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 import warnings
@@ -155,6 +156,9 @@ class Checkpointer:
         Raises:
             FolderTakenError: Another job has taken over the run folder.
         """
+        self._save(waits=False)
+
+    def _save(self, waits: bool) -> None:
         self._world.heartbeat("saving a checkpoint")
         self._wait_for_other_ranks_writes()
         steps_left = self._world.run_on_main(self._prepare_folder)
@@ -164,7 +168,7 @@ class Checkpointer:
         if self._sharded:
             self._start_sharded_write(self._sharded, states)
         else:
-            self._world.run_on_main(lambda: self._start_write(states))
+            self._world.run_on_main(lambda: self._start_write(states, waits))
 
     def save_and_wait(self) -> None:
         """Make the launch's last save. If that fails twice, raise `SaveError` on all ranks."""
@@ -175,7 +179,7 @@ class Checkpointer:
 
         # The second attempt is for a passing error, and for a folder that was deleted during the first.
         for _ in range(2):
-            self.save()
+            self._save(waits=True)
             self._wait_for_other_ranks_writes()
             if (failure := self._world.run_on_main(wait_on_main)) is None:
                 return
@@ -253,17 +257,18 @@ class Checkpointer:
             self._writer.set_error(error)
         return steps_left
 
-    def _start_write(self, states: dict[str, Any]) -> None:
+    def _start_write(self, states: dict[str, Any], waits: bool) -> None:
+        """With `waits`, write on this thread. The state cannot change meanwhile, which saves the memory for a copy."""
         if not self._is_prepared:
             return
-        state = self._state
-        checkpoint = Checkpoint(state.step, state.epoch, state.seed, self._buffers.take(states), self._best())
+        state, snapshot = self._state, self._buffers.take(states, shares=waits)
+        checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot, self._best())
 
         def write() -> None:
             self._run_folder.sync()
             self._folder.write(checkpoint)
 
-        self._start_on_main(write, checkpoint.best)
+        (self._writer.run if waits else self._writer.start)(self._and_update(write, checkpoint.best))
 
     def _start_sharded_write(self, saver: ShardedSaver, states: dict[str, Any]) -> None:
         state, snapshot = self._state, saver.take_snapshot(states)
@@ -281,17 +286,15 @@ class Checkpointer:
             return
         if self._world.is_main:
             checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot.states, self._best())
-            self._start_on_main(
-                lambda: saver.write_and_commit(checkpoint, snapshot, destination, self._run_folder.sync),
-                checkpoint.best,
-            )
+            write = functools.partial(saver.write_and_commit, checkpoint, snapshot, destination, self._run_folder.sync)
+            self._writer.start(self._and_update(write, checkpoint.best))
         else:
             self._writer.start(lambda: saver.write_and_report(snapshot, destination))
 
-    def _start_on_main(self, write: Callable[[], None], best: BestCheckpoints) -> None:
+    def _and_update(self, write: Callable[[], None], best: BestCheckpoints) -> Callable[[], None]:
         def write_and_update() -> None:
             write()
             self._folder.update(self._keep_newest, best)
             self._retry_delay_s = _FIRST_RETRY_S
 
-        self._writer.start(write_and_update)
+        return write_and_update

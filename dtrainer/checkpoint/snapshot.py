@@ -26,15 +26,21 @@ class SnapshotBuffers:
         self._heartbeat = heartbeat
         self._buffers: dict[str, Tensor] = {}
 
-    def take(self, state: dict[str, Any], placeholders: Collection[Tensor] = ()) -> dict[str, Any]:
+    def take(
+        self, state: dict[str, Any], placeholders: Collection[Tensor] = (), shares: bool = False
+    ) -> dict[str, Any]:
         """Return a snapshot of `state`. The previous snapshot must no longer be in use.
 
-        The tensors in `placeholders` have no values, and are not copied.
+        Args:
+            state: Nested containers.
+            placeholders: Tensors that have no values, and are not copied.
+            shares: Nothing changes `state` until the snapshot is written, so a plain CPU tensor needs no copy.
         """
-        snapshot, pairs = self._assign_buffers(state, set(placeholders))
+        snapshot, pairs = self._assign_buffers(state, set(placeholders), shares)
         for buffer, tensor in pairs:
             self._heartbeat()
-            buffer.copy_(tensor, non_blocking=True)
+            if buffer is not tensor:
+                buffer.copy_(tensor, non_blocking=True)
         for gpu in {tensor.device for _, tensor in pairs if devices.is_gpu(tensor.device)}:
             devices.current_stream(gpu).synchronize()
         return snapshot
@@ -51,11 +57,12 @@ class SnapshotBuffers:
         return touch
 
     def _assign_buffers(
-        self, state: dict[str, Any], placeholders: set[Tensor]
+        self, state: dict[str, Any], placeholders: set[Tensor], shares: bool = False
     ) -> tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]:
         """Return `state` with an unfilled buffer in place of each tensor, and the (buffer, tensor) pairs to copy."""
         pairs: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         previous, self._buffers = self._buffers, {}
+        shared: dict[Any, Any] = {}  # One view of each address, since `torch.save` refuses two of different dtypes.
 
         def buffer_for(tensor: Tensor, path: str) -> Tensor:
             if tensor in placeholders:
@@ -67,7 +74,9 @@ class SnapshotBuffers:
             address = tensor.data_ptr() or path
             view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
             identity = (tensor.device, address, view)
-            if identity not in pairs:
+            if shares and _fills_its_storage(tensor) and shared.setdefault(address, identity) == identity:
+                pairs.setdefault(identity, (tensor, tensor))
+            elif identity not in pairs:
                 buffer = previous.pop(path, None)
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
                     pinned = devices.is_gpu(tensor.device)
@@ -76,6 +85,12 @@ class SnapshotBuffers:
             return pairs[identity][0]
 
         return _copy(state, "state", buffer_for), list(pairs.values())
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    """Return whether its storage, which is what `torch.save` writes, has just its values in order, on the CPU."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def check_saveable(state: dict[str, Any]) -> None:

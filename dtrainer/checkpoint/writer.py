@@ -34,10 +34,11 @@ class BackgroundWriter:
 
     def start(self, write: Callable[[], None]) -> None:
         # A daemon, so that a second Ctrl-C need not wait for it. An unfinished file never gets a checkpoint's name.
-        self._thread = threading.Thread(target=self._run, args=(write,), name="dtrainer-writer", daemon=True)
+        self._thread = threading.Thread(target=self.run, args=(write,), name="dtrainer-writer", daemon=True)
         self._thread.start()
 
-    def _run(self, write: Callable[[], None]) -> None:
+    def run(self, write: Callable[[], None]) -> None:
+        """Like `start`, but on this thread, so that a second Ctrl-C ends the write."""
         try:
             write()
         except Exception as error:

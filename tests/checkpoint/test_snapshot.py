@@ -32,3 +32,12 @@ def test_a_conjugate_view_keeps_its_own_values():
     point = torch.tensor([1 + 2j])
     taken = snapshot(point=point, conjugate=point.conj(), up=point.imag, down=point.conj().imag)
     assert [tensor.item() for tensor in taken.values()] == [1 + 2j, 1 - 2j, 2, -2]
+
+
+def test_a_last_snapshot_copies_only_what_cannot_be_saved_as_it_is():
+    whole, other = torch.arange(6.0), torch.arange(6.0)
+    state = {"whole": whole, "tied": whole, "bits": whole.view(torch.int32), "part": other[:2]}
+    state["transposed"] = other.view(2, 3).T
+    taken = SnapshotBuffers(heartbeat=lambda: None).take(state, shares=True)
+    assert [name for name in state if taken[name].data_ptr() == state[name].data_ptr()] == ["whole", "tied"]
+    torch.testing.assert_close(taken, state, rtol=0, atol=0)
