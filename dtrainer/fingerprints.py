@@ -25,6 +25,10 @@ _CHUNK = 2**20
 """How many elements are converted to int64 at once."""
 
 
+class OtherBaseError(UsageError):
+    """The model's frozen weights are not those that a checkpoint left out."""
+
+
 def has_fingerprint(value: Any) -> bool:
     """Return False for anything but a dense tensor of a plain type, which may be sharded."""
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
@@ -62,7 +66,8 @@ def check_same_base(left_out: LeftOut, found: Callable[[str], Mapping[str, Any] 
         elif own != saved:
             problems.append(f"its {name} has other values")
     if problems:
-        raise UsageError(
+        raise OtherBaseError(
             f"The checkpoint leaves out the frozen weights, and this model's are not those that it was trained with: "
-            f"{listing(problems, 3)}. Build the model from the same pretrained weights, or choose a new run_dir."
+            f"{listing(problems, 3)}. Build the model anew, from the same pretrained weights, or choose a new "
+            "run_dir."
         )

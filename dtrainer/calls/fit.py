@@ -19,6 +19,7 @@ from dtrainer.data.source import BatchSource
 from dtrainer.devices import device_name
 from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError
+from dtrainer.fingerprints import OtherBaseError
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
 from dtrainer.metrics.timer import StepTimer
@@ -294,10 +295,18 @@ class FitCall(Call):
         return f"Stopped by {cause}, and {saved}.\nRun again with {settings} to resume."
 
     def _load_best_weights(self) -> None:
+        problem = "The run has no best checkpoint, so the model keeps its last weights."
         if self.world.run_on_main(self.checkpoints.has_best):
-            self._load_weights(self._open_checkpoint("best"))
-        elif self.world.is_main:
-            warnings.warn("The run has no best checkpoint, so the model keeps its last weights.", stacklevel=2)
+            try:
+                self._load_weights(self._open_checkpoint("best"))
+                return
+            except OtherBaseError:
+                problem = (
+                    "The best checkpoint leaves out weights that were frozen then, and have changed since. So the "
+                    "model keeps its last weights. To use that checkpoint, build the model anew."
+                )
+        if self.world.is_main:
+            warnings.warn(problem, stacklevel=2)
 
     def _prepare_run_folder(self) -> None:
         """On rank 0: set aside what the last launch wrote after its checkpoint, and record this launch."""

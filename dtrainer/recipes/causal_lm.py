@@ -90,7 +90,7 @@ class CausalLM(NextTokenModule):
         lr: The peak learning rate.
         warmup_steps: The number of steps over which the learning rate rises to its peak. Below 1, a fraction of all.
         weight_decay: AdamW's weight decay. It applies to matrices, and not to biases or norms.
-        config: Changes to the model's configuration, such as {"resid_pdrop": 0.0}.
+        config: Changes to the model's configuration, such as {"attention_dropout": 0.1}.
         schedule: How the learning rate falls to zero after the warmup. "wsd" does so in the last tenth of the run.
         tokenizer: The tokenizer to save with the model, if it is not that of name.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save their memory.
@@ -137,7 +137,10 @@ class CausalLM(NextTokenModule):
 
     def configure_optimizers(self) -> list[Any]:
         # This is the first call that every rank makes with the model on its device and the data known.
-        if getattr(data := self.trainer.datamodule, "packing", False):
+        data = self.trainer.datamodule
+        if isinstance(data, ChatData):
+            loading.check_vocabulary(self.net, data.tokenizer)
+        if getattr(data, "packing", False):
             packing.check_keeps_apart(self, data.batch_size)
         return self._settings().build(self, matrices(self))
 
@@ -158,13 +161,24 @@ def export_lora(arguments: dict[str, Any], checkpoint: str, folder: Path, merge:
 
     def write_merged(partial: Path) -> None:
         model.load_state_dict(dt.load_weights(checkpoint, base=model))
-        model.net.merge_and_unload().save_pretrained(partial)
+        _merge(model.net).save_pretrained(partial)
         model.tokenizer.save_pretrained(partial)
 
     try:
         saving.write_folder(folder, write_merged if merge else lambda to: model.save_pretrained(to, checkpoint))
     except OSError as error:
         raise UsageError(f"Cannot write {folder}: {error}. Choose another folder with --output.") from None
+
+
+def _merge(net: Any) -> Any:
+    """Return the base with the adapters added to its weights. It is float32, since bf16 would round many away."""
+    base = net.float().get_base_model()
+    layers = [base.get_input_embeddings(), base.get_output_embeddings()]
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+    if layers != [embedding, head] and head.weight is embedding.weight:  # An adapter changes only one of the two.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        base.config.tie_word_embeddings = False
+    return net.merge_and_unload()
 
 
 def _absolute_if_folder(name: str) -> str:
@@ -192,4 +206,9 @@ def _add_lora(net: Any, rank: int, alpha: float, dropout: float, targets: list[s
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets or "all-linear"
     )
-    return peft.get_peft_model(net, settings).train()
+    try:
+        return peft.get_peft_model(net, settings).train()
+    except ValueError as error:
+        raise UsageError(
+            f"LoRA cannot be added with lora_targets={targets}. Name other layers. peft says: {error}"
+        ) from None

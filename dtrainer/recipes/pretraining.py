@@ -82,9 +82,7 @@ class LanguageModel(NextTokenModule):
         return self.settings.build(self, matrices(self))
 
     def _check_fits(self, corpus: Corpus) -> None:
-        rows, needed = self.net.get_input_embeddings().weight.shape[0], max(corpus.tokenizer.get_vocab().values()) + 1
-        if rows < needed:
-            raise UsageError(f"The model's vocab_size is {rows}, and the tokenizer needs {needed}. Set it in config.")
+        loading.check_vocabulary(self.net, corpus.tokenizer)
         limit = getattr(self.net.config.get_text_config(), "max_position_embeddings", None) or math.inf
         if corpus.sequence_length > limit:
             raise UsageError(
@@ -123,9 +121,9 @@ class CountTokens(dt.Callback):
             )
         if state["mixture"] != now["mixture"] and state["version"] == now["version"]:
             raise UsageError(
-                "The sources, their text or their weights are not those of the checkpoint, so its position in them "
-                "means nothing. To keep the weights, the optimizer and the step, and start on the new mixture, give "
-                "the trainer a new data_version (--trainer.data_version)."
+                "The sources, their text, their weights or val_sequences are not those of the checkpoint, so its "
+                "position in them means nothing. To keep the weights, the optimizer and the step, and start on the new "
+                "mixture, give the trainer a new data_version (--trainer.data_version)."
             )
 
 
@@ -201,6 +199,8 @@ class Corpus(dt.DataModule):
         trainer: Any = self.trainer
         if trainer and not (self.sample_budget or trainer.max_steps or trainer.max_time or trainer.fast_dev_run):
             raise UsageError("The mixture is one endless epoch, so max_epochs cannot end the run. Set tokens.")
+        if trainer and trainer.limit_train_batches is not None:
+            raise UsageError("With limit_train_batches, the same batches would fill the budget. Set max_steps instead.")
         return DataLoader(self.train_set, self.batch_size, collate_fn=collate)
 
     def val_dataloader(self) -> Any:

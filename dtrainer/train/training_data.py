@@ -150,6 +150,11 @@ class TrainingData:
         kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
         self.batches_per_step = kept_size or self.batches_per_step
         is_new_data = state["data_version"] != self._config.data_version and not self._state.finished
+        if is_new_data and self._config.data_version is None:
+            raise UsageError(
+                f"The checkpoint has data_version={state['data_version']!r}, and this launch has none. Pass that name "
+                "to continue in its data, or a new one to read the data from its start."
+            )
         if is_new_data:
             self._state.start_data_afresh()
         # A total that was estimated from a stream's len() would change as epochs end, and schedules must not.

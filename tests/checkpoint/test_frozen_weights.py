@@ -45,6 +45,18 @@ def assert_equal(actual, expected, atol=0):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=atol)
 
 
+def test_a_best_checkpoint_from_before_unfreezing_needs_a_new_model(tmp_path):
+    class Worsening(Tuned):
+        def validation_step(self, batch):
+            self.log("score", float(self.trainer.step))
+
+    callbacks = [dt.KeepBest("score"), At(4, lambda run: run.model.first.requires_grad_(True))]
+    run = trainer(tmp_path, max_steps=8, validate_every="2 steps", callbacks=callbacks, load_best_model_at_end=True)
+    with pytest.warns(UserWarning, match="have changed since. So the model keeps its last weights"):
+        run.fit(Worsening(), loader(), loader())
+    assert run.validate(Worsening(), loader(), checkpoint="best") == {"score": 2}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_resume_gives_the_bits_of_a_run_with_whole_checkpoints(tmp_path, dtype):
     expected = fit(tmp_path / "whole", Whole(dtype)).state_dict()

@@ -77,6 +77,16 @@ def test_tool_calls_have_a_loss_and_their_results_have_none():
     assert found == "f^user\nq$\n^assistant\n[f()$]\n^tool\n7$\n"
     with pytest.raises(ValueError, match="does not fit the chat template: it leaves out message 2"):
         marked({"messages": messages})
+    with pytest.raises(ValueError, match="it leaves out the tool_calls of message 2"):
+        marked({"messages": [messages[0], messages[1] | {"content": "Let me see"}]})
+
+
+def test_an_answer_of_weight_0_has_no_loss():
+    first, second = chat("q", "a"), chat("r", "b")
+    found = marked({"messages": [first[0], first[1] | {"weight": 0}, second[0], second[1] | {"weight": 1}]})
+    assert found == "^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n[b$]\n"
+    with pytest.raises(ValueError, match=r"the weight 0.5; expected 0 or 1"):
+        marked({"messages": [first[0], first[1] | {"weight": 0.5}]})
 
 
 def test_a_special_tokens_name_in_a_message_stays_text():
@@ -126,6 +136,12 @@ def test_parquet_folders_patterns_and_datasets_give_the_same_tokens(llama, tmp_p
         table = pyarrow.Table.from_pylist([{"messages": record["messages"], "prompt": None}])
         pyarrow.parquet.write_table(table, folder / f"test-{number}.parquet")
     offline_datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved")
+    saved = offline_datasets.load_from_disk(tmp_path / "saved")
+    saved.map(lambda record: {"more": 1})
+    assert any((tmp_path / "saved").glob("cache-*"))
+    offline_datasets.DatasetDict(train=saved, test=saved).save_to_disk(tmp_path / "splits")
+    with pytest.raises(ValueError, match=r"the splits test, train. Name one, as in \S+splits/train,"):
+        load(llama, tmp_path, tmp_path / "splits")
     for source in (folder, folder / "*.parquet", f"{folder}:test", tmp_path / "saved"):
         assert as_lists(load(llama, tmp_path, source)) == expected
     for source in (f"{folder}:train", "nobody/nothing"):

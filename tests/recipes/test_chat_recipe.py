@@ -146,6 +146,40 @@ def test_export_writes_the_adapter_or_the_merged_model_of_any_checkpoint(tmp_pat
         fit_lora(name, tmp_path, "branch", resume=earlier)
 
 
+@pytest.mark.parametrize(("target", "dtype"), [("lm_head", "fp32"), ("embed_tokens", "fp32"), ("v_proj", "bf16")])
+def test_a_merge_keeps_an_adapter_of_a_tied_layer_or_of_a_bf16_base(llama, tmp_path, target, dtype):
+    model = CausalLM(llama, lr=1e-2, lora_rank=2, lora_targets=[target], base_dtype=dtype)
+    trainer(tmp_path / "run", max_epochs=2).fit(model, datamodule=chat_data(llama, tmp_path))
+    main(["export", str(tmp_path / "run"), "--merge"])
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/merged")
+    assert score(merged) == pytest.approx(score(model.net.float()), abs=1e-5)
+
+
+def test_a_decoder_that_does_not_shift_its_labels_still_predicts_the_next_token(llama, tmp_path):
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, **sizes)).save_pretrained(tmp_path / "bart")
+    model, ids = CausalLM(str(tmp_path / "bart"), tokenizer=llama).eval(), torch.arange(3, 9)[None]
+    expected = torch.nn.functional.cross_entropy(model(input_ids=ids).logits[0, :-1], ids[0, 1:])
+    torch.testing.assert_close(loss.models_own_loss(model.net, {"input_ids": ids, "labels": ids}), expected)
+
+
+@pytest.mark.slow
+def test_a_head_that_fsdp_shards_by_itself_is_called_equally_often(llama, tmp_path, two_ranks):
+    def fit(run, **settings):
+        before, loss._MIN_CHUNK_TOKENS = loss._MIN_CHUNK_TOKENS, 1
+        try:
+            model = CausalLM(llama, config={"tie_word_embeddings": False})
+            torch.nn.init.eye_(model.net.lm_head.weight)
+            run = trainer(tmp_path / run, max_steps=2, global_batch_size=4, **settings)
+            run.fit(model, datamodule=chat_data(llama, tmp_path))
+        finally:
+            loss._MIN_CHUNK_TOKENS = before
+        return run.metrics["train_loss"]
+
+    expected = pytest.approx(fit("alone"), abs=1e-5)
+    assert two_ranks.run(lambda: fit("pair", parallel=dt.FSDP(wrap=["Linear"])), timeout_s=240) == [expected] * 2
+
+
 def test_a_base_in_bf16_trains_adapters_in_float32(llama, tmp_path):
     model = fit_lora(llama, tmp_path, "half", base_dtype="bf16")
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(False, torch.bfloat16), (True, torch.float32)}
@@ -153,7 +187,7 @@ def test_a_base_in_bf16_trains_adapters_in_float32(llama, tmp_path):
     losses, expected = (column(tmp_path / run, "val", "val_loss") for run in ("half", "full"))
     assert losses == pytest.approx(expected, abs=0.05) and losses != expected
     main(["export", str(tmp_path / "half"), "--merge"])
-    assert json.loads((tmp_path / "half/merged/config.json").read_text())["dtype"] == "bfloat16"
+    assert json.loads((tmp_path / "half/merged/config.json").read_text())["dtype"] == "float32"
 
 
 @pytest.mark.parametrize("options", [{"base_dtype": "bf16"}, {"lora_alpha": 16}])

@@ -160,6 +160,12 @@ def test_a_new_mixture_needs_a_new_data_version_and_a_new_length_is_refused(llam
         fit(llama, tmp_path, "run", data_options=only_book)
     with pytest.raises(ValueError, match="sequences of 16, and sequence_length is now 8"):
         fit(llama, tmp_path, "run", data_options={"sequence_length": 8}, data_version=2)
+    with pytest.raises(InterruptedError):
+        fit(llama, tmp_path, "run", interrupt_at=8, data_options=only_book, data_version=2)
+    with pytest.raises(ValueError, match="has data_version='2', and this launch has none"):
+        fit(llama, tmp_path, "run")
+    with pytest.raises(ValueError, match="With limit_train_batches, the same batches"):
+        fit(llama, tmp_path, "limited", limit_train_batches=3)
     run = fit(llama, tmp_path, "run", data_options=only_book, data_version=2)
     assert (run.step, run.metrics["tokens"]) == (10, 960)
 

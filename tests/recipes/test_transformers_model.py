@@ -143,6 +143,18 @@ def test_two_ranks_give_the_same_rows_and_save_the_best_weights(tmp_path, two_ra
     assert_second_epoch_was_saved(tmp_path / "pair", with_lora)
 
 
+def test_the_best_prompt_is_saved(tmp_path):
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    net = peft.get_peft_model(net, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    model = TransformersModel(net, lr=0.1, schedule="constant")
+    data = model.dataloader([dict.fromkeys(("input_ids", "labels"), (1, 2, 3 + n)) for n in range(8)], 4)
+    trainer(tmp_path, max_epochs=3, callbacks=[dt.KeepBest("val_loss", mode="max")]).fit(model, data, data)
+    name = "net.prompt_encoder.default.embedding.weight"
+    best, last = (dt.load_weights(tmp_path / f"checkpoints/{each}.pt")[name] for each in ("best", "last"))
+    assert peft.load_peft_weights(str(tmp_path / "pretrained"))["prompt_embeddings"].equal(best)
+    assert model.state_dict()[name].equal(last) and not best.equal(last)
+
+
 def test_the_manuals_script_has_twelve_lines_and_runs(tmp_path, monkeypatch, offline_datasets):
     page = (Path(__file__).parents[2] / "docs/hugging-face.md").read_text("utf-8")
     script = page.split("```py\n")[1].split("```")[0]

@@ -41,13 +41,17 @@ def parse(record: Record) -> Conversation:
         rest = _check_messages(fields, "completion", "assistant", place)
     else:
         raise UsageError(f"{place} has the keys {list(fields)}; expected 'messages', or 'prompt' and 'completion'.")
-    if not any(message["role"] == "assistant" for message in rest):
+    if not any(map(_is_trained, rest)):
         raise UsageError(f"{place} has no message of the assistant to learn from. Add one, or remove the record.")
     tools = fields.get("tools") or None
     try:
         return Conversation(prompt + rest, len(prompt), json.loads(tools) if isinstance(tools, str) else tools)
     except json.JSONDecodeError:
         raise UsageError(f"{place} has {show(tools)} under 'tools'; expected a list of JSON schemas.") from None
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
 def _check_messages(fields: dict[str, Any], key: str, role_of_text: str | None, place: str) -> list[Message]:
@@ -64,6 +68,8 @@ def _check_message(message: Message, start: str) -> Message:
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
         raise UsageError(f"{start} a message with the role {show(role)}; expected one of {', '.join(_ROLES)}.")
+    if message.get("weight") not in (None, 0, 1):
+        raise UsageError(f"{start} a message with the weight {show(message['weight'])}; expected 0 or 1.")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list) and all(isinstance(part, dict) and type(part.get("text")) is str for part in content):
@@ -126,15 +132,21 @@ class ChatEncoder:
 
         text, spans = render(messages), []
         for index in range(first_trained, len(messages)):
-            if messages[index]["role"] == "assistant":
+            if _is_trained(messages[index]):
                 start = self._find_start(text, messages, index, render)
                 through = text if index == len(messages) - 1 else render(messages[: index + 1])
                 end = self._find_end(text, through, start, render)
                 has_answer = self._has_text(messages[index]["content"]) or messages[index].get("tool_calls")
                 if has_answer and not self._has_text(text[start:end]):
                     raise ValueError(f"it leaves out message {index + 1}")
+                if messages[index].get("tool_calls") and self._leaves_out_calls(through, messages[: index + 1], render):
+                    raise ValueError(f"it leaves out the tool_calls of message {index + 1}")
                 spans.append((start, end))
         return text, spans
+
+    def _leaves_out_calls(self, text: str, messages: list[Message], render: Callable[..., str]) -> bool:
+        without_calls = {key: value for key, value in messages[-1].items() if key != "tool_calls"}
+        return render([*messages[:-1], without_calls]) == text
 
     def _has_text(self, text: str) -> bool:
         return bool(self._control_token.sub("", text).strip())

@@ -29,6 +29,15 @@ def check_max_length(max_length: int, tokenizer: Any) -> None:
         raise UsageError(f"max_length is {max_length}; expected from 2 to {limit}, the limit of {name}.")
 
 
+def check_vocabulary(net: Any, tokenizer: Any) -> None:
+    rows, needed = net.get_input_embeddings().weight.shape[0], max(tokenizer.get_vocab().values()) + 1
+    if rows < needed:
+        raise UsageError(
+            f"The model's vocab_size is {rows}, and the tokenizer needs {needed}. Use the model's own tokenizer or, "
+            "for a new model, set vocab_size in config."
+        )
+
+
 def check_val_share(val_share: float) -> None:
     if not 0 <= val_share < 1:
         raise UsageError(f"val_share is {val_share}; expected a fraction of at least 0 and below 1, such as 0.05.")
@@ -42,7 +51,12 @@ def check_at_least(minimum: float, **values: float | None) -> None:
 
 
 def load_causal_lm(name: str, dtype: torch.dtype, config: dict[str, Any]) -> Any:
-    return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype, **config)
+    try:
+        return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype, **config)
+    except TypeError as error:
+        if unknown := [key for key in config if f"unexpected keyword argument {key!r}" in str(error)]:
+            raise UsageError(f"config has {unknown[0]!r}, which is no setting of {name}. Correct it.") from None
+        raise
 
 
 def new_causal_lm(name: str, dtype: torch.dtype, changes: dict[str, Any]) -> Any:

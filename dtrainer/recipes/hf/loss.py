@@ -26,7 +26,10 @@ def next_tokens(batch: Mapping[str, Tensor]) -> Tensor:
 
 
 def models_own_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    return net(**{name: value for name, value in batch.items() if name != "loss_positions"}, use_cache=False).loss
+    inputs = {name: value for name, value in batch.items() if name != "loss_positions"}
+    if hasattr(net.config, "decoder_layers"):  # The decoder of a model such as BART does not shift its labels.
+        inputs = {name: inputs[name] for name in inputs if name not in _LOSS_KEYS} | {"labels": next_tokens(batch)}
+    return net(**inputs, use_cache=False).loss
 
 
 def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
@@ -42,6 +45,8 @@ def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
 
     # Each chunk adds a whole gradient to the head's, so its logits should not be much smaller than the head.
     size = max(_MIN_CHUNK_TOKENS, hidden.shape[1] // 2)
+    if any(hasattr(each, "unshard") for each in head.modules()):
+        size = len(hidden)  # FSDP gathers it in each call, so all ranks must call it equally often.
     *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
     # The backward pass computes each chunk's logits again, except those of the last, with which it begins.
     sums = [checkpoint(summed_loss, *chunk, use_reentrant=False) for chunk in earlier]

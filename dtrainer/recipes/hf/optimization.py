@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -51,6 +52,12 @@ class AdamWSettings:
         warmup_steps = count(self.warmup_steps)
         if self.schedule == "constant" or (self.schedule == "wsd" and not self.decay_steps):
             return transformers.get_constant_schedule_with_warmup(optimizer, warmup_steps)
+        if warmup_steps >= trainer.total_steps > 1 and trainer.world.is_main and not trainer.fast_dev_run:
+            warnings.warn(
+                f"warmup_steps is {warmup_steps}, and the run has only {trainer.total_steps} steps, so the learning "
+                "rate never reaches lr. Lower warmup_steps.",
+                stacklevel=2,
+            )
         if self.schedule == "wsd":
             decay_steps = min(count(self.decay_steps), max(0, trainer.total_steps - warmup_steps))
             return transformers.get_wsd_schedule(

@@ -19,7 +19,8 @@ from dtrainer.recipes.hf import require
 TEXT_SUFFIXES = (".txt", ".md")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, ".parquet", ".arrow")
-_NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json")
+_NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
+_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev)(?=[/._-])")
 _DATASET_NAME = re.compile(r"[^:]+(:[\w.-]+){1,2}|[\w-]+(/[\w.-]+)?")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -42,6 +43,7 @@ def find_files(source: str) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
         files = [each for each in path.rglob("*") if _is_data_file(each.relative_to(path))]
+        _refuse_several_splits(path, files)
     elif path.exists():
         return [path]
     elif "*" in source:
@@ -62,7 +64,19 @@ def suffix_of(path: Path) -> str:
 
 def _is_data_file(path: Path) -> bool:
     is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    return suffix_of(path) in _SUFFIXES and not is_hidden and path.name.lower() not in _NOT_DATA
+    is_cache = path.match("cache-*.arrow")  # `map` leaves those beside a dataset that was saved to disk.
+    return suffix_of(path) in _SUFFIXES and not (is_hidden or is_cache) and path.name.lower() not in _NOT_DATA
+
+
+def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
+    found = (_SPLIT.search(each.relative_to(folder).as_posix().lower()) for each in files)
+    splits = {match[1] for match in found if match}
+    if "train" in splits and len(splits) > 1:
+        example = folder / "train" if (folder / "train").is_dir() else f"{folder}:train"
+        raise UsageError(
+            f"{folder} has files of the splits {', '.join(sorted(splits))}. Name one, as in {example}, or give a "
+            "pattern with * to read them together."
+        )
 
 
 def _download_dataset(source: str) -> list[Path]:
@@ -189,7 +203,10 @@ def read_documents(path: Path, field: str = "text") -> Iterator[str]:
 def _text_of(record: Record, field: str) -> str:
     fields, place = record
     if field not in fields:
-        raise UsageError(f"{place} has the keys {list(fields)}; expected {field!r}. Set field to the text's key.")
+        raise UsageError(
+            f"{place} has the keys {list(fields)}; expected {field!r}, with a value that is not null. Remove the "
+            "record, or set field to the text's key."
+        )
     if not isinstance(text := fields[field], str):
         raise UsageError(f"{place} has {show(text)} under {field!r}; expected a string. Fix or remove it.")
     return check_unicode(text, place)

@@ -6,7 +6,8 @@ import hashlib
 import itertools
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,26 @@ def save_net(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
     elif is_adapter:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* which are frozen")  # An adapter has none of those.
-            net.save_pretrained(folder, state_dict=_of_net(dt.load_weights(checkpoint)), **options)
+            weights = _of_net(dt.load_weights(checkpoint))
+        with _prompts_from(net, weights):
+            net.save_pretrained(folder, state_dict=weights, **options)
     elif is_sharded(model):
         _export_in_parts(net, folder, checkpoint)
     else:
         net.save_pretrained(folder, state_dict=_of_net(dt.load_weights(checkpoint, base=model)))
+
+
+@contextmanager
+def _prompts_from(net: Any, weights: dict[str, Any]) -> Iterator[None]:
+    """peft takes a learned prompt from the model, whatever `state_dict` it is given."""
+    own = {name: value.clone() for name, value in net.state_dict().items() if name.startswith("prompt_encoder.")}
+    if own:
+        net.load_state_dict({name: weights[name] for name in own if name in weights}, strict=False)
+    try:
+        yield
+    finally:
+        if own:
+            net.load_state_dict(own, strict=False)
 
 
 def _of_net(weights: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +90,18 @@ class SavePretrained(dt.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {"causal_lm_with_lora": self.lora} if self.lora else {}
+
+    def on_fit_start(self, trainer: Any) -> None:
+        """Refuse now what could not be saved at the end."""
+        model = trainer.model
+        net = getattr(model, "net", None)
+        if is_sharded(model) and hasattr(net, "prompt_encoder"):
+            raise UsageError("peft cannot save a learned prompt that FSDP has sharded. Use dt.DDP.")
+        if is_sharded(model) and not (model.save_frozen_weights or hasattr(net, "get_base_model")):
+            raise UsageError(
+                "Under FSDP the model is saved from a checkpoint, which must have all weights. Set "
+                "save_frozen_weights to True, or use dt.DDP."
+            )
 
     def on_fit_end(self, trainer: Any) -> None:
         if not (trainer.finished and trainer.world.is_main) or trainer.fast_dev_run:
