@@ -33,7 +33,12 @@ TARGETS = {
     **{("gpt", 1): 1.02, ("gpt", 2): 1.02, ("gpt2", 1): 1.00},
 }
 """The highest acceptable ratio of dtrainer's step time to the baseline's, by workload and number of ranks."""
-OTHER_TARGETS = {"dtrainer, compiled": 0.80, "dtrainer, FSDP": 1.05, "dtrainer, deterministic": 1.15}
+OTHER_TARGETS = {
+    "dtrainer, compiled": 0.80,
+    "dtrainer, FSDP": 1.05,
+    "dtrainer, deterministic": 1.15,
+    "dtrainer.lightning": 0.5,
+}
 FSDP_MEMORY_TARGETS = {2: 0.65, 4: 0.40}
 """The highest acceptable ratio of FSDP's largest peak memory above the imports to DDP's, by the number of ranks."""
 RESUME_TARGET = 1.15
@@ -208,7 +213,7 @@ def pretraining() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parts = [*TITLES, "scale", "resume", "deterministic", "fsdp", "fsdp-memory", "chat", "pretraining"]
+    parts = [*TITLES, "lightning", "scale", "resume", "deterministic", "fsdp", "fsdp-memory", "chat", "pretraining"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default up to 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how many times each trainer runs")
@@ -235,6 +240,9 @@ def main() -> None:
                 race(workload, ranks, options.rounds, ["dtrainer, tokens"], baseline=TOKENS_BASELINE)
             else:
                 race(workload, ranks, options.rounds, ["dtrainer", *([] if options.no_peers else PEERS)])
+    if "lightning" in options.only:
+        for ranks in options.ranks or [1, 2]:
+            race("dataset", ranks, options.rounds, ["dtrainer.lightning"], baseline="Lightning")
     if "scale" in options.only:
         scale()
     if "resume" in options.only:

@@ -96,8 +96,10 @@ def dtrainer(trial: Trial, parallel: type = dt.DDP, **settings: bool) -> None:
     trainer.fit(Model(), trial.loader(shuffle=True))
 
 
-def lightning(trial: Trial) -> None:
+def lightning(trial: Trial, use_dtrainer: bool = False) -> None:
     import lightning as L
+
+    from dtrainer.lightning import Trainer
 
     class Model(L.LightningModule):
         def __init__(self):
@@ -112,7 +114,7 @@ def lightning(trial: Trial) -> None:
         def configure_optimizers(self):
             return trial.optimizer()
 
-    trainer = L.Trainer(
+    trainer = (Trainer if use_dtrainer else L.Trainer)(
         default_root_dir=trial.folder,
         accelerator="cpu",
         devices=dist.get_world_size(),
@@ -195,6 +197,7 @@ CONTENDERS = {
     SHARDED_BASELINE: by_hand_sharded,
     "dtrainer, FSDP": functools.partial(dtrainer, parallel=dt.FSDP),
     "Lightning": lightning,
+    "dtrainer.lightning": lambda trial: lightning(trial, use_dtrainer=True),
     "Hugging Face Trainer": hugging_face,
     "Accelerate": accelerate,
     "Ignite": ignite,

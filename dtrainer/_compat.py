@@ -1,4 +1,5 @@
-"""Every use of a private name of torch, torchmetrics or Lightning, apart from `torch._foreach_*`.
+"""Every use of a private name of torch, torchmetrics or Lightning, apart from `torch._foreach_*` and
+what `lightning/trainer/internals.py` has.
 
 These names can change in any release of those libraries. `tests/test_compat.py` checks each function here, so that
 such a change fails one test with a clear name.

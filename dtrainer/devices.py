@@ -75,6 +75,17 @@ def choose_device(name: str, has_group: bool) -> torch.device:
     return device
 
 
+def count_gpus() -> int:
+    return _gpu().device_count()
+
+
+def use_gpu(index: int) -> None:
+    """Make this the GPU that a process without torchrun takes."""
+    if not 0 <= index < count_gpus():
+        raise UsageError(f"GPU {index} was asked for, but PyTorch sees {count_gpus()} GPUs, which it numbers from 0.")
+    _gpu().set_device(index)
+
+
 def _choose_gpu_index(has_group: bool) -> int:
     if "LOCAL_RANK" not in os.environ:
         return _gpu().current_device()

@@ -62,6 +62,17 @@ class Module(nn.Module):
     _log_entries: list[LogEntry] | None = None
     """Where `log` appends: the list of the `Recorder` that is recording. It is None outside the trainer's calls."""
 
+    # These are for an adapter, whose step methods run other code around those of the user's module.
+    _moves_batches = False
+    """The step methods get their batches as they were loaded, and move them to the device."""
+    _applies_autocast = False
+    _optimizes_itself = False
+    """`training_step` runs the backward passes, steps the optimizers and returns None. See `ManualReducer`."""
+    _repeats_batches = False
+    """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/repeats.py`."""
+    _after_backward: Callable[[], None] | None = None
+    """Called after each training batch's backward pass. After a step's last one, the gradients are reduced."""
+
     if TYPE_CHECKING:
         # The user chooses their arguments, so they are declared here and not defined.
         training_step: Callable[..., Tensor | None]
@@ -89,7 +100,7 @@ class Module(nn.Module):
         Args:
             batch: The batch as it was loaded, before it moves to the device.
         """
-        return count_samples(batch)
+        return self._count_samples(batch)
 
     def on_validation_start(self) -> None:
         """Called before each loader of a validation, a sanity check or a test."""
@@ -180,6 +191,10 @@ class Module(nn.Module):
             return self._trainer.world.device
         tensor = next(itertools.chain(self.parameters(), self.buffers()), None)
         return torch.device("cpu") if tensor is None else tensor.device
+
+    def _count_samples(self, batch: Any) -> int:
+        """Unlike an override of `batch_weight`, this is called only for a batch that has no dataset indices."""
+        return count_samples(batch)
 
     def _call_context(
         self, trainer: TrainerView, call: str, datamodule: DataModule | None

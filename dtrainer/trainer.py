@@ -21,14 +21,16 @@ from dtrainer.calls.base import Call
 from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.calls.evaluate import EvaluateCall
 from dtrainer.calls.fit import FitCall
+from dtrainer.calls.hosted import HostedEvaluateCall, HostedFitCall
 from dtrainer.calls.last_trainer import LastTrainer
 from dtrainer.calls.trial import TrialCall, scratch_dir
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.hosting import Host
 from dtrainer.hyperparameters import as_mapping
 from dtrainer.loggers.base import Logger
-from dtrainer.loggers.progress import Progress
+from dtrainer.loggers.progress import HostedProgress, Progress
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import DataModule, Module, attached_to, sample_budget_of
 from dtrainer.parallel import DDP, FSDP
@@ -87,6 +89,8 @@ class Trainer:
 
     # `LastTrainer` keeps `__dict__` alive, and must not keep these two.
     __slots__ = ("__dict__", "__weakref__", "_datamodule", "_model")
+
+    _host: Host | None = None
 
     def __init__(
         self,
@@ -374,6 +378,10 @@ class Trainer:
             config = dataclasses.replace(config, compile=mode, compiler=compiler)
         if attributes.call:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
+        progress = Progress(world.is_main, self.progress)
+        if self._host:
+            call_type = HostedFitCall if name == "fit" else HostedEvaluateCall  # type: ignore[assignment]
+            progress = HostedProgress(world.is_main, self.progress, self._host.progress_values)
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
         outer_trainer = model._trainer  # A callback of another trainer may be making this call.
         self._model, self._datamodule, attributes.call, model._trainer = model, datamodule, name, self
@@ -400,8 +408,9 @@ class Trainer:
                     will_restart=self.resume == "restart" and attributes.fit_seed is None,
                     callback_list=[*model.own_callbacks, *self.callbacks],
                     loggers=self.loggers,
-                    progress=Progress(world.is_main, self.progress),
+                    progress=progress,
                     cleanup=cleanup,
+                    host=self._host,
                 )
         finally:
             attributes.call, model._trainer, model._last_trainer = None, outer_trainer, LastTrainer(self)

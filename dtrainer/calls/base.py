@@ -25,6 +25,7 @@ from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
+from dtrainer.hosting import Host
 from dtrainer.loggers.base import Logger, RunInfo
 from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.row_writer import RowWriter
@@ -58,6 +59,7 @@ class Call:
     progress: Progress
     cleanup: ExitStack
     """Closed when the call ends."""
+    host: Host | None = None
     script_hparams: Any = None
     will_restart: bool = False
     """The trainer has resume="restart", and its `fit` is still to come."""
@@ -135,10 +137,15 @@ class Call:
             with torch.no_grad():
                 lazy_modules.initialize(self.model, method, source, shard, self.config, self.world)
 
+    def _limit_for(self, phase: str) -> int | float | None:
+        """Return the number or the fraction of each loader's batches that "val", "test" or "predict" uses."""
+        return self.config.trial_batches(self.world.size) or (self.config.limit_val_batches if phase == "val" else None)
+
     def _make_evaluation(self, phase: str, sources: Mapping[str, BatchSource]) -> Evaluation:
         return Evaluation(
             phase=phase,
             sources=sources,
+            limit=self._limit_for(phase),
             model=self.model,
             strategy=self.strategy,
             callbacks=self.callbacks,

@@ -51,7 +51,7 @@ class EvaluateCall(Call):
                 callbacks=self.callbacks,
                 progress=self.progress,
                 seed=self.state.seed,
-                limit=self.config.trial_batches(self.world.size),
+                limit=self._limit_for("predict"),
                 world=self.world,
             )
             prediction.run(on_output or (lambda output, dataloader_idx: outputs[dataloader_idx].append(output)))
@@ -68,11 +68,7 @@ class EvaluateCall(Call):
             loader = self._open_checkpoint(self._choose_checkpoint(checkpoint))
             saved = loader.checkpoint
             self._choose_seed(saved.seed if saved else self.attributes.fit_seed)
-            method = f"{phase}_dataloader"
-            (loaders,) = self._set_up_data(**{method: loaders})
-            if not (loaders := loaders_by_suffix(loaders)):
-                raise UsageError(f"There is no data. Pass dataloaders, or a datamodule that has {method}().")
-            sources = open_sources(method, loaders, self.world, self.cleanup)
+            sources = self._open_sources(phase, loaders)
             if saved:
                 self._load_weights(loader)
                 self.state.move_to(saved.step, saved.epoch)
@@ -80,6 +76,13 @@ class EvaluateCall(Call):
             self.strategy.setup()
             yield sources
             self.world.barrier()
+
+    def _open_sources(self, phase: str, loaders: Any) -> dict[str, BatchSource]:
+        method = f"{phase}_dataloader"
+        (loaders,) = self._set_up_data(**{method: loaders})
+        if not (loaders := loaders_by_suffix(loaders)):
+            raise UsageError(f"There is no data. Pass dataloaders, or a datamodule that has {method}().")
+        return open_sources(method, loaders, self.world, self.cleanup)
 
     @contextmanager
     def _showing_own_state(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import os
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.data.loaders import is_iterator, loaders_by_suffix, open_sources
 from dtrainer.data.source import BatchSource
 from dtrainer.devices import device_name
-from dtrainer.distributed import signals
+from dtrainer.distributed import attempts, signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError
 from dtrainer.fingerprints import OtherBaseError
 from dtrainer.metrics.recorder import Recorder
@@ -58,16 +58,16 @@ class FitCall(Call):
 
     def run(self, train_loader: Any, val_loaders: Any, resume_from: str | os.PathLike[str]) -> None:
         config = self.config
-        if not config.has_length and config.max_time is None:
-            raise UsageError("fit needs a limit. Set max_epochs, max_steps or max_time on the Trainer.")
+        self._check_has_limit()
         self.attributes.state = self.state
+        self._loaders_cleanup = self.cleanup.enter_context(ExitStack())
         self._recorder = Recorder(self.model, self.world, self.row_writer.receiver("train"), with_epoch=True)
         with (
             ExitStack() as signal_handlers,
             self.callbacks.reporting_exceptions(),
             self.world.watch(self.state),
             self._recorder.recording(),
-            self.row_writer.saving_with(self.run_folder.metrics.append, self.run_folder.add_media),
+            self._saving_rows(),
             torch.enable_grad(),
         ):
             self._check_ranks_agree("fit")
@@ -93,10 +93,17 @@ class FitCall(Call):
 
     # Before training
 
+    def _check_has_limit(self) -> None:
+        if not self.config.has_length and self.config.max_time is None:
+            raise UsageError("fit needs a limit. Set max_epochs, max_steps or max_time on the Trainer.")
+
+    def _saving_rows(self) -> AbstractContextManager[None]:
+        return self.row_writer.saving_with(self.run_folder.metrics.append, self.run_folder.add_media)
+
     def _open_run_folder(self, resume: str | os.PathLike[str]) -> None:
         """Become the folder's owner, and decide where the run starts."""
         self._first_checkpoint = None if resume in ("auto", "never", "restart") else resume
-        self._job = restart.identify_job(self.world) if resume == "restart" else None
+        self._job = attempts.identify_job(self.world) if resume == "restart" else None
         self._starts_anew = self.world.run_on_main(lambda: self._claim_run_folder(resume))
         if self.strategy.is_sharded:
             self.run_folder.check_shared(self.world)
@@ -124,9 +131,7 @@ class FitCall(Call):
         """
         model, config, state, world, attributes = self.model, self.config, self.state, self.world, self.attributes
         require_method(model, "training_step")
-        checkpointer = self._checkpointer = self._checkpointer_class(
-            self.checkpoints, world, state, config.keep_checkpoints, self.callbacks, self.run_folder, self.make_shard
-        )
+        checkpointer = self._checkpointer = self._make_checkpointer()
         resumed_from = checkpointer.load_for_resume(self._first_checkpoint, self.cleanup, self._starts_anew)
 
         checkpointer.register_and_restore("state", state)
@@ -180,14 +185,23 @@ class FitCall(Call):
         if resumed_from:
             self._changes += world.run_on_main(lambda: settings.changed_arguments(self.run_folder.records.launches))
 
+    def _make_checkpointer(self) -> Checkpointer:
+        keep_newest = self.config.keep_checkpoints
+        return self._checkpointer_class(
+            self.checkpoints, self.world, self.state, keep_newest, self.callbacks, self.run_folder, self.make_shard
+        )
+
     def _open_data(self, train_loader: Any, val_loaders: Any) -> tuple[TrainingData, dict[str, BatchSource]]:
         train_loader, val_loaders = self._set_up_data(train_dataloader=train_loader, val_dataloader=val_loaders)
-        if train_loader is None:
-            raise UsageError("fit has no training data. Pass train_dataloader, or a datamodule that has that method.")
-        source = open_sources("train_dataloader", {"": train_loader}, self.world, self.cleanup)[""]
+        source = self._open_train_source(train_loader)
         val_sources = self._open_val_sources(val_loaders) if self.config.validate_every else {}
         needs_all_ranks = self.strategy.training_needs_all_ranks
         return TrainingData(source, self.model, needs_all_ranks, self.config, self.state, self.world), val_sources
+
+    def _open_train_source(self, loader: Any) -> BatchSource:
+        if loader is None:
+            raise UsageError("fit has no training data. Pass train_dataloader, or a datamodule that has that method.")
+        return open_sources("train_dataloader", {"": loader}, self.world, self._loaders_cleanup)[""]
 
     def _open_val_sources(self, val_loaders: Any) -> dict[str, BatchSource]:
         loaders = loaders_by_suffix(val_loaders) if self.config.limit_val_batches != 0 else {}
@@ -199,7 +213,7 @@ class FitCall(Call):
                 "or an object whose __iter__ starts from the same first batch each time."
             )
         self.attributes.num_sanity_val_batches = [0] * len(loaders)
-        return open_sources("val_dataloader", loaders, self.world, self.cleanup)
+        return open_sources("val_dataloader", loaders, self.world, self._loaders_cleanup)
 
     def _enter_training_mode(self) -> None:
         """A submodule that the user put in eval mode stays in it, as a frozen backbone should."""
@@ -231,13 +245,17 @@ class FitCall(Call):
         check_closures(objectives, config, strategy)
         fillers = make_fillers(model, training_step, objectives, self.world)
         # With needs_all_ranks, the data gives every rank the same number of batches.
-        pads_steps = strategy.reduces_every_micro_batch and not self._data.needs_all_ranks
+        may_be_uneven = not self._data.needs_all_ranks
+        repeats = may_be_uneven and model._repeats_batches and self.world.size > 1
+        pads_steps = may_be_uneven and strategy.reduces_every_micro_batch and not repeats
         self._train_step = TrainStep(
             training_step=training_step,
             objectives=objectives,
             needs_all_ranks=self._data.needs_all_ranks,
             fillers=fillers,
             count_micro_batches=self._data.most_micro_batches if pads_steps else None,
+            full_step_batches=self._data.batches_per_step if repeats else None,
+            after_backward=model._after_backward,
             loss_weights=loss_weights,
             update=update,
             schedulers=optimizers.schedulers,
@@ -275,12 +293,15 @@ class FitCall(Call):
 
         progress.info(summary.closing(self._timer.summarize(), state.step - first_step, self.world.size))
         if state.finished:
-            finished_runs.remember_finished(self.storage.local_dir, self.model)
+            self._remember_finished()
         else:
             number = self.world.sync.signal
             progress.notice(self._describe_stop(signal.Signals(number).name if number else "max_time"))
         # torchrun ends all ranks as soon as one exits with a signal's status, so all wait until rank 0 has printed.
         self.world.barrier()
+
+    def _remember_finished(self) -> None:
+        finished_runs.remember_finished(self.storage.local_dir, self.model)
 
     def _last_step(self) -> int | None:
         return self._data.total_steps

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import os
 import posixpath
 import re
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from dtrainer.checkpoint.links import FOLDER as CHECKPOINTS
-from dtrainer.distributed import World
+from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
 from dtrainer.loggers.launches import CONFIG, LAUNCHES, RunRecords
 from dtrainer.metrics import media_files
@@ -28,22 +26,10 @@ _OWN_NAMES = {
 """What dtrainer writes for a run, by subfolder. Those of MLflow and W&B stay, since each holds any number of runs."""
 
 
-def identify_job(world: World) -> dict[str, Any]:
-    """Return what `launches.jsonl` records, so that the job's next attempt knows the run. Every rank must call this."""
-    return {
-        "torchrun": world.keep_across_restarts(secrets.token_hex(8)),
-        "slurm": os.environ.get("SLURM_JOB_ID"),
-        "slurm_restarts": int(os.environ.get("SLURM_RESTART_COUNT") or 0),
-    }
-
-
 def is_next_attempt(job: Mapping[str, Any], records: RunRecords) -> bool:
     """Return whether the folder's last launch was this job's, and torchrun or SLURM has restarted the job since."""
     launches = records.launches()
-    last = launches[-1].get("job", {}) if launches else {}
-    # A command that is typed again inside one allocation has the same SLURM job, and the same count of restarts.
-    was_requeued = job["slurm"] and job["slurm"] == last.get("slurm") and job["slurm_restarts"] > last["slurm_restarts"]
-    return bool(was_requeued) or job["torchrun"] == last.get("torchrun")
+    return attempts.is_next_attempt(job, launches[-1].get("job", {}) if launches else {})
 
 
 def check_can_set_aside(storage: Storage) -> None:

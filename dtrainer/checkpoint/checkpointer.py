@@ -128,7 +128,7 @@ class Checkpointer:
 
     def check_saveable(self) -> None:
         """Raise an error now, and not at the first save, if some state could not be loaded again."""
-        states = self._collect_states()
+        states = self.collect_states()
         self._world.run_on_main(lambda: check_saveable(states))
         if self._sharded:
             check_ranks_match(states, self._world)
@@ -164,7 +164,7 @@ class Checkpointer:
         steps_left = self._world.run_on_main(self._prepare_folder)
         if steps_left is not None:
             self._rankings.forget_missing_checkpoints([*steps_left, self._state.step])
-        states = self._collect_states()
+        states = self.collect_states()
         if self._sharded:
             self._start_sharded_write(self._sharded, states)
         else:
@@ -214,7 +214,7 @@ class Checkpointer:
         if not self._world.signals.interrupted_twice:
             self._writer.wait()
 
-    def _collect_states(self) -> dict[str, Any]:
+    def collect_states(self) -> dict[str, Any]:
         return {name: obj.state_dict() for name, obj in self._objects.items()}
 
     def _best(self) -> BestCheckpoints:

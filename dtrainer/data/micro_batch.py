@@ -24,6 +24,8 @@ class StepInfo:
     """The checksum of a custom sampler's indices, up to and including this step."""
     stream_state: dict[str, Any] | None = None
     """The position of this rank's stream after this step."""
+    weight: Any = 0.0
+    """The sum of the batches' weights. The training step fills it in."""
 
 
 @dataclass(slots=True)
@@ -45,6 +47,8 @@ class MicroBatch:
     """What the loader's sampler gave for it: a list or a tensor of indices, or a single one. A stream has none."""
     weight: float = 0.0
     """The module's `batch_weight` for it."""
+    is_repeat: bool = False
+    """It is here only so that all ranks have the same number of batches. See `train/repeats.py`."""
 
 
 def describe_batch(batch_idx: int | None, indices: Any) -> str:

@@ -16,15 +16,17 @@ from dtrainer.batches import map_movable
 
 
 class DeviceTransfer:
-    """Copies batches to one device, in two parts: `start`, and a call of its result."""
+    """Copies batches to one device, in two parts: `start`, and a call of its result. With None, nothing moves."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self._stream = devices.side_stream(device) if devices.is_gpu(device) else None
+        self._stream = devices.side_stream(device) if device and devices.is_gpu(device) else None
         self.is_async = self._stream is not None
 
     def start(self, batch: Any) -> Callable[[], Any]:
         """Start the copy, and return a function that returns the batch, ready for use on the current stream."""
+        if self._device is None:
+            return lambda: batch
         if self._stream is None:
             return functools.partial(map_movable, batch, self._keep_on_cpu)
         # The copy may get the memory of an earlier batch, which the work that is queued so far may still read. Unlike
@@ -44,6 +46,7 @@ class DeviceTransfer:
         return item.to(self._device)
 
     def _finish(self, batch: Any, copied: torch.Event) -> Any:
+        assert self._device is not None
         devices.current_stream(self._device).wait_event(copied)
         return batch
 

@@ -1,6 +1,6 @@
-"""Runs a LightningModule with dtrainer's loop, if it uses only hooks that the adapter supports.
+"""Runs a LightningModule with dtrainer's loop: `Trainer` takes the place of Lightning's, and `adapt` is for dt.Trainer.
 
-Lightning is never imported here. That is slow, and a user who has such a module has already done it.
+Importing this package does not import Lightning. That is slow, and it may be `lightning` or `pytorch_lightning`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from dtrainer.errors import UsageTypeError
 from dtrainer.lightning import support
 from dtrainer.lightning.data import AdaptedData
 from dtrainer.lightning.module import AdaptedModule
+from dtrainer.lightning.trainer import Trainer
 
-__all__ = ["adapt"]
+__all__ = ["Trainer", "adapt"]
 
 
 def adapt(obj: Any) -> Any:
@@ -28,10 +29,9 @@ def adapt(obj: Any) -> Any:
         ValueError: The object defines hooks that dtrainer does not support. The message names them.
     """
     if support.base_class(obj, "LightningModule"):
-        support.check_module(obj)
+        support.check_module(obj, is_for_adapt=True)
         return AdaptedModule(obj)
     if support.base_class(obj, "LightningDataModule"):
-        support.check_datamodule(obj)
         return AdaptedData(obj)
     seen = f"the class {obj.__name__}" if isinstance(obj, type) else f"a {type(obj).__name__}"
     raise UsageTypeError(f"adapt got {seen}; expected an instance of LightningModule or LightningDataModule.")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 from dtrainer.callbacks.base import Callback
 from dtrainer.lightning.hooks import HookCaller
+from dtrainer.lightning.logs import Logs
 from dtrainer.lightning.support import defines
 from dtrainer.metrics.saved_state import gather_row, restore_row
 from dtrainer.trainer_view import TrainerView
@@ -18,6 +20,10 @@ class LightningHooks(Callback):
 
     def __init__(self, hooks: HookCaller) -> None:
         self._hooks, self._original = hooks, hooks.original
+
+    @property
+    def _logs(self) -> Logs:
+        return cast(Logs, self._hooks.logs)
 
     def on_fit_start(self, trainer: TrainerView) -> None:
         self._original.on_fit_start()
@@ -32,22 +38,29 @@ class LightningHooks(Callback):
 
     def on_before_update(self, trainer: TrainerView) -> None:
         self._step_plateau_schedulers(trainer, "step")
-        self._hooks.logs.in_step = True
+        self._logs.in_step, self._logs.batch = True, None
         self._original.on_before_optimizer_step(trainer.optimizers[0])
 
     def on_step_end(self, trainer: TrainerView) -> None:
         self._hooks.end_training_batch()
-        self._hooks.logs.in_step = False
-        self._hooks.logs.epoch.flush()
+        self._logs.in_step, self._logs.batch = False, None
+        self._logs.epoch.flush()
+
+    @contextmanager
+    def wrap_evaluation(self, trainer: TrainerView) -> Iterator[None]:
+        self._hooks.trainer._evaluating = True
+        with self._hooks.evaluating():
+            yield
+        self._hooks.trainer._evaluating = False
 
     def on_validation_end(self, trainer: TrainerView) -> None:
-        self._hooks.end_evaluation()
+        self._hooks.call(f"on_{self._hooks.phase}_end")
 
     def on_epoch_end(self, trainer: TrainerView) -> None:
         if defines(self._original, "on_train_epoch_end"):
-            self._hooks.logs.reduce_epoch()  # So that the hook finds the epoch's values in callback_metrics.
+            self._logs.reduce_epoch()  # So that the hook finds the epoch's values in callback_metrics.
             self._original.on_train_epoch_end()
-        self._hooks.logs.end_epoch()
+        self._logs.end_epoch()
         self._step_plateau_schedulers(trainer, "epoch")
 
     def on_fit_end(self, trainer: TrainerView) -> None:
@@ -55,13 +68,11 @@ class LightningHooks(Callback):
         self._original.on_fit_end()
 
     def forget_scores(self, metrics: Collection[str]) -> None:
-        for config in self._hooks.proxy.lr_scheduler_configs:
+        for config in self._hooks.trainer.lr_scheduler_configs:
             config.forget_scores(metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        proxy, logs = self._hooks.proxy, self._hooks.logs
-        # If a signal interrupted a validation, the epoch's metrics are still set aside.
-        logs.bring_epoch_back()
+        proxy, logs = self._hooks.trainer, self._logs
         return {
             "hparams": json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True)),
             "ranks": [{"row": states} for states in gather_row(logs.epoch, logs.world)],
@@ -72,7 +83,7 @@ class LightningHooks(Callback):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        proxy, logs = self._hooks.proxy, self._hooks.logs
+        proxy, logs = self._hooks.trainer, self._logs
         restore_row(logs.epoch, [rank["row"] for rank in state["ranks"]], logs.world)
         logs.forked, proxy._epoch_metrics = set(state["forked"]), state["epoch_metrics"]
         for config, scores in zip(proxy.lr_scheduler_configs, state["scores"], strict=False):
@@ -81,7 +92,7 @@ class LightningHooks(Callback):
             config.forgot_after = ticks
 
     def _step_plateau_schedulers(self, trainer: TrainerView, interval: str) -> None:
-        proxy = self._hooks.proxy
+        proxy = self._hooks.trainer
         for config in proxy.lr_scheduler_configs:
             if config.reduce_on_plateau and config.interval == interval:
                 config.step_on_plateau(trainer.metrics | proxy._epoch_metrics)

@@ -1,79 +1,144 @@
-"""Calls the hooks of a LightningModule that the adapted module and its callback share between them."""
+"""Calls the hooks of a LightningModule, its datamodule and Lightning's callbacks."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
-from dtrainer.lightning.logs import Logs
-from dtrainer.lightning.proxy import TrainerProxy
+from dtrainer.lightning.log_calls import LogReceiver
+from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
 
 _PHASES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class OpenBatch(NamedTuple):
+    """A training batch, from when its step method returns until `on_train_batch_end` is called."""
+
+    outputs: Any
+    batch: Any
+    batch_idx: int
+    is_repeat: bool
 
 
 class HookCaller:
     """Owns the user's LightningModule, and what the adapter keeps for the current call of the trainer."""
 
-    proxy: TrainerProxy
-    logs: Logs
+    trainer: Any
+    """What the module sees as `self.trainer`."""
+    logs: LogReceiver
+    phase: str
+    """The word in the names of the call's evaluation hooks: "validation", "test" or "predict"."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
-        self.open_batch: tuple[Any, Any, int] | None = None
-        """The arguments for `on_train_batch_end`, from when a training step returns until that hook is called."""
-        names = ["training_step"]
-        for phase in ("validation", "test", "predict"):
-            names += [f"on_{phase}_batch_start", f"{phase}_step", f"on_{phase}_batch_end"]
-        self._argument_counts = {name: _count_arguments(getattr(original, name)) for name in names}
+        self.open_batch: OpenBatch | None = None
+        self.has_several_loaders = False
+        self._known_callbacks: list[Any] = []
+        self._listeners: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
+        self._argument_counts: dict[tuple[int, str], int | None] = {}
 
     @contextmanager
-    def during_call(self, proxy: TrainerProxy, logs: Logs) -> Iterator[None]:
+    def during_call(self, call: str, trainer: Any, logs: LogReceiver) -> Iterator[None]:
         """Both refer to the model, so they are dropped afterwards. Else only the garbage collector would free it."""
-        self.proxy, self.logs = proxy, logs
+        self.phase, self.trainer, self.logs = _PHASES[call], trainer, logs
+        self._transfer_owners = {
+            hook: transfer_hook_owner(hook, self.original, trainer.datamodule) for hook in _TRANSFER_HOOKS
+        }
+        self.moves_batches = any(defines(self._transfer_owners[hook], hook) for hook in _TRANSFER_HOOKS[:2])
         try:
             yield
         finally:
-            del self.proxy, self.logs
+            del self.trainer, self.logs, self._transfer_owners
             self.open_batch = None
+            self._argument_counts.clear()
 
-    @property
-    def phase(self) -> str:
-        """The word in the names of the current call's evaluation hooks: "validation", "test" or "predict"."""
-        return _PHASES[self.proxy._stage]
+    def call(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> Any:
+        """Call a hook of the callbacks and then that of the module, whose result is returned."""
+        self.call_callbacks(name, *arguments, leave_out=leave_out)
+        return getattr(self.original, name)(*arguments)
 
-    def call_with_batch(self, name: str, *arguments: Any) -> Any:
-        """Call a step or a batch hook with as many arguments as it takes. The last argument is `dataloader_idx`."""
-        count = self._argument_counts[name]
-        if count is None:  # It takes *args, and Lightning then leaves out a dataloader_idx of 0.
-            count = len(arguments) if arguments[-1] else len(arguments) - 1
-        return getattr(self.original, name)(*arguments[:count])
+    def call_callbacks(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> None:
+        """`leave_out` has the names of Lightning's classes whose instances are not called."""
+        for callback in self.listeners(name, leave_out):
+            getattr(callback, name)(self.trainer, self.original, *arguments)
+
+    def call_with_batch(self, name: str, *arguments: Any, with_callbacks: bool = True) -> None:
+        """Like `call`, for a hook whose last argument is `dataloader_idx`, which it need not take."""
+        for callback in self.listeners(name) if with_callbacks else ():
+            getattr(callback, name)(*self.taken_by(callback, name, self.trainer, self.original, *arguments))
+        getattr(self.original, name)(*self.taken_by(self.original, name, *arguments))
+
+    def listeners(self, name: str, leave_out: tuple[str, ...] = ()) -> list[Any]:
+        """Return the callbacks that override a hook, so that an unused one costs a step nothing."""
+        if self.trainer.callbacks != self._known_callbacks:
+            self._known_callbacks, self._listeners = list(self.trainer.callbacks), {}
+        if (name, leave_out) not in self._listeners:
+            self._listeners[name, leave_out] = [
+                callback
+                for callback in self._known_callbacks
+                if defines(callback, name) and not any(base_class(callback, kind) for kind in leave_out)
+            ]
+        return self._listeners[name, leave_out]
+
+    def taken_by(self, owner: Any, name: str, *arguments: Any) -> tuple[Any, ...]:
+        """Return as many of the arguments as the method takes. The last one is `dataloader_idx`."""
+        key = id(owner), name
+        if key not in self._argument_counts:
+            self._argument_counts[key] = _count_arguments(getattr(owner, name))
+        if (count := self._argument_counts[key]) is not None:
+            return arguments[:count]
+        # It takes *args, and Lightning then leaves out the index of the only loader.
+        is_one_of_several = arguments[-1] or (self.has_several_loaders and name != "training_step")
+        return arguments if is_one_of_several else arguments[:-1]
+
+    def transfer(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Call the three transfer hooks. The trainer has moved the batch, unless `moves_batches` is True."""
+        owners = self._transfer_owners
+        if self.moves_batches:
+            batch = owners["on_before_batch_transfer"].on_before_batch_transfer(batch, dataloader_idx)
+            batch = owners["transfer_batch_to_device"].transfer_batch_to_device(batch, device, dataloader_idx)
+        return owners["on_after_batch_transfer"].on_after_batch_transfer(batch, dataloader_idx)
 
     def end_training_batch(self) -> None:
         """Call `on_train_batch_end`, if it is still due. The batch's backward pass and any update must be done."""
         if self.open_batch:
-            (outputs, self.logs.batch, batch_idx), self.open_batch = self.open_batch, None
-            self.original.on_train_batch_end(outputs, self.logs.batch, batch_idx)
+            (outputs, batch, batch_idx, is_repeat), self.open_batch = self.open_batch, None
+            with self.logs.discarding() if is_repeat else nullcontext():
+                self.logs.batch = batch
+                self.call("on_train_batch_end", outputs, batch, batch_idx, leave_out=("Checkpoint",))
             self.logs.batch = None
 
-    def start_evaluation(self) -> None:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """This begins before the trainer puts the model in eval mode, and ends after it has undone that."""
+        original = self.original
+        self._modes = {module: module.training for module in original.modules()}
         self.logs.set_epoch_aside()
-        self.proxy._evaluating = True
-        getattr(self.original, f"on_{self.phase}_start")()
-        getattr(self.original, f"on_{self.phase}_epoch_start")()
+        try:
+            yield
+        finally:
+            self.logs.bring_epoch_back()
+            self._restore_modes()
+            del self._modes
+        if defines(original, hook := f"on_{self.phase}_model_train"):
+            getattr(original, hook)()
 
-    def end_evaluation_epoch(self) -> None:
-        self.logs.end_evaluation()
-        getattr(self.original, f"on_{self.phase}_epoch_end")()
+    def start_evaluation(self) -> None:
+        if defines(self.original, hook := f"on_{self.phase}_model_eval"):  # It takes the place of `eval()`.
+            self._restore_modes()
+            getattr(self.original, hook)()
+        self.call(f"on_{self.phase}_start")
+        self.call(f"on_{self.phase}_epoch_start")
 
-    def end_evaluation(self) -> None:
-        getattr(self.original, f"on_{self.phase}_end")()
-        self.proxy._evaluating = False
-        self.logs.bring_epoch_back()
+    def _restore_modes(self) -> None:
+        for module, training in self._modes.items():
+            module.training = training
 
 
-def _count_arguments(method: Any) -> int | None:
+def _count_arguments(method: Callable[..., Any]) -> int | None:
     """Return how many positional arguments the method takes, or None for any number."""
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
     if inspect.Parameter.VAR_POSITIONAL in kinds:

@@ -2,93 +2,50 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from dtrainer import _compat
-from dtrainer.batches import arrays
-from dtrainer.errors import UsageError
+from dtrainer.lightning.log_calls import LogOptions, LogReceiver
 from dtrainer.lightning.proxy import TrainerProxy
-from dtrainer.metrics.recorder import Recorder
-from dtrainer.metrics.rows import ROW_LABELS, readable
+from dtrainer.metrics.rows import ROW_LABELS
 from dtrainer.metrics.torchmetrics_state import is_metric
 from dtrainer.module import Module
 
 _TRAINERS_NAMES = (*ROW_LABELS, "train_loss")
 _UNREPORTED = "unreported/"
 """Marks a torchmetrics object that is in the epoch's recorder only to be reset at the epoch's end."""
-_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
 
-class Logs:
+class Logs(LogReceiver):
     """Takes the `log` calls of one call of the trainer.
 
-    A value with `on_step` goes to the trainer's next row. One with `on_epoch` goes to a recorder of this class, whose
+    A value with `on_step` goes to the trainer's next row. One with `on_epoch` goes to the recorder `epoch`, whose
     result is logged at the epoch's end.
     """
 
     def __init__(self, model: Module, proxy: TrainerProxy) -> None:
-        self._model, self._proxy = model, proxy
-        self.in_step = False
-        """A training step is under way, where `on_step` is the default. Elsewhere `on_epoch` is."""
-        self.batch: Any = None
-        self.world = model.trainer.world
-        self.epoch = Recorder(model, self.world)
-        """What training has logged with `on_epoch`, under plain names."""
-        self._aside = ExitStack()
+        super().__init__(model)
+        self._proxy = proxy
         self.forked: set[str] = set()
         """The names that were logged with both options. As in Lightning, they get the suffixes _step and _epoch."""
         self._shared_names: set[str] = set()
         self._shared_values: dict[str, float] = {}
         """What was logged with `add_dataloader_idx=False`."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Become None in a copy or a pickle of the module."""
-        return type(None), ()
-
-    def log(
-        self,
-        name: str,
-        value: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: Any = None,
-        add_dataloader_idx: bool = True,
-        batch_size: int | None = None,
-        metric_attribute: str | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
-        """Take the arguments of `LightningModule.log`.
-
-        prog_bar, logger, sync_dist, metric_attribute and rank_zero_only have no effect: every value is reduced over the
-        ranks that log it, and the bar and all loggers get the same rows.
-        """
-        name = readable(name) if isinstance(name, str) else name
-        reduce: Any = _REDUCTIONS.get(getattr(reduce_fx, "__name__", str(reduce_fx)).lower())
-        if reduce is None:
-            raise UsageError(f"{name!r} is logged with reduce_fx={reduce_fx!r}; expected mean, sum, min or max.")
-        if enable_graph or sync_dist_group is not None:
-            option = "enable_graph" if enable_graph else "sync_dist_group"
-            raise UsageError(f"{name!r} is logged with {option}, which dtrainer does not support. Leave it out.")
-        on_step = self.in_step if on_step is None else on_step
-        on_epoch = not self.in_step if on_epoch is None else on_epoch
-        if not on_step and not on_epoch:
-            raise UsageError(f"{name!r} is logged with neither on_step nor on_epoch. Set one of them to True.")
-
+    def _take(self, name: str, value: Any, options: LogOptions) -> None:
+        """The bar and all loggers get the same rows, whatever the options say."""
+        on_step, on_epoch, reduce, batch_size = options.on_step, options.on_epoch, options.reduce, options.batch_size
+        if self.is_filler:
+            return
         if self._proxy.training:
             self._log_training(name, value, on_step, on_epoch, batch_size, reduce)
         else:
             self._model.log(_row_name(name, "_epoch", False), value, weight=batch_size, reduce=reduce)
             if on_step and on_epoch and not is_metric(value):
                 self._model.log(f"{name}_epoch", value, weight=batch_size, reduce=reduce)
-            if not add_dataloader_idx:
+            if not options.add_dataloader_idx:
                 self._shared_names.add(name)
 
     def _log_training(
@@ -130,13 +87,6 @@ class Logs:
             self._proxy._epoch_metrics[row_name] = value
             self._model.log(row_name, value)
 
-    def set_epoch_aside(self) -> None:
-        """Keep the epoch's torchmetrics states safe from a validation that uses the same objects."""
-        self._aside.enter_context(self.epoch.torchmetrics_set_aside())
-
-    def bring_epoch_back(self) -> None:
-        self._aside.close()
-
     def end_loader(self) -> None:
         """Remember this loader's values that were logged with `add_dataloader_idx=False`."""
         metrics = self._model.trainer.metrics
@@ -147,13 +97,6 @@ class Logs:
         """Log those values again, now that names get no suffix."""
         self._model.log_dict(self._shared_values)
         self._shared_values.clear()
-
-    def _batch_weight(self) -> float | Tensor | None:
-        if self.batch is None:
-            return None
-        if own := getattr(self._proxy.lightning_module, "batch_weight", None):
-            return own(self.batch)
-        return next((len(array) for array in arrays(self.batch) if array.ndim), 1)
 
 
 def _row_name(name: str, suffix: str, is_forked: bool) -> str:

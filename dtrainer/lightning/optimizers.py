@@ -24,7 +24,6 @@ class PacedScheduler:
     """
 
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
-        _check_keys("A scheduler's dict", options, _OPTIONS)
         self._module, self.scheduler, self.name = module, options["scheduler"], options.get("name")
         self.interval, self.frequency = options.get("interval", "epoch"), options.get("frequency", 1)
         self.monitor, self.strict = readable(options.get("monitor") or ""), options.get("strict", True)
@@ -73,11 +72,7 @@ class PacedScheduler:
             self.scores[self._ticks] = metrics[self.monitor]
             self._module.lr_scheduler_step(self.scheduler, metrics[self.monitor])
         elif self.strict:
-            names = listing(sorted(name for name in metrics if not name.startswith("sys/")), 40)
-            raise UsageError(
-                f"{type(self.scheduler).__name__} monitors {self.monitor!r}, which has not been logged yet. Logged "
-                f'so far: {names or "nothing"}. Correct the name, log or validate sooner, or add "strict": False.'
-            )
+            raise missing_monitor_error(self, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         return {**self.scheduler.state_dict(), "_ticks": self._ticks}
@@ -87,29 +82,53 @@ class PacedScheduler:
         self.scheduler.load_state_dict({name: value for name, value in state.items() if name != "_ticks"})
 
 
-def configure(module: Any) -> tuple[Optimizer, list[PacedScheduler]]:
+def call_configure_optimizers(module: Any) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Return the optimizers, and each scheduler in a dict with its options."""
     if not defines(module, "configure_optimizers"):
         raise UsageTypeError(f"{type(module).__name__} has no configure_optimizers, which fit needs. Define it.")
     returned = module.configure_optimizers()
-    items = list(returned) if isinstance(returned, list | tuple) else [returned]
-    optimizers, schedulers, monitor = items, [], None
+    items = list(returned) if isinstance(returned, list | tuple) else [] if returned is None else [returned]
+    optimizers, schedulers = items, []
     if len(items) == 2 and isinstance(items[0], list):
-        optimizers, schedulers = items[0], items[1] if isinstance(items[1], list) else [items[1]]
-    elif len(items) == 1 and isinstance(config := items[0], Mapping):
-        _check_keys("The dict from configure_optimizers", config, ("optimizer", "lr_scheduler", "monitor"))
-        optimizers, schedulers, monitor = [config["optimizer"]], [config.get("lr_scheduler")], config.get("monitor")
+        optimizers, given = items[0], items[1] if isinstance(items[1], list) else [items[1]]
+        schedulers = [(scheduler, None) for scheduler in given]
+    elif all(isinstance(config, Mapping) for config in items):
+        for config in items:
+            _check_keys("The dict from configure_optimizers", config, ("optimizer", "lr_scheduler", "monitor"))
+        optimizers = [config["optimizer"] for config in items]
+        schedulers = [(config.get("lr_scheduler"), config.get("monitor")) for config in items]
+    options = [
+        {"monitor": monitor, **(each if isinstance(each, Mapping) else {"scheduler": each})}
+        for each, monitor in schedulers
+        if each is not None
+    ]
+    for each in options:
+        _check_keys("A scheduler's dict", each, _OPTIONS)
+    return optimizers, options
+
+
+def configure(module: Any) -> tuple[Optimizer, list[PacedScheduler]]:
+    """For `dt.Trainer`, which steps the optimizer itself."""
+    optimizers, options = call_configure_optimizers(module)
     if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
         raise UsageTypeError(
             f"configure_optimizers returned {listing(type(each).__name__ for each in optimizers) or 'nothing'}; "
-            "expected one optimizer, as Lightning's automatic optimization does. For several, write a dt.Module."
+            "expected one optimizer. For several, use dtrainer.lightning.Trainer."
         )
     if needs_closure(optimizers[0]):
         raise UsageTypeError(
             f"{type(optimizers[0]).__name__} needs a closure, which would repeat the module's hooks for each batch. "
-            "Use another optimizer, or write a dt.Module."
+            "Use another optimizer, or dtrainer.lightning.Trainer."
         )
-    options = [each if isinstance(each, Mapping) else {"scheduler": each} for each in schedulers if each is not None]
-    return optimizers[0], [PacedScheduler(module, {"monitor": monitor, **each}) for each in options]
+    return optimizers[0], [PacedScheduler(module, each) for each in options]
+
+
+def missing_monitor_error(config: Any, metrics: Collection[str]) -> UsageError:
+    names = listing(sorted(name for name in metrics if not name.startswith("sys/")), 40)
+    return UsageError(
+        f"{type(config.scheduler).__name__} monitors {config.monitor!r}, which has not been logged yet. Logged "
+        f'so far: {names or "nothing"}. Correct the name, log or validate sooner, or add "strict": False.'
+    )
 
 
 def _check_keys(what: str, config: Mapping[str, Any], known: tuple[str, ...]) -> None:

@@ -16,7 +16,7 @@ class UnsupportedAttributeError(UsageError, AttributeError):
     """It is also an AttributeError, so that `hasattr` and `getattr` with a default still work."""
 
 
-class _Proxy:
+class Proxy:
     """Raises an error that lists the supported attributes when the user's code reads any other."""
 
     _path: str
@@ -24,15 +24,17 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         offered = sorted(each for each in dir(self) if not each.startswith("_"))
         raise UnsupportedAttributeError(
-            f"{self._path}.{name} is Lightning's, and dtrainer does not offer it. Use one of: {listing(offered, 50)}."
+            f"{self._path}.{name} is Lightning's, and dtrainer does not offer it. Use one of: {listing(offered, 80)}."
         )
 
+
+class _CallProxy(Proxy):
     def __reduce__(self) -> tuple[Any, ...]:
         """Become None in a copy or a pickle of the module, such as a loader's worker gets."""
         return type(None), ()
 
 
-class TrainerProxy(_Proxy):
+class TrainerProxy(_CallProxy):
     """Shows the trainer's state under Lightning's names, with epochs counted from 0. It lives for one call."""
 
     _path = "self.trainer"
@@ -53,8 +55,9 @@ class TrainerProxy(_Proxy):
             _evaluating=False,
             _epoch_metrics={},
             datamodule=datamodule,
+            callbacks=[],
             lr_scheduler_configs=[],
-            strategy=_StrategyProxy(trainer),
+            strategy=StrategyProxy(trainer),
             accumulate_grad_batches=trainer.accumulate_grad_batches,
             gradient_clip_val=trainer.gradient_clip_norm,
             max_epochs=trainer.max_epochs,
@@ -137,7 +140,7 @@ class TrainerProxy(_Proxy):
         return self._stage == "predict"
 
 
-class _StrategyProxy(_Proxy):
+class StrategyProxy(_CallProxy):
     _path = "self.trainer.strategy"
 
     def __init__(self, trainer: TrainerView) -> None:
@@ -156,11 +159,17 @@ class _StrategyProxy(_Proxy):
         return self._trainer.world.gather(obj)[src]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """As in Lightning, the result has a new first dimension for the ranks, unless there is only one process."""
+        """As in Lightning, the result has a new first dimension for the ranks, unless there is only one process.
+
+        Ranks may have had different numbers of samples. Their tensors are then joined, as if one rank had had all.
+        """
         world = self._trainer.world
         if world.size == 1:
             return tensor
         if group is not None and group.size() != world.size:
             raise UsageError("all_gather got a group of some ranks; expected all of them. Leave group out.")
+        tensor = tensor if sync_grads else tensor.detach()
         with world.running_filler(False):  # Lightning's code indexes the result by rank.
-            return world.all_gather((tensor if sync_grads else tensor.detach()).unsqueeze(0))
+            if len(set(world.gather(tensor.shape[:1]))) > 1:
+                return world.all_gather(tensor).unsqueeze(0)
+            return world.all_gather(tensor.unsqueeze(0))

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -134,8 +134,7 @@ class Progress:
             return
         speed = f"{tqdm.format_sizeof(row['sys/samples_per_s'])} samples/s"
         if self._bar is not None:
-            losses = "/".join(f"{value:.4g}" for name, value in row.items() if name.startswith("train_loss"))
-            self._bar.set_postfix_str(f"loss {losses}, {speed}" if losses else speed, refresh=False)
+            self._bar.set_postfix_str(", ".join(filter(None, (self._format_for_bar(row), speed))), refresh=False)
         elif time.monotonic() - self._line_s >= _SECONDS_BETWEEN_LINES or step == self._total:
             self._line_s = time.monotonic()
             count = f"{step}/{self._total}" if self._total else step
@@ -158,6 +157,10 @@ class Progress:
             if bar is not None:
                 bar.close()
 
+    def _format_for_bar(self, row: Mapping[str, Any]) -> str:
+        losses = "/".join(f"{value:.4g}" for name, value in row.items() if name.startswith("train_loss"))
+        return losses and f"loss {losses}"
+
     def _time_left(self, step: int) -> str:
         if not self._total or not self._first_step < step < self._total:
             return ""
@@ -174,6 +177,27 @@ class Progress:
         # A pseudo-terminal may report a size of 0, in which tqdm would draw nothing.
         size = {"dynamic_ncols": True} if _has_size() else {"ncols": 79, "nrows": 24}
         return _Bar(file=self._out, bar_format=layout, **size, **options)
+
+
+class HostedProgress(Progress):
+    """Shows the `values` of a host, which has its own logs, in place of the rows' metrics if there are any."""
+
+    def __init__(self, is_main: bool, enabled: bool, values: Callable[[], Mapping[str, float]]) -> None:
+        super().__init__(is_main, enabled)
+        self._values = values
+        self._training_row: Mapping[str, Any] | None = None
+
+    def show_row(self, row: Mapping[str, Any]) -> None:
+        """Any other row shows the last training row again, with the newest values."""
+        if "sys/samples_per_s" in row:
+            self._training_row = row
+        if self._is_enabled and (last := self._training_row):
+            losses = {name: value for name, value in last.items() if name.startswith("train_loss")}
+            labels = {name: last[name] for name in (*ROW_LABELS, "sys/samples_per_s")}
+            super().show_row({**(self._values() or losses), **labels})
+
+    def _format_for_bar(self, row: Mapping[str, Any]) -> str:
+        return _format_metrics(row)
 
 
 def _has_size() -> bool:

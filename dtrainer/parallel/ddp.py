@@ -22,6 +22,7 @@ from dtrainer.parallel.ddp_reducer import DDPReducer
 from dtrainer.parallel.deterministic_reducer import DeterministicReducer
 from dtrainer.parallel.digest import find_differing_weights
 from dtrainer.parallel.full_model import FullModelStrategy
+from dtrainer.parallel.manual_reducer import ManualReducer
 from dtrainer.parallel.strategy import GradientReducer
 
 _TORCH_OPTIONS = inspect.signature(DistributedDataParallel).parameters
@@ -92,6 +93,8 @@ class DDPStrategy(FullModelStrategy):
             self._reducers.pop().close()
 
     def make_reducer(self, batches_per_step: int) -> GradientReducer:
+        if self._model._optimizes_itself:
+            return ManualReducer(self._model, self._world, self._options[BUFFERS_OPTION])
         if self._options["static_graph"] and batches_per_step > self._world.size:
             raise UsageError("DDP's static_graph does not work with accumulation. Remove one of the two.")
         self._reducers.append(DDPReducer(self._model, self._world, self._options))

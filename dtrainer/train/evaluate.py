@@ -39,6 +39,8 @@ class Evaluation:
     """Either "val" or "test"."""
     sources: Mapping[str, BatchSource]
     """By the suffix that their metrics get."""
+    limit: int | float | None
+    """Use only this number or fraction of each loader's batches."""
     model: Module
     strategy: Strategy
     callbacks: CallbackRunner
@@ -47,15 +49,18 @@ class Evaluation:
     config: TrainerConfig
     state: TrainingState
     world: World
+    warns_of_empty_row: bool = True
 
     def __post_init__(self) -> None:
         self._method_name, self._label = EVALUATION_METHODS[self.phase], _LABELS[self.phase]
         self._method = StepMethod(self.model, self._method_name, self.config, self.world.device)
-        limit = self.config.limit_val_batches if self.phase == "val" else None
-        limit = self.config.trial_batches(self.world.size) or limit
-        self._limits = [source.resolve_limit("limit_val_batches", limit) for source in self.sources.values()]
+        self.use_sources(self.sources)
         self._collects_outputs = "outputs" in inspect.signature(self.model.on_validation_end).parameters
-        self._is_sanity_check = self._has_run = False
+        self._is_sanity_check = False
+
+    def use_sources(self, sources: Mapping[str, BatchSource]) -> None:
+        self.sources = sources
+        self._limits = [source.resolve_limit("limit_val_batches", self.limit) for source in sources.values()]
 
     def run(self, on_row: Callable[[Row], None] = lambda row: None) -> list[Row] | None:
         """Evaluate, and return the rows that were written, or None if a signal interrupted the evaluation.
@@ -84,13 +89,13 @@ class Evaluation:
                 rows.append(self.writer.write(self.phase, from_callbacks))
                 on_row(rows[1])
         has_logged = values or from_callbacks or self.phase in self.writer.phases_with_media
-        if world.is_main and not has_logged and not self._has_run:
+        if world.is_main and not has_logged and self.warns_of_empty_row:
             warnings.warn(
                 f"{self._method_name} logged nothing, so its row has no metrics. What it returns is not logged: "
                 f'call self.log("{self.phase}_loss", loss).',
                 stacklevel=2,
             )
-        self._has_run = True
+        self.warns_of_empty_row = False
         return rows
 
     def planned_sanity_batches(self) -> list[int]:

@@ -58,7 +58,7 @@ class EvaluationPass:
         self._model, self._method, self._source, self._shard = model, method, source, shard
         self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
         self._needs_all_ranks = strategy.evaluation_needs_all_ranks
-        self._transfer = DeviceTransfer(world.device)
+        self._transfer = DeviceTransfer(None if model._moves_batches else world.device)
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._is_interrupted = False
@@ -117,15 +117,15 @@ class EvaluationPass:
         assert micro_batch.batch_idx is not None
         try:
             return self._strategy.run_step_method(
-                functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx)
+                functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx, micro_batch)
             )
         except Exception as error:
             batch = describe_batch(micro_batch.batch_idx, micro_batch.indices)
             add_note(error, f"This happened in {batch} of {self._source.name}.")
             raise
 
-    def _run(self, batch: Any, batch_idx: int) -> Any:
-        return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx)
+    def _run(self, batch: Any, batch_idx: int, micro_batch: MicroBatch | None = None) -> Any:
+        return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx, 0, micro_batch)
 
     def _run_filler(self) -> None:
         # With `needs_all_ranks`, what a step stores in the module may come from the other ranks' real batches.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dtrainer.callbacks.runner import CallbackRunner
@@ -53,6 +54,8 @@ class FitLoop:
     unoptimized: UnoptimizedParameters
     timer: StepTimer
     progress: Progress
+    should_validate: Callable[[bool], bool] | None = None
+    """Replaces the loop's own rule. It gets whether `validate_every` is due."""
 
     def __post_init__(self) -> None:
         self._sync, self._first_step = self.world.sync, self.state.step
@@ -154,8 +157,9 @@ class FitLoop:
         if self.validation is None:
             state.validation_due = False  # A launch that did validate may have saved it as True.
             return
-        is_due = state.validation_due or self._run_is_finishing() or self._due.is_due("validate")
-        state.validation_due = is_due and state.validated_step < state.step
+        is_due = self._due.is_due("validate")
+        is_due = self.should_validate(is_due) if self.should_validate else is_due or self._run_is_finishing()
+        state.validation_due = (is_due or state.validation_due) and state.validated_step < state.step
         # After a signal the validation stays due. The checkpoint records that, and the next launch begins with it.
         if not state.validation_due or self._sync.signal:
             return

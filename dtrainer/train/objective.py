@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageError
-from dtrainer.module import needs_closure
+from dtrainer.module import Module, needs_closure
 from dtrainer.parallel import Strategy
 from dtrainer.train.optimizer_config import parameters_of
 
@@ -34,7 +34,7 @@ class Objective:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Module,
         optimizers: list[Optimizer],
         optimizer_idx: int | None,
         strategy: Strategy,
@@ -43,7 +43,7 @@ class Objective:
         self.optimizers, self.index = optimizers, optimizer_idx or 0
         self.loss_name = "train_loss" if optimizer_idx is None else f"train_loss/{optimizer_idx}"
         self.norm_name = self.loss_name.replace("train_loss", "grad_norm")
-        self.needs_closure = any(map(needs_closure, optimizers))
+        self.needs_closure = any(map(needs_closure, optimizers)) and not model._optimizes_itself
         self.seed_offset = self.index * _SEEDS_BETWEEN_OBJECTIVES
         """Added to a batch's or an update's seed, so that each objective draws different random numbers."""
         self._alternates, self._all_parameters = optimizer_idx is not None, list(model.parameters())
@@ -87,7 +87,7 @@ def check_closures(objectives: list[Objective], config: TrainerConfig, strategy:
 
 
 def make_objectives(
-    model: nn.Module, optimizers: list[Optimizer], alternates: bool, strategy: Strategy, batches_per_step: int
+    model: Module, optimizers: list[Optimizer], alternates: bool, strategy: Strategy, batches_per_step: int
 ) -> list[Objective]:
     if not alternates:
         return [Objective(model, optimizers, None, strategy, batches_per_step)]

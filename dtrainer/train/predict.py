@@ -35,21 +35,22 @@ class Prediction:
     callbacks: CallbackRunner
     progress: Progress
     seed: int
-    limit: int | None
-    """Use only this many batches of each loader."""
+    limit: int | float | None
+    """Use only this number or fraction of each loader's batches."""
     world: World
 
     def run(self, on_output: Callable[[Any, int], None]) -> None:
         """On rank 0, call `on_output` with each batch's output and the index of its loader."""
         world = self.world
-        shard = EpochShard.for_evaluation(self.seed, world.rank, world.size, self.limit)
-        total = total_batches(self.sources, [shard] * len(self.sources))
+        limits = [source.resolve_limit("limit_predict_batches", self.limit) for source in self.sources]
+        shards = [EpochShard.for_evaluation(self.seed, world.rank, world.size, limit) for limit in limits]
+        total = total_batches(self.sources, shards)
         with (
             evaluation_mode(self.strategy, self.callbacks),
             self.progress.evaluation("Predict", total, leave=True) as progress,
         ):
             self.model._on_evaluation_start()
-            for index, source in enumerate(self.sources):
+            for index, (source, shard) in enumerate(zip(self.sources, shards, strict=True)):
                 one_pass = EvaluationPass(self.model, self.predict_step, source, shard, index, self.strategy, world)
                 with closing(one_pass.outputs()) as own_outputs:
                     for output in self._gather_in_order(own_outputs):

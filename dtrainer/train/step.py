@@ -30,6 +30,7 @@ from dtrainer.train.fillers import Fillers, pad
 from dtrainer.train.finite import BatchLoss
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
+from dtrainer.train.repeats import with_repeats
 from dtrainer.train.schedulers import Schedulers
 from dtrainer.train.step_method import StepMethod
 from dtrainer.train.training_rows import UNLESS_LOGGED
@@ -49,6 +50,9 @@ class TrainStep:
     """One for each objective, if the strategy needs every rank in every pass."""
     count_micro_batches: Callable[[int], int] | None
     """For such a strategy: gives the number of micro-batches on each rank, from the step's number of batches."""
+    full_step_batches: int | None
+    """If it is given, the ranks fill up a step that has fewer batches with repeats."""
+    after_backward: Callable[[], None] | None
     loss_weights: LossWeights
     update: WeightUpdate
     schedulers: Schedulers
@@ -59,7 +63,7 @@ class TrainStep:
 
     def __post_init__(self) -> None:
         self._seeds = BatchSeeds(0, 0)
-        self._repeats_batches = len(self.objectives) > 1 or self.objectives[0].needs_closure
+        self._reruns_batches = len(self.objectives) > 1 or self.objectives[0].needs_closure
         # The next step's totals over all ranks. An ordinary DataLoader's step has them in its `StepInfo` instead.
         self._next_weight: Number = 0.0
         self._next_batches: Number = 0.0
@@ -68,14 +72,16 @@ class TrainStep:
         """Make the prefetcher's next step, and return its `StepInfo` with all fields filled in."""
         step = prefetcher.peek_step()
         assert step is not None
-        step_weight = self._next_weight if prefetcher.loads_step_ahead else step.samples
-        self.loss_weights.start_step(step_weight, step.batches or self._next_batches)
+        step.weight = self._next_weight if prefetcher.loads_step_ahead else step.samples
+        self.loss_weights.start_step(step.weight, step.batches or self._next_batches)
         micro_batches: Iterable[MicroBatch] = prefetcher.take_step()
         if self.count_micro_batches:
             micro_batches = pad(
                 micro_batches, self.count_micro_batches(step.batches or round(float(self._next_batches)))
             )
-        if self._repeats_batches:
+        if self.full_step_batches and (step.batches or round(float(self._next_batches))) < self.full_step_batches:
+            micro_batches = with_repeats(micro_batches, self.world)
+        if self._reruns_batches:
             micro_batches = list(micro_batches)
 
         for objective in self.objectives:
@@ -128,8 +134,13 @@ class TrainStep:
                 if micro_batch.is_last:
                     next_totals = prefetcher.next_step_totals() if prefetcher.loads_step_ahead else (0.0, 0.0)
                     stats = StepStats(len(losses.returned), losses.total, *next_totals)
-                    return reducer.backward_and_reduce(loss, loss_weight, stats)
-                reducer.backward(loss, loss_weight)
+                    stats = reducer.backward_and_reduce(loss, loss_weight, stats)
+                else:
+                    reducer.backward(loss, loss_weight)
+                if self.after_backward:
+                    self.after_backward()
+                if micro_batch.is_last:
+                    return stats
             except Exception as error:
                 if micro_batch.batch_idx is not None:
                     batch = describe_batch(micro_batch.batch_idx, micro_batch.indices)
@@ -176,17 +187,18 @@ class TrainStep:
         """Run `training_step`. Return its loss, or None if this micro-batch needs no backward pass."""
         if micro_batch.batch_idx is None:
             return None
-        if losses.counts_samples:
+        if losses.counts_samples and not micro_batch.is_repeat:
             self.timer.samples += micro_batch.num_samples or max(first_dimensions(micro_batch.batch), default=1)
         self.world.heartbeat("in training_step")
         self.recorder.flush()
         reseed(self._seed_for(micro_batch.batch_idx, objective), self.world.device)
-        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, objective.index)
+        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, objective.index, micro_batch)
         losses.logged += self.recorder.after_batch(
             micro_batch.batch_idx, lambda: micro_batch.weight, withhold=objective.loss_name
         )
         # A batch of weight 0 may have a NaN loss, and 0 times NaN is NaN. So its backward pass is skipped if possible.
-        return _check_loss(loss) if loss is not None and (micro_batch.weight or self.needs_all_ranks) else None
+        needs_backward = micro_batch.weight or self.needs_all_ranks or micro_batch.is_repeat
+        return _check_loss(loss) if loss is not None and needs_backward else None
 
     def _seed_for(self, batch_idx: int, objective: Objective) -> int:
         return self._seeds.for_step_method(batch_idx) + objective.seed_offset

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from dtrainer.config import TrainerConfig
+from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageTypeError
+from dtrainer.module import Module
 
 EVALUATION_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -34,13 +36,16 @@ def require_method(model: nn.Module, name: str) -> Any:
 
 
 class StepMethod:
-    """Calls a step method with the arguments that it takes, under autocast and compiled if the settings ask for it."""
+    """Calls a step method with the arguments that it takes, under autocast and compiled if the settings ask for it.
 
-    def __init__(self, model: nn.Module, name: str, config: TrainerConfig, device: torch.device) -> None:
+    An adapter's method may also take `_micro_batch`. That is None for a filler, and while lazy modules are initialised.
+    """
+
+    def __init__(self, model: Module, name: str, config: TrainerConfig, device: torch.device) -> None:
         method = require_method(model, name)
         offered = ["batch_idx", "dataloader_idx"] + (["optimizer_idx"] if name == "training_step" else [])
         signature = inspect.signature(method)
-        self.keywords = [keyword for keyword in offered if keyword in signature.parameters]
+        self.keywords = [keyword for keyword in (*offered, "_micro_batch") if keyword in signature.parameters]
         """The arguments that the method takes after the batch."""
         try:
             signature.bind(None, **dict.fromkeys(self.keywords))
@@ -55,12 +60,25 @@ class StepMethod:
             method = config.compiler(method)
         elif config.compile:
             method = torch.compile(method, mode=None if config.compile is True else config.compile)
-        self._method, self._dtype, self._device_type = method, _AUTOCAST_DTYPES[config.precision], device.type
+        self._method, self._device_type = method, device.type
+        self._dtype = None if model._applies_autocast else _AUTOCAST_DTYPES[config.precision]
 
-    def __call__(self, batch: Any, batch_idx: int, dataloader_idx: int = 0, optimizer_idx: int = 0) -> Any:
+    def __call__(
+        self,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+        optimizer_idx: int = 0,
+        micro_batch: MicroBatch | None = None,
+    ) -> Any:
         keywords = {}
         if self.keywords:
-            offered = {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx, "optimizer_idx": optimizer_idx}
+            offered = {
+                "batch_idx": batch_idx,
+                "dataloader_idx": dataloader_idx,
+                "optimizer_idx": optimizer_idx,
+                "_micro_batch": micro_batch,
+            }
             keywords = {name: offered[name] for name in self.keywords}
         if self._dtype is None:
             return self._method(batch, **keywords)

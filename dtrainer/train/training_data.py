@@ -64,16 +64,20 @@ class TrainingData:
                 f"sample_budget needs a map-style DataLoader with a batch_size, and {source.name} is not one. "
                 "Limit the run with max_steps."
             )
-        limit_name = "overfit_batches" if config.overfit_batches else "limit_train_batches"
-        self._limit = source.resolve_limit(limit_name, config.limit_train_batches)
+        self.replace_source(source)
         self._first_length = source.length
         self._stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
         self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
         self.batches_per_step = step_size.from_config(config, source, world.size, self._step_multiple)
-        self.total_steps = self._count_total_steps()
+        self.total_steps = self.count_total_steps()
         self.changes: list[str] = []
         """After a resume: notices of what differs from the checkpoint."""
+
+    def replace_source(self, source: BatchSource) -> None:
+        """Use another loader. The current epoch must have had no batch yet."""
+        limit_name = "overfit_batches" if self._config.overfit_batches else "limit_train_batches"
+        self.source, self._limit = source, source.resolve_limit(limit_name, self._config.limit_train_batches)
 
     def shard(self) -> EpochShard:
         """Return this rank's shard of what is left of the current epoch."""
@@ -107,7 +111,8 @@ class TrainingData:
         batch_weight = choose_batch_weight(self._model, self.source)
         micro_batches = self.source.micro_batches(shard)
         try:
-            yield Prefetcher(self._timed(micro_batches, timer), batch_weight, DeviceTransfer(self._world.device))
+            transfer = DeviceTransfer(None if self._model._moves_batches else self._world.device)
+            yield Prefetcher(self._timed(micro_batches, timer), batch_weight, transfer)
         finally:
             self._world.heartbeat("closing the training loader")
             with timer.measure("data"):
@@ -128,6 +133,10 @@ class TrainingData:
         """Return the current epoch's length in batches, if that is known."""
         return run_length.epoch_length(self.source, self.shard())
 
+    def whole_epoch_length(self) -> int | None:
+        """Like `epoch_length`, for an epoch that no resume has changed."""
+        return run_length.epoch_length(self.source, self._whole_epoch())
+
     def most_micro_batches(self, step_batches: int) -> int:
         """Return a number of micro-batches that no rank exceeds in a step that has this many batches in all."""
         if self.source.is_sharded_stream:  # The last batches may all be on one rank.
@@ -135,7 +144,7 @@ class TrainingData:
         return math.ceil(step_batches / self._world.size)
 
     def check_intervals(self, validates: bool) -> None:
-        if run_length.epoch_length(self.source, self._whole_epoch()) is None:
+        if self.whole_epoch_length() is None:
             run_length.check_intervals_without_length(self._config, self.source, validates, self._world.is_main)
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +168,7 @@ class TrainingData:
             self._state.start_data_afresh()
         # A total that was estimated from a stream's len() would change as epochs end, and schedules must not.
         has_same_inputs = self._total_steps_inputs() == state["total_steps_inputs"] and not is_new_data
-        self.total_steps = state["total_steps"] if has_same_inputs else self._count_total_steps()
+        self.total_steps = state["total_steps"] if has_same_inputs else self.count_total_steps()
         if not (self._state.finished or is_new_data):
             self._restore_position(state)
         now = self._describe()
@@ -232,7 +241,7 @@ class TrainingData:
         budget = [config.sample_budget, self.source.batch_size] if config.sample_budget else []
         return [config.max_epochs, config.max_steps, self._first_length, self._limit, self.batches_per_step, *budget]
 
-    def _count_total_steps(self) -> int | None:
+    def count_total_steps(self) -> int | None:
         per_epoch = run_length.steps_left(self.source, self._whole_epoch())
         left = run_length.steps_left(self.source, self.shard())
         totals = [run_length.total_steps(self._config, self._state, per_epoch, left)]

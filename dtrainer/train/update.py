@@ -41,7 +41,8 @@ class WeightUpdate:
         self._detached: set[Tensor] = set()
 
     def prepare(self) -> None:
-        self.clear_gradients()
+        if not self.model._optimizes_itself:
+            self.clear_gradients()
         self.guard.before_forward()
 
     def clear_gradients(self) -> None:

@@ -9,11 +9,10 @@ import weakref
 import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 import torchmetrics
+from lightning_modules import FORMS, Data, Full, Plain, assert_same_weights, loader, make, variant
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
 from toys import At, interrupt, numbers
 
 import dtrainer as dt
@@ -22,95 +21,12 @@ from dtrainer.lightning import adapt
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
 
 
-def loader(samples, seed, **options):
-    x = torch.randn(samples, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    return DataLoader(TensorDataset(x, x[:, :3].argmax(1)), batch_size=4, **options)
-
-
-class Plain(L.LightningModule):
-    def __init__(self, lr=0.1, dropout=0.0):
-        super().__init__()
-        self.save_hyperparameters()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
-        self.scale = nn.Parameter(torch.ones(()))
-        self.double()
-
-    def forward(self, x):
-        return self.scale * self.net(x)
-
-    def training_step(self, batch):
-        return F.cross_entropy(self(batch[0]), batch[1])
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.hparams.lr)
-
-
-class Full(Plain):
-    """Its weights depend on the counters, on both kinds of scheduler and on a metric of the whole epoch."""
-
-    def __init__(self, dropout=0.0):
-        super().__init__(dropout=dropout)
-        self.train_acc = torchmetrics.Accuracy("multiclass", num_classes=3)
-        self.val_scores = torchmetrics.MetricCollection(
-            {
-                "acc": torchmetrics.Accuracy("multiclass", num_classes=3),
-                "f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
-            },
-            prefix="val_",
-        )
-
-    def training_step(self, batch, index):
-        x, y = batch
-        logits = self(x)
-        loss = F.cross_entropy(logits, y) * (1 + 0.1 * self.current_epoch + 0.01 * self.global_step)
-        self.train_acc(logits, y)
-        self.log("train_loss", loss, on_step=True, on_epoch=True, prog_bar=True, sync_dist=True)
-        self.log("train_acc", self.train_acc, on_step=False, on_epoch=True)
-        self.log("seen", float(len(x)), on_step=False, on_epoch=True, reduce_fx=torch.sum)
-        return {"loss": loss, "logits": logits}
-
-    def validation_step(self, batch, batch_idx):
-        x, y = batch
-        self.val_scores.update(self(x), y)
-        self.log("val_loss", F.cross_entropy(self(x), y), batch_size=len(x))
-        self.log("val_most", x.max(), reduce_fx="max")
-        self.log_dict(self.val_scores)
-
-    def on_validation_epoch_end(self):
-        self.log("val_error", 1 - self.val_scores["acc"].compute())
-
-    def on_before_optimizer_step(self, optimizer):
-        self.scale.grad *= 0.5
-
-    def on_train_epoch_end(self):
-        self.log("gap", self.trainer.callback_metrics["val_loss"] - self.trainer.callback_metrics["train_loss"])
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr)
-        cosine = lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches + 2)
-        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
-        return [optimizer], [{"scheduler": cosine, "interval": "step"}, {"scheduler": plateau, "monitor": "train_loss"}]
-
-
-def variant(base=Plain, **members):
-    return type("Variant", (base,), members)()
-
-
 def trainer_in(folder, **options):
     return dt.Trainer(folder, **{"device": "cpu", "progress": False, "max_epochs": 3, **options})
 
 
 def real_trainer(**options):
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return L.Trainer(**{"accelerator": "cpu", "precision": "64-true", "max_epochs": 3, **quiet, **options})
-
-
-def assert_same_weights(ours, theirs, atol=1e-10):
-    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=atol)
+    return make(L.Trainer, **options)
 
 
 def rows(folder):
@@ -160,33 +76,6 @@ def test_an_object_logged_by_step_lasts_the_epoch_and_stays_out_of_validations(t
     assert found == {("in_batch", 4), ("in_validation", 5), ("in_epoch", 16)}
 
 
-def halving(optimizer):
-    return lr_scheduler.StepLR(optimizer, 1, 0.5)
-
-
-def plateau(optimizer):
-    return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
-
-
-FORMS = {
-    "a list": lambda o: [o],
-    "a tuple": lambda o: (o,),
-    "two lists": lambda o: ([o], [halving(o)]),
-    "a list and a scheduler": lambda o: ([o], halving(o)),
-    "a dict": lambda o: {"optimizer": o},
-    "a bare scheduler": lambda o: {"optimizer": o, "lr_scheduler": halving(o)},
-    "a list of dicts": lambda o: [{"optimizer": o, "lr_scheduler": {"scheduler": halving(o), "name": "rate"}}],
-    "every second epoch": lambda o: ([o], [{"scheduler": halving(o), "frequency": 2}]),
-    "every second step": lambda o: ([o], [{"scheduler": halving(o), "interval": "step", "frequency": 2}]),
-    "a monitor outside": lambda o: {"optimizer": o, "lr_scheduler": plateau(o), "monitor": "val_loss"},
-    "a plateau in steps": lambda o: (
-        [o],
-        [{"scheduler": plateau(o), "monitor": "val_loss", "interval": "step", "frequency": 4}],
-    ),
-    "not strict": lambda o: ([o], [{"scheduler": plateau(o), "monitor": "absent", "strict": False}]),
-}
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_configure_optimizers_agrees_with_lightning(tmp_path, form):
     ours, theirs = (
@@ -224,13 +113,14 @@ def spy(calls):
         return hook
 
     names = ["prepare_data", "setup", "configure_model", "teardown", "on_fit_start", "on_fit_end"]
-    names += ["on_before_backward", "on_before_optimizer_step"]
+    names += ["on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_test_model_eval"]
     for phase in ("train", "validation", "test", "predict"):
         names += [f"on_{phase}{scope}_{edge}" for scope in ("", "_epoch", "_batch") for edge in ("start", "end")]
     return variant(
         **{name: noting(name) for name in names},
         test_step=Plain.validation_step,
         predict_step=lambda self, batch: self(batch[0]),
+        on_before_batch_transfer=lambda self, batch, index: [batch[0] + 1, batch[1]],
         on_after_batch_transfer=lambda self, batch, index: [2 * batch[0], batch[1]],
         train_dataloader=lambda self: loader(16, 0),
         val_dataloader=lambda self: [loader(8, 1)],
@@ -266,17 +156,6 @@ def test_the_end_of_validation_comes_once_for_several_loaders(tmp_path):
 
     metrics = trainer_in(tmp_path).validate(adapt(Several()), [loader(4, 0), loader(4, 1)])
     assert metrics == {"index/0": 0, "index/1": 1, "own_0/0": 5, "own_1/1": 6, "own_0": 5, "own_1": 6, "ends": 1}
-
-
-class Data(L.LightningDataModule):
-    def setup(self, stage):
-        self.stage, self.samples = stage, 22
-
-    def train_dataloader(self):
-        return loader(self.samples, 0, shuffle=True)
-
-    def val_dataloader(self):
-        return loader(9, 1)
 
 
 def fit_full(folder, interrupt_at=None):
@@ -427,8 +306,8 @@ def test_should_stop_finishes_the_run(tmp_path):
     "hook",
     [
         *("backward", "optimizer_step", "optimizer_zero_grad", "configure_callbacks", "configure_gradient_clipping"),
-        *("on_after_backward", "on_before_zero_grad", "on_save_checkpoint", "on_load_checkpoint"),
-        *("transfer_batch_to_device", "on_validation_model_eval", "validation_epoch_end", "automatic_optimization"),
+        *("on_before_zero_grad", "on_save_checkpoint", "on_load_checkpoint"),
+        *("validation_epoch_end", "automatic_optimization"),
     ],
 )
 def test_an_unsupported_hook_is_refused_by_name(hook):
@@ -440,8 +319,6 @@ def test_an_unsupported_hook_is_refused_by_name(hook):
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match="the class Plain; expected an instance"):
         adapt(Plain)
-    with pytest.raises(ValueError, match=r"on_after_batch_transfer \(define it on the LightningModule"):
-        adapt(variant(Data, on_after_batch_transfer=lambda self, batch, index: batch))
 
 
 @pytest.mark.parametrize(

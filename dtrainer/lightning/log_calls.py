@@ -1,0 +1,151 @@
+"""Takes a LightningModule's calls of `self.log` away from Lightning."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dtrainer.batches import arrays
+from dtrainer.errors import UsageError
+from dtrainer.lightning.support import base_class
+from dtrainer.metrics import torchmetrics_state
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.rows import readable
+from dtrainer.module import Module
+
+_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+
+
+class LogOptions(NamedTuple):
+    """The arguments of one call of `log`, with the defaults filled in."""
+
+    on_step: bool
+    on_epoch: bool
+    reduce: Any
+    batch_size: int | None
+    add_dataloader_idx: bool
+    to_logger: bool
+    to_bar: bool
+
+
+class LogReceiver(ABC):
+    """Gets the `log` calls of one call of a trainer. `logs.py` has dt.Trainer's, and `trainer/results.py` the other."""
+
+    def __init__(self, model: Module) -> None:
+        self._model, self.world = model, model.trainer.world
+        self.in_step = False
+        """A training step is under way, where `on_step` is the default. Elsewhere `on_epoch` is."""
+        self.batch: Any = None
+        """The batch of the step method or the hook that is running."""
+        self.is_filler = False
+        """That batch has been run before, or by another rank, so its values must not count."""
+        self.epoch = Recorder(model, self.world)
+        """What training has logged with `on_epoch`."""
+        self._aside = ExitStack()
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Take the arguments of `LightningModule.log`.
+
+        sync_dist, metric_attribute and rank_zero_only are not needed: a value is reduced over the ranks that log it.
+        """
+        name = readable(name) if isinstance(name, str) else name
+        reduce = _REDUCTIONS.get(getattr(reduce_fx, "__name__", str(reduce_fx)).lower())
+        if reduce is None:
+            raise UsageError(f"{name!r} is logged with reduce_fx={reduce_fx!r}; expected mean, sum, min or max.")
+        if enable_graph or sync_dist_group is not None:
+            option = "enable_graph" if enable_graph else "sync_dist_group"
+            raise UsageError(f"{name!r} is logged with {option}, which dtrainer does not support. Leave it out.")
+        on_step = self.in_step if on_step is None else on_step
+        on_epoch = not self.in_step if on_epoch is None else on_epoch
+        if not on_step and not on_epoch:
+            raise UsageError(f"{name!r} is logged with neither on_step nor on_epoch. Set one of them to True.")
+        to_logger = logger is None or bool(logger)
+        self._take(
+            name, value, LogOptions(on_step, on_epoch, reduce, batch_size, add_dataloader_idx, to_logger, prog_bar)
+        )
+
+    @abstractmethod
+    def _take(self, name: str, value: Any, options: LogOptions) -> None:
+        """The name is empty for a `MetricCollection`, whose members keep their own names."""
+
+    @abstractmethod
+    def end_loader(self) -> None:
+        """Called after each loader of a validation or a test."""
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Nothing that the `with` block logs counts, and neither do its updates of torchmetrics objects."""
+        with torchmetrics_state.preserved(self._model):
+            self.is_filler = True
+            try:
+                yield
+            finally:
+                self.is_filler = False
+
+    def set_epoch_aside(self) -> None:
+        """Keep the epoch's torchmetrics states safe from a validation that uses the same objects."""
+        self._aside.enter_context(self.epoch.torchmetrics_set_aside())
+
+    def bring_epoch_back(self) -> None:
+        self._aside.close()
+
+    def _batch_weight(self) -> float | Tensor | None:
+        if self.batch is None:
+            return None
+        if own := getattr(self._model._state_owner(), "batch_weight", None):
+            return own(self.batch)
+        return first_length(self.batch)
+
+
+def first_length(batch: Any) -> int:
+    """Return what Lightning takes for the batch size: the length of the first tensor."""
+    return next((len(array) for array in arrays(batch) if array.ndim), 1)
+
+
+@contextmanager
+def redirecting_logs(modules: Collection[Any], log: Any) -> Iterator[None]:
+    """During the `with` block, `log` gets what these LightningModules log. Others, such as copies, stay as they are.
+
+    The methods of Lightning's base class are replaced, so that an override of `log` which calls `super()` works too.
+    """
+    base: Any = base_class(next(iter(modules)), "LightningModule")
+    own_log, own_log_dict, ids = base.log, base.log_dict, set(map(id, modules))
+
+    @functools.wraps(own_log)
+    def redirected_log(module: Any, *args: Any, **kwargs: Any) -> None:
+        log(*args, **kwargs) if id(module) in ids else own_log(module, *args, **kwargs)
+
+    @functools.wraps(own_log_dict)
+    def redirected_log_dict(module: Any, dictionary: Any, *args: Any, **kwargs: Any) -> None:
+        # A MetricCollection is logged as one object, since its members may share their state.
+        if id(module) in ids and torchmetrics_state.is_metric(dictionary):
+            log("", dictionary, *args, **kwargs)
+        else:
+            own_log_dict(module, dictionary, *args, **kwargs)
+
+    base.log, base.log_dict = redirected_log, redirected_log_dict
+    try:
+        yield
+    finally:
+        base.log, base.log_dict = own_log, own_log_dict

@@ -1,0 +1,249 @@
+"""Turns the arguments of Lightning's trainer into dtrainer's, and refuses those that it cannot honour."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from dtrainer import devices
+from dtrainer.distributed import World
+from dtrainer.errors import UsageError, UsageTypeError, listing
+from dtrainer.lightning.support import base_class
+from dtrainer.lightning.trainer.internals import ddp_options
+from dtrainer.parallel import DDP, FSDP
+
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+_DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}
+_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_ALL_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+
+
+def find_lightning(*objects: Any) -> Any:
+    """Return `lightning.pytorch` or `pytorch_lightning`: the one that the objects come from, or that is in use."""
+    roots = [base.__module__.split(".")[0] for each in objects for base in type(each).__mro__]
+    roots += [root for root in _PACKAGES if root in sys.modules]
+    roots += [root for root in _PACKAGES if root in sys.modules or importlib.util.find_spec(root)]
+    if (root := next((each for each in roots if each in _PACKAGES), None)) is None:
+        raise UsageError("dtrainer.lightning.Trainer needs Lightning. Install it: pip install 'dtrainer[lightning]'")
+    return importlib.import_module(_PACKAGES[root])
+
+
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) else [given] if given else []
+
+
+def refuse(**given: Any) -> None:
+    if names := [name for name, value in given.items() if value]:
+        raise UsageError(f"dtrainer cannot honour the Trainer's {listing(names)}. Leave that out.")
+
+
+def refuse_for_manual_optimization(gradient_clip_val: float | None, accumulate_grad_batches: int) -> None:
+    if gradient_clip_val or accumulate_grad_batches > 1:
+        name = "gradient_clip_val" if gradient_clip_val else "accumulate_grad_batches"
+        raise UsageError(f"{name} does not apply to manual optimization. Leave it out, and do that in training_step.")
+
+
+# Devices and ranks
+
+
+def choose_device(accelerator: Any, wanted: Any) -> str:
+    """Return dtrainer's `device`. A single process also takes the GPU that `devices=[2]` names."""
+    if not isinstance(accelerator, str) or accelerator not in _DEVICES:
+        raise UsageError(f"accelerator is {accelerator!r}; expected one of {listing(map(repr, _DEVICES))}.")
+    indices = _parse_devices(wanted)
+    if isinstance(indices, list) and indices != list(range(len(indices))):
+        if len(indices) == 1 and "LOCAL_RANK" not in os.environ and accelerator != "cpu":
+            devices.use_gpu(indices[0])
+        else:
+            raise UsageError(
+                f"devices is {wanted!r}, and each rank takes the GPU of its own number. Set "
+                f"CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}, and pass devices={len(indices)}."
+            )
+    return _DEVICES[accelerator]
+
+
+def check_ranks(wanted: Any, num_nodes: int, world: World) -> None:
+    """dtrainer starts no processes, so `devices` and `num_nodes` must be what torchrun has started."""
+    parsed, started = _parse_devices(wanted), int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    gpus = devices.count_gpus() if devices.is_gpu(world.device) else 1
+    count = len(parsed) if isinstance(parsed, list) else parsed or (started if world.has_group else 1)
+    if not world.has_group and (count > 1 or num_nodes > 1):
+        raise UsageError(
+            f"devices={wanted!r} and num_nodes={num_nodes} need {count * num_nodes} processes, and dtrainer starts "
+            f"none itself. Start the script with: {_torchrun_command(count, num_nodes)}"
+        )
+    if count != started or num_nodes not in (1, world.size // started):
+        raise UsageError(
+            f"devices is {wanted!r} and num_nodes is {num_nodes}, but the job has {world.size} ranks, {started} on "
+            f'this machine. Pass devices="auto", or start the script with: {_torchrun_command(count, num_nodes)}'
+        )
+    if parsed is None and not world.has_group and gpus > 1:
+        warnings.warn(
+            f"Only 1 of this machine's {gpus} GPUs is used. To use all, start the script with: "
+            f"{_torchrun_command(gpus, 1)}",
+            stacklevel=3,
+        )
+
+
+def make_accelerator(lightning: Any, device: torch.device) -> Any:
+    return (
+        lightning.accelerators.CUDAAccelerator() if devices.is_gpu(device) else lightning.accelerators.CPUAccelerator()
+    )
+
+
+def _parse_devices(wanted: Any) -> int | list[int] | None:
+    """Return a count, a list of indices, or None for all that there are."""
+    try:
+        if isinstance(wanted, str) and wanted != "auto":
+            wanted = [int(each) for each in wanted.split(",") if each.strip()] if "," in wanted else int(wanted)
+        if wanted in ("auto", -1, None):
+            return None
+        if parsed := max(wanted, 0) if isinstance(wanted, int) else [int(each) for each in wanted]:
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f'devices is {wanted!r}; expected "auto", a count, or a list of GPUs such as [0, 1].')
+
+
+def _torchrun_command(ranks: int, num_nodes: int) -> str:
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
+    nodes = f" --nnodes {num_nodes} --rdzv-backend c10d --rdzv-endpoint HOST:PORT" if num_nodes > 1 else ""
+    return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(program)}"
+
+
+def choose_parallel(strategy: Any) -> DDP | FSDP:
+    if isinstance(strategy, DDP | FSDP):
+        return strategy
+    if strategy == "fsdp":
+        return FSDP()
+    if isinstance(strategy, str):
+        name = strategy.removesuffix("_true").removesuffix("_false").removesuffix("_find_unused_parameters")
+        if name in ("auto", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"):
+            return DDP(find_unused_parameters=strategy.endswith("_true"))
+    elif type(strategy) is base_class(strategy, "DDPStrategy"):
+        options, has_hook = ddp_options(strategy)
+        refuse(ddp_comm_hook=has_hook)
+        return DDP(**options)
+    raise UsageError(
+        f'strategy is {strategy!r}; expected "auto", "ddp", "ddp_find_unused_parameters_true", "fsdp", a DDPStrategy, '
+        "dt.DDP(...) or dt.FSDP(...)."
+    )
+
+
+# Arithmetic
+
+
+def make_precision_plugin(lightning: Any, precision: Any, device: torch.device) -> Any:
+    """Return Lightning's own object for it, which converts the module and the batches, and clips gradients."""
+    name, plugins = _PRECISIONS.get(str(precision or 32), precision), lightning.plugins
+    if name not in _ALL_PRECISIONS:
+        raise UsageError(f"precision is {precision!r}; expected one of {listing(map(repr, _ALL_PRECISIONS))}.")
+    if name == "16-mixed" and not devices.is_gpu(device):
+        warnings.warn('precision="16-mixed" needs a GPU. Using "bf16-mixed", as Lightning does.', stacklevel=3)
+        name = "bf16-mixed"
+    if name.endswith("mixed"):
+        return plugins.MixedPrecision(name, device.type)
+    if name == "32-true":
+        return plugins.Precision()
+    return plugins.DoublePrecision() if name == "64-true" else plugins.HalfPrecision(name)
+
+
+def set_torch_flags(deterministic: bool | str | None, benchmark: bool | None) -> None:
+    """As in Lightning, these are PyTorch's settings for the process, and not dt.Trainer's `deterministic`."""
+    if deterministic not in (None, True, False, "warn"):
+        raise UsageError(f'deterministic is {deterministic!r}; expected True, False or "warn".')
+    if deterministic is not None:
+        torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
+    if deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if deterministic or benchmark is not None:
+        torch.backends.cudnn.benchmark = bool(benchmark)
+
+
+# Counts and times
+
+
+def parse_batches(name: str, value: Any) -> int | float:
+    """Return a count of batches as an int, or a fraction of them as a float."""
+    if value is None:
+        return 1.0
+    if isinstance(value, int | float) and value >= 0 and (value <= 1 or value % 1 == 0):
+        return value if isinstance(value, float) and value <= 1 else int(value)
+    raise UsageError(f"{name} is {value!r}; expected a fraction from 0.0 to 1.0, or a count of batches.")
+
+
+def parse_duration_s(name: str, value: Any) -> float | None:
+    """Return None for a value that is not one of Lightning's three forms of a time."""
+    if isinstance(value, str):
+        parts = value.strip().split(":")
+        if len(parts) != 4 or not all(map(str.isdigit, parts)):
+            raise UsageError(f'{name} is {value!r}; expected a time as "DD:HH:MM:SS".')
+        value = dict(zip(("days", "hours", "minutes", "seconds"), map(int, parts), strict=True))
+    value = timedelta(**value) if isinstance(value, Mapping) else value
+    return value.total_seconds() if isinstance(value, timedelta) else None
+
+
+# Callbacks, loggers and files
+
+
+def choose_checkpoint_io(lightning: Any, plugins: Any) -> Any:
+    """That is the only kind of plugin that works."""
+    plugins = as_list(plugins)
+    others = [each for each in plugins if not any(base.__name__ == "CheckpointIO" for base in type(each).__mro__)]
+    refuse(**{f"plugin {type(each).__name__}": True for each in others or plugins[1:]})
+    return plugins[0] if plugins else lightning.plugins.TorchCheckpointIO()
+
+
+def make_loggers(lightning: Any, logger: Any, root_dir: str) -> list[Any]:
+    if logger is not True:
+        return as_list(logger)
+    if importlib.util.find_spec("tensorboard") or importlib.util.find_spec("tensorboardX"):
+        job = importlib.import_module(f"{lightning.__name__}.plugins.environments").SLURMEnvironment.job_id()
+        return [lightning.loggers.TensorBoardLogger(root_dir, version=job)]
+    return [lightning.loggers.CSVLogger(root_dir)]
+
+
+def complete_callbacks(lightning: Any, callbacks: list[Any], max_time: Any, **is_enabled: bool) -> list[Any]:
+    """Add Lightning's default callbacks, except its progress bar. `is_enabled` has the `enable_*` arguments."""
+
+    def has(class_name: str) -> bool:
+        return any(base_class(each, class_name) for each in callbacks)
+
+    for name, class_name in (("checkpointing", "Checkpoint"), ("progress_bar", "ProgressBar")):
+        if has(class_name) and not is_enabled[name]:
+            raise UsageError(f"enable_{name} is False, but callbacks has a {class_name}. Remove one of the two.")
+    defaults = []
+    if max_time is not None and not has("Timer"):
+        defaults.append(lightning.callbacks.Timer(max_time))
+    if is_enabled["model_summary"] and not has("ModelSummary"):
+        defaults.append(lightning.callbacks.ModelSummary())
+    if is_enabled["checkpointing"] and not has("Checkpoint"):
+        defaults.append(lightning.callbacks.ModelCheckpoint())
+    return merge_callbacks(callbacks, defaults, replaces=False)
+
+
+def merge_callbacks(callbacks: list[Any], others: list[Any], replaces: bool) -> list[Any]:
+    """Check and join two lists. With `replaces`, one of `others` takes the place of a callback of its class."""
+    for callback in (*callbacks, *others):
+        if not base_class(callback, "Callback"):
+            raise UsageTypeError(f"callbacks has a {type(callback).__name__}; expected one of Lightning's callbacks.")
+        refuse(**{name: base_class(callback, name) for name in ("LearningRateFinder", "BatchSizeFinder")})
+
+    def is_replaced(callback: Any) -> bool:
+        kind = type(callback)
+        return (
+            replaces and kind is not base_class(callback, "Callback") and any(isinstance(each, kind) for each in others)
+        )
+
+    joined = [each for each in callbacks if not is_replaced(each)] + others
+    return sorted(joined, key=lambda each: bool(base_class(each, "Checkpoint")))

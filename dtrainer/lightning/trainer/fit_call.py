@@ -1,0 +1,224 @@
+"""One call of `fit`: where it starts, and what it saves."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from dtrainer.errors import SaveError, UsageError
+from dtrainer.hosting import HostedRun, RoughPosition
+from dtrainer.lightning.support import base_class
+from dtrainer.lightning.trainer import checkpoints
+from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.call import Call
+from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
+from dtrainer.lightning.trainer.counters import Counters
+from dtrainer.lightning.trainer.resuming import Restarts, resume_path
+
+
+class FitCall(Call):
+    """Besides what its callbacks save, it writes resume.ckpt every 15 minutes and after a signal.
+
+    Args:
+        restarts: Learns of each checkpoint.
+        is_restart: `checkpoint` is that of the job's earlier attempt. The other arguments are those of `Call`.
+    """
+
+    def __init__(
+        self,
+        trainer: TrainerAttributes,
+        loaders: Mapping[str, Any],
+        checkpoint: dict[str, Any] | None,
+        compiler: Callable[[Any], Any] | None,
+        restarts: Restarts,
+        is_restart: bool,
+    ) -> None:
+        trainer._setup_state = None
+        super().__init__(trainer, loaders, checkpoint, compiler)
+        trainer._setup_state = self.setup_state
+        self.restarts, self._is_restart = restarts, is_restart
+        self._run: HostedRun | None = None
+        """While the loop runs."""
+        self._saved_path: str | None = None
+        self._resumed: dict[str, Any] | None = None
+        """The checkpoint's result of `_exact_state`, if it has one."""
+        if checkpoint is not None:
+            self._find_position(checkpoint)
+        counters = trainer._counters
+        trainer._batch_idx = counters.epoch_batches - 1
+        self.data.loaded_epoch = self._resumed["loaded_epoch"] if self._resumed else counters.epoch
+        if self._resumed:
+            self.position = self._resumed["position"]
+        elif counters.steps:  # That includes a second fit of one trainer.
+            self.position = RoughPosition(counters.steps, counters.epoch, counters.epoch_batches * self.world.size)
+        trainer._saved_by_fit = {"seed": self.seed, "setup_state": self.setup_state}
+
+    def _find_position(self, checkpoint: dict[str, Any]) -> None:
+        trainer, saved = self.trainer, checkpoint.get(checkpoints.KEY, {})
+        if "optimizer_states" not in checkpoint:
+            raise UsageError(
+                f"{trainer.ckpt_path} has only weights, so training cannot continue from it. To start anew from them, "
+                "use load_from_checkpoint."
+            )
+        self.seed = saved.get("seed", self.seed)
+        trainer._counters = self._counters_in(checkpoint)
+        # If somebody has edited the file's counters, those hold.
+        if saved.get("exact") and saved["exact"]["counters"]["global_step"] == trainer.global_step:
+            self._resumed = saved["exact"]
+            trainer._counters = Counters(**saved["exact"]["counters"])
+            trainer.should_stop = saved["exact"]["should_stop"]
+        if trainer.max_epochs not in (None, -1) and trainer.current_epoch > (trainer.max_epochs or 0):
+            raise UsageError(f"{trainer.ckpt_path} is of epoch {trainer.current_epoch}, past max_epochs. Raise that.")
+
+    def _counters_in(self, checkpoint: Mapping[str, Any]) -> Counters:
+        return Counters.from_loops(checkpoint.get("loops"), self.trainer.lightning_module.automatic_optimization)
+
+    def _core_settings(self) -> dict[str, Any]:
+        trainer = self.trainer
+        seconds, sanity_batches = trainer._val_check_time_interval, trainer.num_sanity_val_steps
+        # With manual optimization, a step may have several updates. `FitHooks` stops the run then.
+        counts_steps = trainer.max_steps == 0 or (
+            trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization
+        )
+        max_epochs = None if trainer.max_epochs == -1 else trainer.max_epochs
+        return super()._core_settings() | {
+            "max_epochs": max_epochs if trainer.limit_train_batches else 0,
+            "max_steps": trainer.max_steps if counts_steps else None,
+            "accumulate_grad_batches": trainer.accumulate_grad_batches,
+            "limit_train_batches": self._over_all_ranks(trainer.limit_train_batches),
+            "overfit_batches": self._over_all_ranks(trainer.overfit_batches),
+            "num_sanity_val_steps": -1 if sanity_batches == float("inf") else sanity_batches,
+            "validate_every": f"{seconds} s" if seconds else "1 step",
+            "log_every": "1 s",
+            "checkpoint_every": "15 min",
+        }
+
+    def run(self) -> None:
+        with torch.autograd.set_detect_anomaly(True) if self.trainer._detect_anomaly else contextlib.nullcontext():
+            super().run()
+
+    # Before the loop
+
+    def _restore_model(self, checkpoint: dict[str, Any]) -> None:
+        trainer, counters = self.trainer, self._counters_in(checkpoint)
+        for callback in trainer.callbacks if self._is_restart else ():
+            # In the new version folder, it would forget which checkpoints are the best.
+            if base_class(callback, "ModelCheckpoint") and callback.state_key in checkpoint["callbacks"]:
+                callback.dirpath = checkpoint["callbacks"][callback.state_key]["dirpath"]
+        checkpoints.restore_model(trainer, checkpoint)
+        del checkpoint["state_dict"]
+        if self._counters_in(checkpoint) != counters:
+            raise UsageError(
+                'on_load_checkpoint changed the checkpoint\'s "loops", which dtrainer has read by then. To start anew '
+                "from its weights, use load_from_checkpoint."
+            )
+
+    def attach(self, run: HostedRun) -> None:
+        trainer = self.trainer
+        self._check_settings()
+        self._run = self.fit_hooks.run = run
+        self.fit_hooks.checkpoints = CheckpointCallbacks(trainer, self.results)
+        trainer._counters.epoch_batches = -(-run.state.epoch_batches // self.world.size) if run.state.in_epoch else 0
+        if run.scaler:
+            trainer.precision_plugin.scaler = run.scaler
+        if self._resumed:
+            self.results.load_state_dict(self._resumed["results"], is_inside_epoch=run.state.in_epoch)
+            self.fit_hooks.checkpoints.waiting = set(self._resumed["waiting"])
+            trainer._has_validated = bool(run.state.validated_step)
+        if self.checkpoint is not None and self.world.is_main:
+            print(f"Resuming from {trainer.ckpt_path}: global step {trainer.global_step}.", file=sys.stderr)
+
+    def _check_settings(self) -> None:
+        trainer = self.trainer
+        interval, batches = trainer.val_check_interval, trainer.num_training_batches
+        if (
+            trainer.enable_validation
+            and isinstance(interval, int)
+            and interval > batches
+            and trainer.check_val_every_n_epoch
+        ):
+            raise UsageError(
+                f"val_check_interval is {interval}, but an epoch has {batches} batches on each rank. Lower it, or pass "
+                "check_val_every_n_epoch=None to count the batches of all epochs."
+            )
+        if trainer.enable_validation and isinstance(interval, float) and interval < 1 and batches == float("inf"):
+            raise UsageError(f"val_check_interval is {interval}, but the training loader has no length. Give a count.")
+
+    def _start_fit(self) -> None:
+        self.hooks.call("on_fit_start")
+        self._log_hyperparameters()
+        if self.checkpoint is not None:
+            checkpoints.restore_optimizers(self.trainer, self.checkpoint)
+            self.checkpoint = None
+
+    def should_validate(self, is_interval_due: bool) -> bool:
+        return self.fit_hooks.should_validate(is_interval_due)
+
+    # Saving
+
+    def exact_state(self, keeps_stop: bool = False) -> dict[str, Any] | None:
+        """Return what an exact resume needs, or None outside the loop. Every rank must call this."""
+        trainer, hooks = self.trainer, self.fit_hooks
+        if self._run is None or not self._run.state.step or trainer._is_handling_exception:
+            return None
+        counters = trainer._counters
+        if hooks.has_ended_epoch:
+            counters = dataclasses.replace(counters, epoch=counters.epoch + 1, epoch_batches=0)
+        return {
+            "position": self._run.position(hooks.needs_validation, hooks.has_ended_epoch),
+            "counters": dataclasses.asdict(counters),
+            "results": self.results.state_dict(),
+            "waiting": sorted(hooks.checkpoints.waiting),
+            "loaded_epoch": self.data.loaded_epoch,
+            "should_stop": keeps_stop and trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False),
+        }
+
+    def save(self) -> None:
+        """The callbacks' own files are still there, so a failure is no reason to end the run."""
+        try:
+            self._save_for_resume()
+        except SaveError as error:
+            if self.world.is_main:
+                warnings.warn(f"{error} Training continues.", stacklevel=2)
+
+    def _save_for_resume(self) -> None:
+        if path := resume_path(self.trainer):
+            self.trainer._save(path, weights_only=False, exact=self.exact_state(keeps_stop=True))
+            self._saved_path = path
+
+    def end_launch(self) -> None:
+        assert self._run is not None
+        trainer, state = self.trainer, self._run.state
+        ends_inside_epoch = state.finished and state.in_epoch
+        if ends_inside_epoch:
+            self.fit_hooks.end_epoch(is_complete=False)
+        if not state.finished or self.restarts.are_expected:
+            self._save_for_resume()
+        elif self._saved_path:
+            trainer.strategy.remove_checkpoint(self._saved_path)
+        trainer._saved_by_fit["exact"], self._run = self.exact_state(), None
+        if ends_inside_epoch:
+            self.results.reset_finished()
+            trainer._counters.epoch, trainer._counters.epoch_batches = trainer.current_epoch + 1, 0
+
+    def describe_stop(self, cause: str) -> str:
+        if self._saved_path is None:
+            return f"Stopped by {cause}, with nothing saved."
+        step = self.trainer.global_step
+        return f"Stopped by {cause}, and saved global step {step}.\nTo resume, pass ckpt_path={self._saved_path!r}."
+
+    # After the loop
+
+    def _tear_down(self) -> None:
+        self._run = None
+        if self.fit_hooks.has_started_training:
+            self.hooks.call("on_train_end")
+        self._leave_device()
+        self.hooks.call("on_fit_end")
+        super()._tear_down()

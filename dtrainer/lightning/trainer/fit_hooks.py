@@ -1,0 +1,211 @@
+"""The order of Lightning's hooks, schedulers and logging around the steps of dt.Trainer's loop."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from dtrainer.callbacks.base import Callback
+from dtrainer.hosting import HostedRun
+from dtrainer.lightning.hooks import HookCaller
+from dtrainer.lightning.optimizers import missing_monitor_error
+from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
+from dtrainer.lightning.trainer.data import HostedData
+from dtrainer.lightning.trainer.results import Results
+from dtrainer.trainer_view import TrainerView
+
+
+class FitHooks(Callback):
+    """The only callback that dt.Trainer has. In `validate`, `test` and `predict`, only `wrap_evaluation` does anything.
+
+    Attributes:
+        needs_validation: The step that was just made is to be validated, and that has not happened yet.
+        has_ended_epoch: `on_train_epoch_end` is being called, or the hooks that follow it.
+    """
+
+    run: HostedRun
+    results: Results
+    checkpoints: CheckpointCallbacks
+
+    def __init__(
+        self, trainer: TrainerAttributes, hooks: HookCaller, data: HostedData, start: Callable[[], None]
+    ) -> None:
+        self._trainer, self._hooks, self._data, self._start = trainer, hooks, data, start
+        self._module = hooks.original
+        self.needs_validation = self.has_ended_epoch = self.has_started_training = False
+        self._is_after_step = False
+        self._unsaved_batch: tuple[Any, Any, int] | None = None
+        """The arguments of `on_train_batch_end`, until the checkpoint callbacks have had them."""
+
+    def on_fit_start(self, trainer: TrainerView) -> None:
+        self._start()
+        if self.run.state.in_epoch:
+            self._start_training()
+        if self.run.state.validation_due:
+            self._trainer._is_ending_step = self.needs_validation = True
+            self._unsaved_batch = {}, None, self._trainer._batch_idx
+        self._pass_on_stop(at_once=True)
+
+    def _start_training(self) -> None:
+        """In a new run, this waits for the sanity check."""
+        if not self.has_started_training:
+            self.has_started_training = True
+            self._hooks.call("on_train_start")
+
+    def on_epoch_start(self, trainer: TrainerView) -> None:
+        self._start_training()
+        if loaders := self._data.reload_if_due():
+            self.run.replace_loaders(*loaders)
+        self._trainer._counters.is_last_batch, self._trainer._batch_idx = False, -1
+        self._hooks.call("on_train_epoch_start")
+        self._pass_on_stop()
+
+    def on_before_update(self, trainer: TrainerView) -> None:
+        host, optimizer = self._trainer, self._trainer.optimizers[0]
+        self._hooks.call("on_before_optimizer_step", optimizer)
+        self._module.configure_gradient_clipping(
+            optimizer, gradient_clip_val=host.gradient_clip_val, gradient_clip_algorithm=host.gradient_clip_algorithm
+        )
+
+    def on_step_end(self, trainer: TrainerView) -> None:
+        host, counters, state = self._trainer, self._trainer._counters, self.run.state
+        epoch_batches = math.ceil(state.epoch_batches / host.world_size)
+        step_batches, counters.epoch_batches = epoch_batches - counters.epoch_batches, epoch_batches
+        counters.batches += step_batches
+        counters.global_step += self._module.automatic_optimization
+        counters.steps += 1
+        counters.is_last_batch, host._batches_in_step = state.data_exhausted, 0
+        host._is_ending_step = self._is_after_step = True
+        self.needs_validation = self._is_validation_due(step_batches)
+
+        self._step_schedulers("step", are_plateaus=False)
+        if state.data_exhausted:
+            self._step_schedulers("epoch", are_plateaus=False)
+        self._unsaved_batch = (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
+        self._hooks.end_training_batch()
+        self.results.in_step = False
+        if host._should_log_step:
+            self.results.write_step()
+        if not self.needs_validation:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        """This follows the step's validation, if it has one."""
+        if self._unsaved_batch:
+            arguments, self._unsaved_batch = self._unsaved_batch, None
+            self._step_schedulers("step", are_plateaus=True)
+            self.checkpoints.call("on_train_batch_end", *arguments)
+        self._trainer._is_ending_step = False
+        self._pass_on_stop(at_once=self._has_reached_max_steps)
+
+    def on_epoch_end(self, trainer: TrainerView) -> None:
+        self.end_epoch(is_complete=True)
+        self._trainer._counters.epoch += 1
+        self._trainer._counters.epoch_batches = 0
+        self._pass_on_stop()
+
+    def end_epoch(self, is_complete: bool) -> None:
+        """Lightning ends an epoch even if the run finishes inside it. A resume continues that epoch."""
+        host, hooks, results = self._trainer, self._hooks, self.results
+        self.has_ended_epoch, self._is_after_step = is_complete, False
+        row = results.reduce_epoch()
+        with results.in_end_hooks(row):
+            hooks.call("on_train_epoch_end", leave_out=("EarlyStopping", "Checkpoint"))
+        for callback in host.early_stopping_callbacks:
+            callback.on_train_epoch_end(host, self._module)
+        if is_complete:
+            self._step_schedulers("epoch", are_plateaus=True)
+            results.reset_finished()
+        host._is_ending_step = True
+        host._log_metrics(row)
+        host._is_ending_step = False
+        self.checkpoints.call("on_train_epoch_end")
+        self.has_ended_epoch = False
+
+    # Validation
+
+    def _is_validation_due(self, step_batches: int) -> bool:
+        host, counters = self._trainer, self._trainer._counters
+        interval, done = host.val_check_interval, counters.epoch_batches
+        if not host._validates_in_this_epoch or host._val_check_time_interval is not None:
+            return False
+        if isinstance(interval, int):
+            done = counters.batches if host.check_val_every_n_epoch is None else done
+        elif interval == 1:
+            return counters.is_last_batch
+        else:
+            interval = max(1, int(host.num_training_batches * interval))
+        return done // interval > (done - step_batches) // interval
+
+    def should_validate(self, is_time_up: bool) -> bool:
+        """Lightning also validates when `should_stop` ends an epoch early, but not when `max_steps` does."""
+        if self.needs_validation or not self._is_after_step:
+            return self.needs_validation
+        host = self._trainer
+        is_stopping = host._core.world.sync.stop_agreed and not self._has_reached_max_steps
+        return (
+            is_stopping or (is_time_up and host._val_check_time_interval is not None)
+        ) and host._validates_in_this_epoch
+
+    @contextmanager
+    def wrap_evaluation(self, trainer: TrainerView) -> Iterator[None]:
+        host, hooks = self._trainer, self._hooks
+        stages, stage = host._lightning.trainer.states.RunningStage, host.state.stage
+        if trainer.sanity_checking:
+            host.state.stage = stages.SANITY_CHECKING
+            hooks.call_callbacks("on_sanity_check_start")
+        elif trainer.fitting:
+            host.state.stage, host._is_ending_step = stages.VALIDATING, True
+            self._module.on_validation_model_zero_grad()
+        hooks.has_several_loaders = host._has_several_loaders
+        with hooks.evaluating(), self.results.evaluating():
+            yield
+        if trainer.sanity_checking:
+            hooks.call_callbacks("on_sanity_check_end")
+            host._forget_metrics()
+        host.state.stage = stage
+
+    def on_metrics(self, trainer: TrainerView, row: Mapping[str, Any]) -> None:
+        """After a validation, the model and the epoch's metrics are as training left them."""
+        host = self._trainer
+        if row["phase"] == "val" and trainer.fitting:
+            self.needs_validation, host._has_validated = False, True
+            self._end_step()
+            host.state.stage, stage = host._lightning.trainer.states.RunningStage.VALIDATING, host.state.stage
+            self.checkpoints.call("on_validation_end")
+            host.state.stage = stage
+
+    # Schedulers and stopping
+
+    def _step_schedulers(self, interval: str, are_plateaus: bool) -> None:
+        host = self._trainer
+        count = host._counters.epoch_batches if interval == "step" else host.current_epoch + 1
+        for config in host.lr_scheduler_configs if self._module.automatic_optimization else ():
+            if (config.interval, config.reduce_on_plateau) != (interval, are_plateaus) or count % config.frequency:
+                continue
+            if are_plateaus:
+                self.results.reduce_step()
+            score = host.callback_metrics.get(config.monitor) if are_plateaus else None
+            if score is not None or not are_plateaus:
+                self._module.lr_scheduler_step(config.scheduler, score)
+            elif config.strict:
+                raise missing_monitor_error(config, host.callback_metrics)
+            else:
+                warnings.warn(f"{config.monitor!r} has not been logged, so its scheduler does not step.", stacklevel=2)
+
+    @property
+    def _has_reached_max_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self._trainer.global_step
+
+    def _pass_on_stop(self, at_once: bool = False) -> None:
+        """With `at_once`, which must be equal on all ranks, no further step is made after a stop."""
+        host = self._trainer
+        may_stop = host.current_epoch >= (host.min_epochs or 0) and host.global_step >= (host.min_steps or 0)
+        if (host.should_stop and may_stop) or self._has_reached_max_steps:
+            host._core.stop()
+        if at_once:
+            host._core.world.barrier()

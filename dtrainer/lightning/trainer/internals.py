@@ -1,0 +1,206 @@
+"""Stand-ins for the parts of Lightning's trainer that its own classes and other people's callbacks reach into.
+
+Many of these names are private, so a release of Lightning may change them. The tests run the classes that use them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from dtrainer.lightning.proxy import Proxy, UnsupportedAttributeError
+from dtrainer.lightning.support import transfer_hook_owner
+
+
+class _Part(Proxy):
+    """Reads the trainer's state. An attribute named in `_SETTINGS` is the trainer's own, and only those can be set."""
+
+    _SETTINGS: tuple[str, ...] = ()
+    _trainer: Any
+
+    def __init__(self, trainer: Any) -> None:
+        vars(self)["_trainer"] = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name) if name in self._SETTINGS else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._SETTINGS:
+            raise UnsupportedAttributeError(f"{self._path}.{name} cannot be set under dtrainer.")
+        setattr(self._trainer, name, value)
+
+
+class _Tracker(_Part):
+    """Lightning counts how many epochs or batches have reached each of four stages."""
+
+    _path = "A counter of trainer.fit_loop"
+
+    def __init__(self, completed: int, is_under_way: bool) -> None:
+        started = completed + is_under_way
+        vars(self).update(ready=started, started=started, processed=completed, completed=completed)
+
+
+class FitLoop(_Part):
+    _path = "trainer.fit_loop"
+    _SETTINGS: tuple[str, ...] = ("max_epochs", "min_epochs", "max_steps", "min_steps")
+
+    @property
+    def epoch_loop(self) -> EpochLoop:
+        return EpochLoop(self._trainer)
+
+    @property
+    def epoch_progress(self) -> Any:
+        epochs = _Tracker(self._trainer.current_epoch, self._trainer._call is not None)
+        return SimpleNamespace(current=epochs, total=epochs)
+
+    @property
+    def max_batches(self) -> float:
+        return self._trainer.num_training_batches
+
+    @property
+    def batch_idx(self) -> int:
+        return self._trainer._batch_idx
+
+    @property
+    def total_batch_idx(self) -> int:
+        counters = self._trainer._counters
+        return counters.batches - counters.epoch_batches + self._trainer._batch_idx
+
+    @property
+    def _data_source(self) -> Any:
+        return _source(self._trainer.train_dataloader)
+
+    def setup_data(self) -> None:
+        """`trainer.train_dataloader` and `num_training_batches` ask for the loader when they need it."""
+
+    def _should_accumulate(self) -> bool:
+        return self._trainer._is_accumulating
+
+
+class EpochLoop(FitLoop):
+    _path, _SETTINGS = "trainer.fit_loop.epoch_loop", ("max_steps", "min_steps", "global_step")
+
+    @property
+    def batch_progress(self) -> Any:
+        current, total = _Tracker(self.batch_idx, True), _Tracker(self.total_batch_idx, True)
+        return SimpleNamespace(current=current, total=total, is_last_batch=self._trainer.is_last_batch)
+
+    @property
+    def val_loop(self) -> Any:
+        return SimpleNamespace(
+            _has_run=self._trainer._has_validated, _data_source=_source(self._trainer.val_dataloaders)
+        )
+
+    @property
+    def _batches_that_stepped(self) -> int:
+        return self._trainer._logger_step
+
+    def _should_check_val_epoch(self) -> bool:
+        return self._trainer._validates_in_this_epoch
+
+
+def _source(loaders: Any) -> Any:
+    return SimpleNamespace(is_defined=lambda: loaders is not None, dataloader=lambda: loaders)
+
+
+class PredictLoop:
+    """What `BasePredictionWriter` reads. It has this rank's batches."""
+
+    def __init__(self, return_predictions: bool = True) -> None:
+        self.return_predictions = return_predictions
+        self.by_loader: list[list[Any]] = []
+        self.epoch_batch_indices: list[list[list[int]]] = []
+        self.current_batch_indices: list[int] = []
+
+    @property
+    def predictions(self) -> list[Any]:
+        return self.by_loader[0] if len(self.by_loader) == 1 else self.by_loader
+
+
+class Connectors:
+    """A base class of the trainer."""
+
+    _results = None
+    """Outside a call of the trainer, `LightningModule.log` then says that nothing can be logged."""
+
+    @property
+    def _logger_connector(self: Any) -> Any:
+        return SimpleNamespace(should_update_logs=self._should_log_step, log_metrics=self._log_metrics)
+
+    @property
+    def _accelerator_connector(self: Any) -> Any:
+        return SimpleNamespace(is_distributed=self.world_size > 1, _parallel_devices=[self.strategy.root_device])
+
+    @property
+    def _data_connector(self: Any) -> Any:
+        def get_instance(hook: str) -> Any:
+            return transfer_hook_owner(hook, self.lightning_module, self.datamodule)
+
+        return SimpleNamespace(_datahook_selector=SimpleNamespace(get_instance=get_instance))
+
+
+def wrap_optimizer(lightning: Any, optimizer: Any, strategy: Any) -> Any:
+    """Return what `LightningModule.optimizers()` gives for it, whose `step` calls `strategy.optimizer_step`."""
+    return lightning.core.optimizer.LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
+
+
+def call_after_each_step(wrapped_optimizer: Any, function: Callable[[], None]) -> None:
+    """Some GANs replace this in `training_step`, so that one optimizer does not count in `global_step`."""
+    wrapped_optimizer._on_after_step = function
+
+
+def set_device(module: Any, device: Any) -> None:
+    """Give `module.device` its value before the weights are moved, as `setup` expects."""
+    module._device = device
+
+
+def mode_of(combined_loader: Any) -> str:
+    return combined_loader._mode
+
+
+def ddp_options(strategy: Any) -> tuple[dict[str, Any], bool]:
+    """Return a `DDPStrategy`'s options for `DistributedDataParallel`, and whether it has a communication hook."""
+    return strategy._ddp_kwargs, bool(strategy._ddp_comm_hook or strategy._ddp_comm_wrapper)
+
+
+def log_hyperparameters(trainer: Any) -> None:
+    trainer._lightning.loggers.utilities._log_hyperparams(trainer)
+
+
+def checkpoint_folder(callback: Any, trainer: Any) -> str:
+    """Return a `ModelCheckpoint`'s folder, also before its `setup`."""
+    return callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
+
+
+def hparams_entries(owner: Any) -> dict[str, Any]:
+    """Return what a .ckpt file has of a module's or a datamodule's `hparams`, for `load_from_checkpoint`."""
+    hparams, entries = owner.hparams, {}
+    if hasattr(owner, "_hparams_name"):
+        entries[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
+    if type(hparams).__module__.startswith("omegaconf"):
+        return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: hparams, owner.CHECKPOINT_HYPER_PARAMS_TYPE: type(hparams)}
+    return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(hparams)}
+
+
+def find_last_checkpoints(callback: Any, trainer: Any) -> set[str]:
+    return callback._find_last_checkpoints(trainer)
+
+
+@contextmanager
+def ranking_only_if(callback: Any, is_allowed: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
+    """In the `with` block, a `ModelCheckpoint` first shows the function the metrics by which it would rank a step."""
+    save = callback._save_topk_checkpoint
+    vars(callback)["_save_topk_checkpoint"] = lambda trainer, metrics: is_allowed(metrics) and save(trainer, metrics)
+    try:
+        yield
+    finally:
+        del vars(callback)["_save_topk_checkpoint"]
+
+
+def rank_and_save(callback: Any, trainer: Any) -> None:
+    """Have a `ModelCheckpoint` do now what it does at its interval."""
+    metrics = callback._monitor_candidates(trainer)
+    callback._save_topk_checkpoint(trainer, metrics)
+    callback._save_last_checkpoint(trainer, metrics)

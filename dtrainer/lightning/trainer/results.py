@@ -1,0 +1,237 @@
+"""Turns `self.log` into `callback_metrics` and the rows of Lightning's loggers, under Lightning's names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrainer import _compat
+from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.lightning.log_calls import LogOptions, LogReceiver
+from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.saved_state import gather_row, restore_row
+from dtrainer.metrics.torchmetrics_state import is_metric
+from dtrainer.module import Module
+
+# A recorder has a value under a key such as "LB_val_loss": letters for its options, and its name. So a rank that has
+# had no batch still learns what to do with the value.
+_LOGGER, _BAR, _FORKED, _PER_LOADER, _ONLY_RESET = "LBFPR"
+
+
+class Results(LogReceiver):
+    """Keeps the newest value of what is logged with `on_step`, and a mean or a sum of what is logged with `on_epoch`.
+
+    A step's value is this rank's own until `reduce_step`. An epoch's is always that of all ranks' samples. Every rank
+    must call each method that is not about a single batch.
+    """
+
+    def __init__(self, model: Module, trainer: TrainerAttributes) -> None:
+        super().__init__(model)
+        self._trainer = trainer
+        self._recorder = self.epoch
+        """Where values with `on_epoch` go now."""
+        self._in_end_hook = False
+        self._step_values: dict[str, tuple[Tensor, Any, str]] = {}
+        """By their keys, with weights and reductions: the values that the loggers have not had."""
+        self._step_recorder = Recorder(model, self.world)
+        self._logged_at: dict[str, tuple[int, Tensor]] = {}
+        """For each name in `callback_metrics`: the step that its value belongs to, and that value."""
+        self._finished: list[Recorder] = []
+        """Their torchmetrics objects are reset after the last hook that may use them."""
+        self._by_loader: list[dict[str, Tensor]] = []
+        self._evaluated_batches: Counter[int] = Counter()
+
+    def _take(self, name: str, value: Any, options: LogOptions) -> None:
+        if self._trainer.predicting:
+            raise UsageError(f"{name!r} is logged in predict, which has no metrics. Return it from predict_step.")
+        if not isinstance(name, str):
+            raise UsageTypeError(f"A value is logged under {name!r}; expected a name, such as 'val_loss'.")
+        is_per_loader = options.add_dataloader_idx and self.batch is not None and not self.in_step
+        letters = (
+            f"{_LOGGER if options.to_logger else '-'}{_BAR * bool(options.to_bar)}"
+            f"{_FORKED * (options.on_step and options.on_epoch)}{_PER_LOADER * is_per_loader}"
+        )
+        if is_metric(value):
+            self._take_metric(letters, name, value, options)
+            return
+        key, tensor = f"{letters}_{name}", _as_tensor(name, value)
+        weight = self._weight(options) if options.on_epoch or self.world.size > 1 else 1
+        if options.on_epoch:
+            self._recorder.record(
+                [(key, tensor if isinstance(value, Tensor) else value, weight, options.reduce, False)]
+            )
+        if options.on_step:
+            self._take_step_value(key, tensor, weight, options.reduce)
+        elif self._in_end_hook:  # The next hook may read it.
+            self._publish(key, tensor, "_epoch")
+
+    def _take_metric(self, letters: str, name: str, metric: Any, options: LogOptions) -> None:
+        members = {name: metric} if name else dict(metric.items(copy_state=False))
+        results = {member: _compat.metric_batch_value(each) for member, each in members.items()}
+        if options.on_step:
+            for member, result in results.items():
+                if result is not None:
+                    self._take_step_value(
+                        f"{letters}_{member}", _as_tensor(member, result), self._weight(options), "mean"
+                    )
+        if options.on_epoch or any(result is not None for result in results.values()):
+            letters += _ONLY_RESET * (not options.on_epoch)
+            self._recorder.record([(f"{letters}_{name}" if name else letters, metric, None, "mean", False)])
+
+    def _weight(self, options: LogOptions) -> Any:
+        if self.is_filler:
+            return 0
+        weight = options.batch_size if options.batch_size is not None else self._batch_weight()
+        return 1 if weight is None or options.reduce != "mean" else weight
+
+    def _take_step_value(self, key: str, value: Tensor, weight: Any, reduce: str) -> None:
+        self._step_values[key] = value, weight, reduce
+        self._publish(key, value, "_step")
+
+    def _publish(self, key: str, value: Tensor, kind: str, is_new: bool = True) -> dict[str, Tensor]:
+        """Show a value in the trainer's dicts, and return what the loggers get of it. `kind` is "_step" or "_epoch"."""
+        trainer, (letters, _, plain) = self._trainer, key.partition("_")
+        if _ONLY_RESET in letters:
+            return {}
+        has_suffix = _PER_LOADER in letters and trainer._has_several_loaders
+        suffix = f"/dataloader_idx_{len(self._by_loader)}" if has_suffix else ""
+        name = plain + kind * (_FORKED in letters) + suffix
+        if kind == "_epoch" or not trainer.evaluating:
+            step = trainer._counters.steps + (self.in_step and not trainer._is_ending_step)
+            for each in (plain + suffix, name):
+                trainer.callback_metrics[each] = value
+                self._logged_at[each] = step if is_new else self._logged_at.get(each, (step,))[0], value
+        if _BAR in letters:
+            trainer._bar_metrics[name] = value
+        if _LOGGER not in letters:
+            return {}
+        trainer.logged_metrics[name] = value
+        return {name: value}
+
+    def _publish_all(self, values: Mapping[str, float], kind: str, is_new: bool = True) -> dict[str, Tensor]:
+        dtype = torch.float64 if self._trainer.lightning_module.dtype == torch.float64 else torch.float32
+        row: dict[str, Tensor] = {}
+        for key, value in values.items():
+            row |= self._publish(key, torch.tensor(value, dtype=dtype, device="cpu"), kind, is_new)
+        return row
+
+    def is_outdated(self, name: str) -> bool:
+        """Return whether this value in `callback_metrics` was logged before the last step."""
+        step, value = self._logged_at.get(name, (0, None))
+        return step < self._trainer._counters.steps and value is self._trainer.callback_metrics.get(name, 0)
+
+    # Training
+
+    def reduce_step(self) -> dict[str, Tensor]:
+        """Replace this rank's newest `on_step` values by those of all ranks, and return what the loggers get."""
+        if self.world.size == 1:
+            return self._own_step_row()
+        self._step_recorder.record([(key, *entry, False) for key, entry in self._step_values.items()])
+        return self._publish_all(self._step_recorder.finish_row("the values of a step"), "_step", is_new=False)
+
+    def _own_step_row(self) -> dict[str, Tensor]:
+        row: dict[str, Tensor] = {}
+        for key, (value, _, _) in self._step_values.items():
+            row |= self._publish(key, value, "_step", is_new=False)
+        return row
+
+    def write_step(self) -> None:
+        self._trainer._log_metrics(self.reduce_step())
+        self._step_values = {}
+
+    def reduce_epoch(self) -> dict[str, Tensor]:
+        self.reduce_step()
+        self._step_values = {}
+        self._finished.append(self.epoch)
+        return self._publish_all(self.epoch.reduce("the end of an epoch"), "_epoch")
+
+    @contextmanager
+    def in_end_hooks(self, row: dict[str, Tensor]) -> Iterator[None]:
+        """Add to `row` what the hooks at the end of an epoch or an evaluation log in the `with` block."""
+        before, self._recorder, self._in_end_hook = self._recorder, Recorder(self._model, self.world), True
+        self._finished.append(self._recorder)
+        try:
+            yield
+            row |= self._publish_all(self._recorder.reduce("the end of the hooks"), "_epoch")
+        finally:
+            self._recorder, self._in_end_hook = before, False
+
+    def reset_finished(self) -> None:
+        while self._finished:
+            self._finished.pop().clear()
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.reduce_step()
+        training_values, self._step_values = self._step_values, {}
+        self._recorder, self._by_loader = Recorder(self._model, self.world), []
+        try:
+            yield
+        finally:
+            self._finished.append(self._recorder)
+            self._recorder, self._step_values, self._by_loader = self.epoch, training_values, []
+            self.reset_finished()
+
+    def write_evaluated_batch(self, dataloader_idx: int) -> None:
+        """Ranks run different numbers of batches, so the loggers get rank 0's own values."""
+        if not self._trainer.sanity_checking:
+            self._trainer._log_metrics(self._own_step_row(), step=self._evaluated_batches[dataloader_idx])
+            self._evaluated_batches[dataloader_idx] += 1
+        self._step_values = {}
+
+    def end_loader(self) -> None:
+        self._by_loader.append(self._publish_all(self._recorder.reduce("the end of a loader"), "_epoch"))
+        self._finished.append(self._recorder)
+        self._recorder = Recorder(self._model, self.world)
+
+    def rows_by_loader(self) -> list[dict[str, Tensor]]:
+        return self._by_loader
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return, on rank 0, the state of all ranks."""
+        trainer = self._trainer
+        shown = {name: value for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)}
+        return {
+            "epoch": gather_row(self.epoch, self.world),
+            "step_values": self.world.gather_to_main(self._step_values),
+            "callback_metrics": shown,
+            "logged_at": {name: step for name, (step, value) in self._logged_at.items() if shown.get(name) is value},
+            "evaluated_batches": dict(self._evaluated_batches),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], is_inside_epoch: bool) -> None:
+        if is_inside_epoch:
+            restore_row(self.epoch, state["epoch"], self.world)
+            by_rank = state["step_values"]
+            self._step_values = dict(by_rank[self.world.rank]) if self.world.rank < len(by_rank) else {}
+        self._trainer.callback_metrics.update(state["callback_metrics"])
+        self._logged_at = {name: (step, state["callback_metrics"][name]) for name, step in state["logged_at"].items()}
+        self._evaluated_batches = Counter(state["evaluated_batches"])
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Real):
+        return torch.tensor(float(value), device="cpu")
+    if not isinstance(value, Tensor):
+        raise UsageTypeError(
+            f"The value logged as {name!r} is a {type(value).__name__}; expected a number, a one-element tensor or a "
+            "torchmetrics object."
+        )
+    if value.numel() != 1:
+        raise UsageError(
+            f"The value logged as {name!r} has shape {tuple(value.shape)}; expected one number. Reduce it first, for "
+            "example with .mean()."
+        )
+    value = value.detach().reshape(()) if value.ndim else value.detach()
+    return value.clone() if value.dtype in (torch.float32, torch.float64) else value.float()

@@ -1,0 +1,252 @@
+""".ckpt files: what they rank, who can open them, and that a resume from any of them is exact."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from jobs import rank
+from lightning.pytorch import callbacks as C
+from lightning.pytorch.loggers import CSVLogger
+from lightning_modules import Data, Full, Gan, Plain, assert_same_weights, loader, make, variant
+
+from dtrainer.lightning import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+FIXTURE = Path(__file__).parents[1] / "fixtures/lightning-1.ckpt"
+
+
+class Remembering(Full):
+    """Its weights depend on state that only the checkpoint hooks save, and that each hook changes."""
+
+    count = 0
+
+    def on_train_batch_end(self, *_):
+        self.count += 1
+        self.scale.data += 0.001 * self.count
+
+    def on_validation_end(self):
+        self.count += 2 * (not self.trainer.sanity_checking)
+
+    def on_train_epoch_end(self):
+        self.count += 3
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["count"] = self.count
+
+    def on_load_checkpoint(self, checkpoint):
+        self.count = checkpoint["count"]
+
+
+class Counting(Data):
+    loads = 0
+
+    def train_dataloader(self):
+        return loader(18 + 4 * self.trainer.current_epoch, torch.randint(99, ()).item(), shuffle=True)
+
+    def state_dict(self):
+        return {"loads": self.loads + 1}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"]
+
+
+def fit(folder, saving, ckpt_path=None, module=Remembering, callbacks=(), **options):
+    """Shuffling, dropout and new data in every second epoch. Only the first launch seeds anything."""
+    torch.manual_seed(1 if ckpt_path else 0)
+    model = module() if module is Gan else module(dropout=0.3)
+    torch.manual_seed(1 if ckpt_path else 0)
+    callbacks = [C.ModelCheckpoint(folder, save_top_k=-1, **saving), *callbacks]
+    trainer = make(Trainer, folder, callbacks=callbacks, reload_dataloaders_every_n_epochs=2, **options)
+    trainer.fit(model, data := Counting(), ckpt_path=ckpt_path)
+    assert data.loads == bool(ckpt_path)
+    return model.state_dict(), {name: value.item() for name, value in trainer.callback_metrics.items()}
+
+
+def resume_from_each(folder, saving, every=1, **options):
+    whole = fit(folder / "whole", saving, **options)
+    paths = sorted((folder / "whole").glob("*.ckpt"))
+    for path in paths[::every]:
+        torch.testing.assert_close(fit(folder / path.stem, saving, path, **options), whole, rtol=0, atol=0)
+    return len(paths)
+
+
+@pytest.mark.parametrize(
+    ("saving", "options", "count"),
+    [
+        ({}, {}, 3),
+        ({"every_n_train_steps": 1}, {"accumulate_grad_batches": 2, "val_check_interval": 3}, 10),
+        ({"monitor": "val_loss"}, {"val_check_interval": 0.5}, 6),
+        ({"every_n_train_steps": 10}, {"module": Gan}, 3),
+    ],
+)
+def test_a_resume_from_any_file_is_exact(tmp_path, saving, options, count):
+    assert resume_from_each(tmp_path, saving, **options) == count
+
+
+def test_that_holds_on_two_ranks(tmp_path, two_ranks):
+    assert two_ranks.run(resume_from_each, tmp_path, {"every_n_train_steps": 1}, 2) == [10, 10]
+
+
+def test_a_run_that_max_steps_ended_inside_an_epoch_continues_exactly(tmp_path):
+    fit(tmp_path, {}, module=Plain, max_steps=7)
+    resumed = fit(tmp_path, {}, tmp_path / "epoch=1-step=7.ckpt", module=Plain)
+    torch.testing.assert_close(resumed, fit(tmp_path / "whole", {}, module=Plain), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("every", "expected"), [(4, [4, 8, 12]), (3, [4, 8, 12]), (5, [8, 12])])
+def test_a_step_is_ranked_only_by_its_own_score(tmp_path, every, expected):
+    module = variant(validation_step=lambda self, batch: self.log("score", float(self.global_step)))
+    saving = C.ModelCheckpoint(tmp_path, "{step}-{score:.0f}", "score", save_top_k=-1, every_n_train_steps=every)
+    trainer = make(Trainer, callbacks=[saving], val_check_interval=4, max_epochs=1)
+    trainer.fit(module, loader(52, 0), loader(4, 1))
+    assert {path.stem for path in tmp_path.iterdir()} == {f"step={step}-score={step}" for step in expected}
+
+
+def test_the_last_epochs_score_does_not_rank_a_run_that_max_steps_ended(tmp_path):
+    saving = C.ModelCheckpoint(tmp_path, monitor="val_loss", save_top_k=5)
+    make(Trainer, callbacks=[saving], max_steps=6).fit(Plain(), loader(16, 0), loader(4, 1))
+    assert [path.name for path in tmp_path.iterdir()] == ["epoch=0-step=4.ckpt"]
+
+
+@pytest.mark.parametrize("module", [Full, Gan])
+@pytest.mark.parametrize(("first", "second"), [(L.Trainer, Trainer), (Trainer, L.Trainer)])
+def test_each_trainer_continues_from_the_others_file(tmp_path, first, second, module):
+    def train(kind, epochs, ckpt_path=None):
+        model = variant(module, configure_optimizers=lambda self: configure(self))
+        trainer = make(kind, callbacks=[C.ModelCheckpoint(tmp_path)], max_epochs=epochs)
+        trainer.fit(model, loader(16, 0), loader(4, 1), ckpt_path=ckpt_path)
+        return trainer, (model.state_dict(), trainer.global_step, trainer.current_epoch)
+
+    def configure(model):
+        optimizer = torch.optim.Adam(model.parameters(), 0.05)
+        return (
+            Gan.configure_optimizers(model)
+            if module is Gan
+            else ([optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)])
+        )
+
+    path = train(first, 1)[0].checkpoint_callback.best_model_path
+    torch.testing.assert_close(train(second, 3, path)[1], train(L.Trainer, 3)[1], rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("step", [6, 8])
+def test_a_file_that_lightning_wrote_inside_an_epoch_continues_with_the_next_batch(tmp_path, step):
+    saving = C.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    make(L.Trainer, callbacks=[saving]).fit(theirs := Plain(), loader(16, 0))
+    make(Trainer).fit(ours := Plain(), loader(16, 0), ckpt_path=tmp_path / f"step={step}.ckpt")
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_file_has_lightnings_keys_and_opens_with_load_from_checkpoint(tmp_path):
+    for kind in (L.Trainer, Trainer):
+        trainer = make(kind, tmp_path, enable_checkpointing=True)
+        trainer.fit(module := Plain(lr=0.05), loader(8, 0))
+        for weights_only in (False, True):
+            trainer.save_checkpoint(tmp_path / f"{kind is Trainer}/{weights_only}.ckpt", weights_only)
+    for name in ("False.ckpt", "True.ckpt"):
+        theirs, ours = (torch.load(tmp_path / folder / name, weights_only=True) for folder in ("False", "True"))
+        assert ours.keys() - theirs.keys() == {"dtrainer"} and theirs.keys() <= ours.keys()
+        assert (ours["epoch"], ours["global_step"]) == (theirs["epoch"], theirs["global_step"])
+        loaded = Plain.load_from_checkpoint(tmp_path / "True" / name)
+        assert loaded.hparams.lr == 0.05
+        assert_same_weights(loaded.state_dict(), module.state_dict(), atol=0)
+    with pytest.raises(ValueError, match="has only weights"):
+        make(Trainer).fit(Plain(), loader(8, 0), ckpt_path=tmp_path / "True/True.ckpt")
+
+
+def test_a_file_of_the_first_version_resumes_exactly(tmp_path):
+    """The fixture is step 7 of this run. If this fails, files that users have would not resume as they should."""
+    saving, options = {"every_n_train_steps": 7}, {"val_check_interval": 0.5}
+    torch.testing.assert_close(fit(tmp_path, saving, FIXTURE, **options), fit(tmp_path, saving, **options))
+
+
+def test_a_plugin_writes_and_reads_the_files(tmp_path):
+    class Wrapping(L.pytorch.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path):
+            super().save_checkpoint({"inside": checkpoint}, path)
+
+        def load_checkpoint(self, path):
+            return super().load_checkpoint(path)["inside"]
+
+    trainer = make(Trainer, plugins=[Wrapping()])
+    trainer.strategy.connect(Plain())
+    trainer.model.scale.data.zero_()
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    trainer.validate(module := Plain(), loader(4, 0), tmp_path / "a.ckpt")
+    assert module.scale == 0 and list(torch.load(tmp_path / "a.ckpt")) == ["inside"]
+
+
+def test_a_failed_write_leaves_the_older_file(tmp_path, monkeypatch):
+    trainer = make(Trainer)
+    trainer.fit(Plain(), loader(8, 0))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    before = (tmp_path / "a.ckpt").read_bytes()
+
+    def fill_the_disk(contents, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match=r"a.ckpt could not be saved.*Free some space"):
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def script(signal_at=None, crash_at=None, ckpt_path=None):
+    """A whole script, with a version folder for each launch. It leaves its result in a file."""
+
+    def disturb(trainer, *_):
+        is_first = not os.path.exists("disturbed") and rank() == trainer.world_size - 1
+        if is_first and not trainer.sanity_checking and trainer.global_step in (signal_at, crash_at):
+            Path("disturbed").touch()
+            os.kill(os.getpid(), signal.SIGTERM) if signal_at else os._exit(3)
+
+    L.seed_everything(0)
+    callbacks = [C.ModelCheckpoint(monitor="val_loss"), C.LambdaCallback(on_validation_batch_start=disturb)]
+    trainer = make(Trainer, callbacks=callbacks, logger=CSVLogger("."), max_epochs=4)
+    trainer.fit(module := Remembering(dropout=0.3), Data(), ckpt_path=ckpt_path)
+    if trainer.is_global_zero:
+        torch.save((module.state_dict(), Path(trainer.checkpoint_callback.best_model_path).name), "result.pt")
+
+
+def take_result(jobs):
+    result = torch.load(jobs.folder / "result.pt")
+    for path in jobs.folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return result
+
+
+def test_a_signal_saves_and_slurms_next_attempt_resumes(jobs):
+    def as_attempt(number):
+        os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=str(number))
+        script(signal_at=12)
+
+    jobs.fork(script, None).succeeds()
+    weights, best = take_result(jobs)
+    output = jobs.fork(lambda: as_attempt(0), None).ends_with(143).output
+    assert "Stopped by SIGTERM, and saved global step 12" in output and "version_0/checkpoints/resume.ckpt" in output
+    assert "global step 12" in jobs.fork(lambda: as_attempt(1), None).succeeds().output
+    assert "Resuming" not in jobs.fork(lambda: as_attempt(1), None).succeeds().output
+    assert (jobs.folder / "lightning_logs/version_0/checkpoints" / best).exists()
+    assert_same_weights(take_result(jobs)[0], weights, atol=0)
+
+
+def test_torchrun_restarts_from_the_newest_file(jobs, two_ranks, tmp_path):
+    def whole():
+        before = os.getcwd()
+        os.chdir(tmp_path)
+        try:
+            script()
+        finally:
+            os.chdir(before)
+
+    two_ranks.run(whole)
+    options = ["--nproc-per-node", 2, "--max-restarts", 1, "--standalone", "--local-addr", "127.0.0.1"]
+    assert "Resuming from" in jobs.torchrun(lambda: script(crash_at=9), *options).succeeds().output
+    (weights, best), expected = take_result(jobs), torch.load(tmp_path / "result.pt")
+    assert_same_weights(weights, expected[0], atol=0)
+    assert best == expected[1]

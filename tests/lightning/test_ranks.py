@@ -1,0 +1,154 @@
+"""`dtrainer.lightning.Trainer` on several ranks. The oracle is Lightning in one process, with the same global batch."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch import callbacks as C
+from lightning_modules import Full, Gan, Plain, assert_same_weights, loader, make, variant
+from torch.utils.data import DataLoader, IterableDataset
+
+import dtrainer as dt
+from dtrainer.lightning import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+def batches_of(size, samples, seed):
+    return DataLoader(loader(samples, seed).dataset, size)
+
+
+class Shrinking(L.Callback):
+    """It changes weights and runs a collective, so every rank must call it for every step."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        trainer.strategy.barrier()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        assert outputs["loss"].ndim == 0 and len(batch[0])
+        module.scale.data *= 1 - 0.01 * batch_idx
+
+
+def with_own_step(self, epoch, batch_idx, optimizer, closure):
+    optimizer.step(closure)
+
+
+MODULES = {
+    "automatic": Full,
+    "manual": Gan,
+    "optimizer_step": lambda: variant(Full, optimizer_step=with_own_step),
+    "a closure": lambda: variant(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters(), 0.1, 2)),
+}
+
+
+def train(kind, name, batch_size, samples, **options):
+    trainer, module = make(kind, callbacks=[Shrinking()], **options), MODULES[name]()
+    trainer.fit(module, batches_of(batch_size, samples, 0), batches_of(4, 9, 1))
+    metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    return module.state_dict(), metrics, trainer.global_step
+
+
+@pytest.mark.parametrize(("size", "samples"), [(2, 19), (3, 17)])
+@pytest.mark.parametrize("name", MODULES)
+def test_uneven_ranks_give_the_numbers_of_one_process(pools, name, size, samples):
+    expected = train(L.Trainer, name, 4 * size, samples)
+    for found in pools[size].run(train, Trainer, name, 4, samples):
+        assert_same_weights(found[0], expected[0], atol=1e-8)
+        assert found[1:] == (pytest.approx(expected[1], abs=1e-6), expected[2])
+
+
+@pytest.mark.parametrize("name", ["automatic", "optimizer_step"])
+def test_a_short_step_with_accumulation(two_ranks, name):
+    def fit(kind, batch_size, **options):
+        make(kind, **options).fit(module := MODULES[name](), batches_of(batch_size, 26, 0), loader(4, 1))
+        return module.state_dict()
+
+    for found in two_ranks.run(lambda: fit(Trainer, 4, accumulate_grad_batches=2)):
+        assert_same_weights(found, fit(L.Trainer, 16))
+
+
+def test_fsdp_trains_saves_resumes_and_tests(two_ranks, tmp_path):
+    def make_module():
+        return variant(Full, on_before_optimizer_step=lambda self, optimizer: None, test_step=Full.validation_step)
+
+    def fit(kind, batch_size, folder, ckpt_path=None, **options):
+        saving = C.ModelCheckpoint(tmp_path / folder, "{epoch}", save_top_k=-1)
+        trainer = make(kind, callbacks=[saving], gradient_clip_val=0.3, **options)
+        trainer.fit(make_module(), batches_of(batch_size, 19, 0), loader(9, 1), ckpt_path=ckpt_path)
+        (result,) = trainer.test(dataloaders=loader(9, 2), ckpt_path=tmp_path / "theirs/epoch=1.ckpt", verbose=False)
+        return torch.load(saving.best_model_path)["state_dict"], result
+
+    expected = fit(L.Trainer, 8, "theirs")
+    strategy = dt.FSDP(wrap=[torch.nn.Linear])
+    for folder, ckpt_path in (("ours", None), ("resumed", tmp_path / "ours/epoch=0.ckpt")):
+        for weights, result in two_ranks.run(lambda: fit(Trainer, 4, folder, ckpt_path, strategy=strategy)):  # noqa: B023
+            assert_same_weights(weights, expected[0])
+            assert result == pytest.approx(expected[1], abs=1e-6)
+
+    def refused():
+        with pytest.raises(ValueError, match="FSDP does not work with manual optimization"):
+            make(Trainer, strategy=strategy).fit(Gan(), loader(8, 0))
+
+    two_ranks.run(refused)
+
+
+class OwnPart(IterableDataset):
+    """Rank 0 has five batches, and rank 1 has two."""
+
+    def __iter__(self):
+        rank = torch.distributed.get_rank()
+        return (batch for index, batch in enumerate(loader(28, 0)) if (index in (1, 3)) == rank)
+
+
+def test_an_iterable_is_each_ranks_own_part_and_may_be_shorter(two_ranks):
+    def fit():
+        trainer = make(Trainer, callbacks=[Shrinking()], max_epochs=1)
+        trainer.fit(module := Plain(), DataLoader(OwnPart(), batch_size=None))
+        return module.state_dict()
+
+    x, y = loader(28, 0).dataset.tensors
+    steps = [(x[start:stop], y[start:stop]) for start, stop in ((0, 8), (8, 16), (16, 20), (20, 24), (24, 28))]
+    make(L.Trainer, callbacks=[Shrinking()], max_epochs=1).fit(expected := Plain(), DataLoader(steps, batch_size=None))
+    for found in two_ranks.run(fit):
+        assert_same_weights(found, expected.state_dict())
+
+
+def test_combined_loaders_are_split_between_the_ranks(two_ranks):
+    def fit(kind, size):
+        module = variant(training_step=lambda self, batch: sum(Plain.training_step(self, each) for each in batch))
+        make(kind).fit(module, [batches_of(size, 32, 0), batches_of(size, 16, 1)])
+        return module.state_dict()
+
+    assert_same_weights(two_ranks.run(fit, Trainer, 4)[1], fit(L.Trainer, 8))
+
+
+def test_outputs_are_gathered_without_padding_and_each_rank_predicts_its_part(two_ranks):
+    class Collecting(Plain):
+        def on_validation_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch):
+            self.outputs.append(batch[0])
+
+        def on_validation_epoch_end(self):
+            self.log("rows", float(len(self.all_gather(torch.cat(self.outputs)).flatten(0, 1))))
+
+        def predict_step(self, batch, batch_idx):
+            return batch_idx, len(batch[0])
+
+    def run():
+        trainer = make(Trainer, devices=2)
+        return trainer.validate(Collecting(), loader(9, 0), verbose=False), trainer.predict(Collecting(), loader(9, 0))
+
+    assert two_ranks.run(run) == [([{"rows": 9}], [(0, 4), (1, 1)]), ([{"rows": 9}], [(0, 4)])]
+
+
+def test_one_rank_can_stop_the_run_and_the_count_of_devices_must_fit(two_ranks):
+    def run():
+        with pytest.raises(ValueError, match="devices is 1 and num_nodes is 1, but the job has 2 ranks"):
+            make(Trainer, devices=1)
+        module = variant(on_train_epoch_end=lambda self: setattr(self.trainer, "should_stop", self.global_rank == 1))
+        trainer = make(Trainer, min_epochs=2, max_epochs=9)
+        trainer.fit(module, loader(16, 0))
+        return trainer.current_epoch
+
+    assert two_ranks.run(run) == [2, 2]
