@@ -4,6 +4,10 @@
 #
 #   sbatch [sbatch's options] launch/slurm.sh RUN_DIR [dtrainer's options]
 #
+# For a script that uses dtrainer.lightning.Trainer, RUN_DIR is its default_root_dir:
+#
+#   LIGHTNING_SCRIPT=train.py sbatch [sbatch's options] launch/slurm.sh RUN_DIR [the script's options]
+#
 #SBATCH --job-name=dtrainer
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -17,6 +21,8 @@ set -euo pipefail
 
 run_dir=${1:?"Name the run folder: sbatch launch/slurm.sh RUN_DIR [options]"}
 shift
+program=(-m dtrainer.launch "$@" --trainer.run_dir="$run_dir")
+if [[ -n ${LIGHTNING_SCRIPT:-} ]]; then program=("$LIGHTNING_SCRIPT" "$@"); fi
 
 # After a signal torchrun gives the ranks this many seconds to save. Keep it below the 300 s in --signal above.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
@@ -24,6 +30,10 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 newest_checkpoint() {
   # A checkpoint is a file, or with FSDP a folder that is complete once it has its manifest.
   local checkpoint newest=
+  if [[ -n ${LIGHTNING_SCRIPT:-} ]]; then # That trainer rewrites a file in this folder after each save.
+    stat --format='the save of %y' "$run_dir/.dtrainer-restarts" 2>/dev/null || true
+    return
+  fi
   for checkpoint in "$run_dir"/checkpoints/step-*; do
     if [[ ${checkpoint##*/} =~ ^step-[0-9]+(\.pt)?$ && (-f $checkpoint || -f $checkpoint/manifest.json) ]]; then
       newest=$checkpoint
@@ -48,7 +58,7 @@ srun --kill-on-bad-exit=1 --wait=0 bash -c 'exec torchrun --node-rank="$SLURM_NO
   --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
   --master-addr="$(hostname)" \
   --master-port="$((20000 + SLURM_JOB_ID % 10000))" \
-  -m dtrainer.launch "$@" --trainer.run_dir="$run_dir" &
+  "${program[@]}" &
 step=$!
 
 # A trapped signal interrupts `wait`, so repeat it until srun has exited.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import warnings
@@ -60,7 +61,6 @@ class FitCall(Call):
         config = self.config
         self._check_has_limit()
         self.attributes.state = self.state
-        self._loaders_cleanup = self.cleanup.enter_context(ExitStack())
         self._recorder = Recorder(self.model, self.world, self.row_writer.receiver("train"), with_epoch=True)
         with (
             ExitStack() as signal_handlers,
@@ -214,6 +214,10 @@ class FitCall(Call):
             )
         self.attributes.num_sanity_val_batches = [0] * len(loaders)
         return open_sources("val_dataloader", loaders, self.world, self._loaders_cleanup)
+
+    @functools.cached_property
+    def _loaders_cleanup(self) -> ExitStack:
+        return self.cleanup.enter_context(ExitStack())
 
     def _enter_training_mode(self) -> None:
         """A submodule that the user put in eval mode stays in it, as a frozen backbone should."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,11 @@ from dtrainer.metrics.rows import readable
 from dtrainer.module import Module
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+_logs_by_module: dict[int, Any] = {}
+"""By the `id` of each LightningModule that is in a call: the function that gets what it logs."""
+_own_methods: dict[Any, tuple[Any, Any]] = {}
+"""For each `LightningModule` class whose `log` and `log_dict` are replaced now: those methods."""
+_lock = threading.Lock()
 
 
 class LogOptions(NamedTuple):
@@ -31,6 +37,8 @@ class LogOptions(NamedTuple):
     add_dataloader_idx: bool
     to_logger: bool
     to_bar: bool
+    is_synced: bool
+    """The user's hooks count on finding the value of all ranks in `callback_metrics`."""
 
 
 class LogReceiver(ABC):
@@ -67,7 +75,7 @@ class LogReceiver(ABC):
     ) -> None:
         """Take the arguments of `LightningModule.log`.
 
-        sync_dist, metric_attribute and rank_zero_only are not needed: a value is reduced over the ranks that log it.
+        metric_attribute is not needed. A value in a row is always reduced over the ranks that log it.
         """
         name = readable(name) if isinstance(name, str) else name
         reduce = _REDUCTIONS.get(getattr(reduce_fx, "__name__", str(reduce_fx)).lower())
@@ -81,9 +89,9 @@ class LogReceiver(ABC):
         if not on_step and not on_epoch:
             raise UsageError(f"{name!r} is logged with neither on_step nor on_epoch. Set one of them to True.")
         to_logger = logger is None or bool(logger)
-        self._take(
-            name, value, LogOptions(on_step, on_epoch, reduce, batch_size, add_dataloader_idx, to_logger, prog_bar)
-        )
+        is_synced = sync_dist and not rank_zero_only and self.world.size > 1
+        options = LogOptions(on_step, on_epoch, reduce, batch_size, add_dataloader_idx, to_logger, prog_bar, is_synced)
+        self._take(name, value, options)
 
     @abstractmethod
     def _take(self, name: str, value: Any, options: LogOptions) -> None:
@@ -130,22 +138,36 @@ def redirecting_logs(modules: Collection[Any], log: Any) -> Iterator[None]:
     The methods of Lightning's base class are replaced, so that an override of `log` which calls `super()` works too.
     """
     base: Any = base_class(next(iter(modules)), "LightningModule")
-    own_log, own_log_dict, ids = base.log, base.log_dict, set(map(id, modules))
-
-    @functools.wraps(own_log)
-    def redirected_log(module: Any, *args: Any, **kwargs: Any) -> None:
-        log(*args, **kwargs) if id(module) in ids else own_log(module, *args, **kwargs)
-
-    @functools.wraps(own_log_dict)
-    def redirected_log_dict(module: Any, dictionary: Any, *args: Any, **kwargs: Any) -> None:
-        # A MetricCollection is logged as one object, since its members may share their state.
-        if id(module) in ids and torchmetrics_state.is_metric(dictionary):
-            log("", dictionary, *args, **kwargs)
-        else:
-            own_log_dict(module, dictionary, *args, **kwargs)
-
-    base.log, base.log_dict = redirected_log, redirected_log_dict
+    with _lock:  # Optuna, for one, runs trainers in threads.
+        _logs_by_module.update(dict.fromkeys(map(id, modules), log))
+        if base not in _own_methods:
+            _own_methods[base] = base.log, base.log_dict
+            base.log, base.log_dict = _redirected(base.log, base.log_dict)
     try:
         yield
     finally:
-        base.log, base.log_dict = own_log, own_log_dict
+        with _lock:
+            for module in modules:
+                _logs_by_module.pop(id(module), None)
+            while _own_methods and not _logs_by_module:
+                base, methods = _own_methods.popitem()
+                base.log, base.log_dict = methods
+
+
+def _redirected(own_log: Any, own_log_dict: Any) -> tuple[Any, Any]:
+    @functools.wraps(own_log)
+    def log(module: Any, *args: Any, **kwargs: Any) -> None:
+        if id(module) in _logs_by_module:
+            _logs_by_module[id(module)](*args, **kwargs)
+        else:
+            own_log(module, *args, **kwargs)
+
+    @functools.wraps(own_log_dict)
+    def log_dict(module: Any, dictionary: Any, *args: Any, **kwargs: Any) -> None:
+        # A MetricCollection is logged as one object, since its members may share their state.
+        if id(module) in _logs_by_module and torchmetrics_state.is_metric(dictionary):
+            _logs_by_module[id(module)]("", dictionary, *args, **kwargs)
+        else:
+            own_log_dict(module, dictionary, *args, **kwargs)
+
+    return log, log_dict

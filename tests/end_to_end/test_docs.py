@@ -7,6 +7,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from toys import rows
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,10 @@ def test_a_script_runs_and_trains(pools, tmp_path, name, size):
             runpy.run_path("script.py", run_name="__main__")
 
     pools[size].run(run)
+    if "from dtrainer.lightning import Trainer" in SCRIPTS[name]:
+        (path,) = tmp_path.rglob("*.ckpt")
+        assert torch.load(path)["global_step"] > 0
+        return
     run_dirs = [path.parent for path in tmp_path.rglob("metrics.jsonl")]
     assert run_dirs and all(rows(run_dir, "train") for run_dir in run_dirs)
 

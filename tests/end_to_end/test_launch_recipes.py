@@ -177,20 +177,22 @@ def test_slurm_ends_the_other_nodes_after_a_failure_and_never_after_a_success(tm
 
 
 @pytest.mark.parametrize(
-    ("saved", "requeues"),
+    ("saved", "script", "requeues"),
     [
-        ("step-00000009.pt", True),
-        ("step-00000009/manifest.json", True),
-        ("step-00000009/.incomplete", False),
-        ("step-00000009.damaged/manifest.json", False),
+        ("step-00000009.pt", "", True),
+        ("step-00000009/manifest.json", "", True),
+        ("step-00000009/.incomplete", "", False),
+        ("step-00000009.damaged/manifest.json", "", False),
+        ("../.dtrainer-restarts/job.json", "train.py", True),
+        ("step-00000009.pt", "train.py", False),
     ],
 )
-def test_slurm_requeues_only_after_a_new_complete_checkpoint_of_either_format(tmp_path, saved, requeues):
+def test_slurm_requeues_only_after_a_new_complete_checkpoint_of_either_format(tmp_path, saved, script, requeues):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/step-00000005.pt").touch()
     path = tmp_path / "checkpoints" / saved
     commands = {
-        "srun": f'mkdir -p "{path.parent}"; touch "{path}"; kill -USR1 $PPID; sleep 0.2; exit 1',
+        "srun": f'echo "$@"; mkdir -p "{path.parent}"; touch "{path}"; kill -USR1 $PPID; sleep 0.2; exit 1',
         "scancel": "",
         "scontrol": 'echo "$@"',
     }
@@ -198,7 +200,9 @@ def test_slurm_requeues_only_after_a_new_complete_checkpoint_of_either_format(tm
         (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
         (tmp_path / name).chmod(0o755)
     variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2"}
+    variables["LIGHTNING_SCRIPT"] = script
     ended = subprocess.run([ROOT / "launch/slurm.sh", tmp_path], env=variables, text=True, capture_output=True)
+    assert ("train.py" in ended.stdout, "-m dtrainer.launch" in ended.stdout) == (bool(script), not script)
     assert ("requeue 1" in ended.stdout, "is not requeued" in ended.stderr) == (requeues, not requeues)
 
 

@@ -228,11 +228,29 @@ def test_a_signal_saves_and_slurms_next_attempt_resumes(jobs):
     jobs.fork(script, None).succeeds()
     weights, best = take_result(jobs)
     output = jobs.fork(lambda: as_attempt(0), None).ends_with(143).output
-    assert "Stopped by SIGTERM, and saved global step 12" in output and "version_0/checkpoints/resume.ckpt" in output
+    assert (
+        "Stopped by SIGTERM, and saved global step 12" in output
+        and "version_0/checkpoints/dtrainer-resume.ckpt" in output
+    )
     assert "global step 12" in jobs.fork(lambda: as_attempt(1), None).succeeds().output
     assert "Resuming" not in jobs.fork(lambda: as_attempt(1), None).succeeds().output
     assert (jobs.folder / "lightning_logs/version_0/checkpoints" / best).exists()
     assert_same_weights(take_result(jobs)[0], weights, atol=0)
+
+
+def test_a_new_job_trains_on_from_a_stopped_runs_file_and_deletes_it_at_the_end(tmp_path, monkeypatch):
+    def fit(stop_epoch, ckpt_path):
+        def on_train_epoch_end(self):
+            self.trainer.should_stop = self.current_epoch == stop_epoch
+
+        trainer = make(Trainer, tmp_path, callbacks=[C.ModelCheckpoint(tmp_path / "saved")], max_epochs=4)
+        trainer.fit(variant(on_train_epoch_end=on_train_epoch_end), loader(8, 0), ckpt_path=ckpt_path)
+        return trainer.global_step, (tmp_path / "saved/dtrainer-resume.ckpt").exists()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("SLURM_JOB_ID", "7")
+        assert fit(0, None) == (2, True)
+    assert fit(None, "last") == (8, False)
 
 
 def test_torchrun_restarts_from_the_newest_file(jobs, two_ranks, tmp_path):

@@ -142,9 +142,48 @@ def test_outputs_are_gathered_without_padding_and_each_rank_predicts_its_part(tw
     assert two_ranks.run(run) == [([{"rows": 9}], [(0, 4), (1, 1)]), ([{"rows": 9}], [(0, 4)])]
 
 
+def test_hooks_read_the_value_of_all_ranks_with_sync_dist(two_ranks):
+    class Reading(Plain):
+        def training_step(self, batch):
+            self.log("step", float(self.global_rank), sync_dist=True)
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, *_):
+            self.seen = [self.trainer.callback_metrics["step"].item()]
+
+        def on_validation_epoch_end(self):
+            self.log("end", 2.0 + self.global_rank, sync_dist=True)
+            if not self.trainer.sanity_checking:
+                self.seen.append(self.trainer.callback_metrics["end"].item())
+            if self.global_rank:
+                self.log("of one rank", 7.0, sync_dist=True)
+
+    def run():
+        (trainer := make(Trainer, max_epochs=1)).fit(module := Reading(), loader(8, 0), loader(8, 1))
+        return *module.seen, trainer.callback_metrics["of one rank"].item()
+
+    assert two_ranks.run(run) == [(0.5, 2.5, 7)] * 2
+
+
+def test_compute_in_an_uneven_validation_step_is_an_error_with_the_way_out(jobs):
+    class Computing(Full):
+        def validation_step(self, batch, batch_idx):
+            self.train_acc.update(self(batch[0]), batch[1])
+            self.log("so_far", self.train_acc.compute())
+
+    def run():
+        module = Computing()
+        module.needs_all_ranks = True
+        make(Trainer).validate(module, loader(12, 0))
+        make(Trainer).validate(Computing(), loader(12, 0))
+
+    output = jobs.fork(run, 2).ends_with(1, 1).output
+    assert "so_far" in output and "compute() of a torchmetrics object" in output and "needs_all_ranks = True" in output
+
+
 def test_one_rank_can_stop_the_run_and_the_count_of_devices_must_fit(two_ranks):
     def run():
-        with pytest.raises(ValueError, match="devices is 1 and num_nodes is 1, but the job has 2 ranks"):
+        with pytest.raises(ValueError, match="devices is 1, but the job has 2 ranks"):
             make(Trainer, devices=1)
         module = variant(on_train_epoch_end=lambda self: setattr(self.trainer, "should_stop", self.global_rank == 1))
         trainer = make(Trainer, min_epochs=2, max_epochs=9)

@@ -4,9 +4,14 @@ import copy
 import csv
 import inspect
 import pickle
+import random
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from lightning_modules import FORMS, Data, Full, Gan, Plain, assert_same_weights, loader, make, variant
 from torch import nn
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, IterableDataset, random_split
 
 from dtrainer.lightning import Trainer
 
@@ -306,6 +311,7 @@ BUILT_IN = {
     "bar": lambda: [C.TQDMProgressBar(), C.ModelSummary(2), C.DeviceStatsMonitor(), C.Timer("00:01:00:00")],
     "rich": lambda: [C.RichProgressBar(), C.RichModelSummary()],
     "averages": lambda: [C.StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None)],
+    "throughput": lambda: [C.ThroughputMonitor(lambda batch: len(batch[0]))],
     "ema": lambda: [C.WeightAveraging()],
     "fine-tuning": lambda: [Unfreezing()],
 }
@@ -384,6 +390,48 @@ def test_the_trainer_can_be_pickled_and_lightning_is_left_as_it_was():
     assert_same_weights(copies[0].state_dict(), module.state_dict(), atol=0)
 
 
+def test_trainers_in_threads_each_get_their_own_logs():
+    log, second_has_started, first_has_ended = L.LightningModule.log, threading.Event(), threading.Event()
+
+    def validate(value, start, end):
+        module = variant(on_validation_start=start, validation_step=lambda self, batch: self.log("value", value))
+        result = make(Trainer).validate(module, loader(4, 0), verbose=False)
+        end()
+        return result
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(validate, 1.0, lambda _: second_has_started.wait(30), first_has_ended.set)
+        second = pool.submit(validate, 2.0, lambda _: (second_has_started.set(), first_has_ended.wait(30)), list)
+    assert (first.result(), second.result()) == ([{"value": 1}], [{"value": 2}])
+    assert L.LightningModule.log is log
+
+
+def test_each_new_trainer_gives_setup_new_random_numbers():
+    draws = []
+    module = variant(setup=lambda self, stage: draws.extend([random.random(), np.random.rand(), torch.rand(())]))
+    for _ in range(2):
+        make(Trainer, max_epochs=1).fit(module, loader(4, 0))
+    assert len(set(map(float, draws))) == 6
+
+
+@pytest.mark.parametrize("empty", [[], loader(0, 1)], ids=["no loader", "no sample"])
+def test_empty_validation_data_means_no_validation(empty):
+    assert not fit_both(Plain, lambda: (loader(8, 0), empty))[1].enable_validation
+
+
+def test_an_iterable_loaders_batches_count_equally():
+    batches = [next(iter(loader(size, size))) for size in (4, 1, 2, 3)]
+    fit_both(Plain, lambda: (batches_as_stream(batches),), accumulate_grad_batches=2)
+
+
+def batches_as_stream(batches):
+    return DataLoader(type("Batches", (IterableDataset,), {"__iter__": lambda self: iter(batches)})(), batch_size=None)
+
+
+def test_the_timeout_is_the_strategys():
+    assert make(Trainer, strategy=DDPStrategy(timeout=timedelta(hours=5)))._core.timeout == "18000.000000 s"
+
+
 def test_deterministic_is_pytorchs_setting():
     try:
         make(Trainer, deterministic="warn")
@@ -413,6 +461,8 @@ def test_an_error_reaches_the_callbacks_and_can_be_saved(tmp_path):
         ({"accelerator": "tpu"}, "accelerator is 'tpu'"),
         ({"strategy": "deepspeed"}, "strategy is 'deepspeed'"),
         ({"strategy": DDPStrategy(ddp_comm_hook=print)}, "ddp_comm_hook"),
+        ({"strategy": DDPStrategy(model_averaging_period=2)}, "model_averaging_period"),
+        ({"strategy": DDPStrategy(process_group_backend="mpi")}, "process_group_backend"),
         ({"precision": "transformer-engine"}, "precision is 'transformer-engine'"),
         ({"profiler": "simple"}, "cannot honour the Trainer's profiler"),
         ({"plugins": [L.pytorch.plugins.DoublePrecision()]}, "plugin DoublePrecision"),
@@ -435,6 +485,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(options, message, monkeypatc
     [
         ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter in training_step"),
         ({"on_train_batch_start": lambda self, batch, index: -1}, "returned -1"),
+        ({"on_train_start": lambda self: setattr(self.trainer.strategy, "optimizers", [])}, "optimizers cannot change"),
+        ({"on_train_start": lambda self: make(Trainer).validate(self, loader(4, 0))}, "deepcopy"),
         ({"optimizer_step": lambda self, *_: None}, "did not run its closure"),
         ({"on_train_start": lambda self: self.log("x", torch.ones(2))}, "'x' has shape"),
         ({"configure_optimizers": lambda self: [Plain.configure_optimizers(self)] * 2}, "need manual optimization"),

@@ -14,16 +14,15 @@ from dtrainer.config import check_choice, check_count
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.lightning import support
 from dtrainer.lightning.proxy import UnsupportedAttributeError
-from dtrainer.lightning.trainer import arguments, checkpoints, resuming
+from dtrainer.lightning.trainer import arguments, checkpoints, internals, resuming
 from dtrainer.lightning.trainer.attributes import TrainerAttributes
 from dtrainer.lightning.trainer.call import Call
 from dtrainer.lightning.trainer.fit_call import FitCall
-from dtrainer.lightning.trainer.internals import PredictLoop
 
 _STAGES = {"fit": "train", "validate": "validate", "test": "test", "predict": "predict"}
 _FIXED_DURING_FIT = {
     *("max_epochs", "max_steps", "accumulate_grad_batches", "overfit_batches", "num_sanity_val_steps"),
-    *("limit_train_batches", "limit_val_batches"),
+    *("limit_train_batches", "limit_val_batches", "val_check_batch"),
 }
 """dt.Trainer has read these when the first hook is called."""
 
@@ -34,7 +33,8 @@ class Trainer(TrainerAttributes):
     The arguments, methods and attributes are Lightning's, and the page "Coming from Lightning" lists the differences.
 
     Args:
-        timeout: As for `dt.Trainer`, like the next two. Lightning does not have these three.
+        timeout: As for `dt.Trainer`, like the next two. Lightning does not have these three. The default is a
+            `DDPStrategy`'s timeout, or 30 minutes.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         data_version: Change it to resume inside an epoch with other training data.
     """
@@ -83,7 +83,7 @@ class Trainer(TrainerAttributes):
         default_root_dir: str | os.PathLike[str] | None = None,
         enable_autolog_hparams: bool = True,
         model_registry: str | None = None,
-        timeout: str = "30 min",
+        timeout: str | None = None,
         on_nonfinite: str = "raise",
         data_version: str | int | None = None,
     ) -> None:
@@ -91,8 +91,9 @@ class Trainer(TrainerAttributes):
         arguments.refuse(profiler=profiler, model_registry=model_registry)
 
         def or_default(value: Any, default: Any) -> Any:
-            """With `barebones`, each of these is off."""
-            return value if value is not None else type(default)() if barebones else default
+            if value is not None:
+                return value
+            return 0 if barebones else default
 
         callbacks, logger = arguments.as_list(callbacks), or_default(logger, True)
         lightning = arguments.find_lightning(*callbacks, *arguments.as_list(logger), strategy)
@@ -107,12 +108,13 @@ class Trainer(TrainerAttributes):
         self._core_arguments = {
             "device": arguments.choose_device(accelerator, devices),
             "parallel": arguments.choose_parallel(strategy),
-            "timeout": timeout,
+            "timeout": arguments.choose_timeout(timeout, strategy),
             "on_nonfinite": on_nonfinite,
             "data_version": data_version,
         }
         world = self._core.world
         arguments.check_ranks(devices, check_count("num_nodes", num_nodes, 1), world)
+        arguments.check_backend(strategy, world.device)
         arguments.set_torch_flags(deterministic, benchmark)
         self.accelerator = arguments.make_accelerator(lightning, world.device)
         self.precision_plugin = arguments.make_precision_plugin(lightning, precision, world.device)
@@ -238,9 +240,9 @@ class Trainer(TrainerAttributes):
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Run `predict_step` on each batch, and return the outputs of this rank's batches."""
-        self.predict_loop = loop = PredictLoop(return_predictions is not False)
+        self.predict_loop = loop = internals.PredictLoop(return_predictions is not False)
         self._evaluate("predict", "predict", model, dataloaders, datamodule, ckpt_path, weights_only, verbose=False)
-        self.predict_loop = PredictLoop()
+        self.predict_loop = internals.PredictLoop()
         return loop.predictions if loop.return_predictions else None
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
@@ -257,11 +259,15 @@ class Trainer(TrainerAttributes):
 
     def _attach(self, name: str, model: Any, loaders: dict[str, Any], datamodule: Any) -> Any:
         """Connect the objects of a call to the trainer. Return what compiles a step, if the model was compiled."""
-        if self._call is not None:
-            raise UsageError(f"trainer.{name} was called from a hook of {self._call.name}. Use a second Trainer.")
         module, compiler, _ = _compat.unwrap_compiled(model)
         if not support.base_class(module, "LightningModule"):
             raise UsageTypeError(f"model is a {type(module).__name__}; expected an instance of LightningModule.")
+        for trainer in (self, internals.trainer_of(module)):
+            if isinstance(trainer, Trainer) and trainer._call is not None:
+                raise UsageError(
+                    f"trainer.{name} was called from a hook of {trainer._call.name}. Use a second Trainer, and give it "
+                    "copy.deepcopy(module)."
+                )
         support.check_module(module, is_for_adapt=False)
         first = next(iter(loaders))
         if support.base_class(loaders[first], "LightningDataModule"):

@@ -18,7 +18,7 @@ from dtrainer import devices
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.lightning.support import base_class
-from dtrainer.lightning.trainer.internals import ddp_options
+from dtrainer.lightning.trainer.internals import ddp_options, ddp_timeout, own_ddp_arguments
 from dtrainer.parallel import DDP, FSDP
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -81,6 +81,11 @@ def check_ranks(wanted: Any, num_nodes: int, world: World) -> None:
             f"devices={wanted!r} and num_nodes={num_nodes} need {count * num_nodes} processes, and dtrainer starts "
             f"none itself. Start the script with: {_torchrun_command(count, num_nodes)}"
         )
+    if count == 1 and started > 1:
+        raise UsageError(
+            f'devices is {wanted!r}, but the job has {started} ranks on this machine. Pass devices="auto", and use the '
+            "trainer on all ranks. A test needs no single device to be exact, since dtrainer repeats no sample."
+        )
     if count != started or num_nodes not in (1, world.size // started):
         raise UsageError(
             f"devices is {wanted!r} and num_nodes is {num_nodes}, but the job has {world.size} ranks, {started} on "
@@ -131,13 +136,22 @@ def choose_parallel(strategy: Any) -> DDP | FSDP:
         if name in ("auto", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"):
             return DDP(find_unused_parameters=strategy.endswith("_true"))
     elif type(strategy) is base_class(strategy, "DDPStrategy"):
-        options, has_hook = ddp_options(strategy)
-        refuse(ddp_comm_hook=has_hook)
-        return DDP(**options)
+        refuse(**own_ddp_arguments(strategy))
+        return DDP(**ddp_options(strategy))
     raise UsageError(
         f'strategy is {strategy!r}; expected "auto", "ddp", "ddp_find_unused_parameters_true", "fsdp", a DDPStrategy, '
         "dt.DDP(...) or dt.FSDP(...)."
     )
+
+
+def choose_timeout(timeout: str | None, strategy: Any) -> str:
+    of_strategy = ddp_timeout(strategy) if base_class(strategy, "DDPStrategy") else None
+    return timeout or (f"{of_strategy.total_seconds():f} s" if of_strategy else "30 min")
+
+
+def check_backend(strategy: Any, device: torch.device) -> None:
+    wanted = strategy.process_group_backend if base_class(strategy, "DDPStrategy") else None
+    refuse(process_group_backend=wanted not in (None, "nccl" if devices.is_gpu(device) else "gloo"))
 
 
 # Arithmetic

@@ -55,6 +55,8 @@ class TrainerAttributes(Proxy, Connectors):
     log_every_n_steps: int
     _core_arguments: dict[str, Any]
     _package: str
+    _call: Any = None
+    """The `Call` that is running."""
 
     def __init__(self) -> None:
         self.lightning_module: Any = None
@@ -66,8 +68,6 @@ class TrainerAttributes(Proxy, Connectors):
         self.should_stop = False
         self.ckpt_path: Any = None
         self.predict_loop = PredictLoop()
-        self._call: Any = None
-        """The `Call` that is running."""
         self._counters = Counters()
         self._bar_metrics: dict[str, Tensor] = {}
         self._wrapped_optimizers: list[Any] = []
@@ -75,7 +75,7 @@ class TrainerAttributes(Proxy, Connectors):
         """By phase, as the user gave them."""
         self._lengths: dict[str, list[float]] = {}
         """By phase: the number of batches that a rank runs of each loader, at most."""
-        self._batch_idx, self._batches_in_step = -1, 0
+        self._batch_idx, self._batches_in_step, self._evaluated_batches = -1, 0, 0
         self._is_accumulating = self._has_validated = self._has_several_loaders = self._is_handling_exception = False
         self._is_ending_step = False
         """The loggers' step is still that of the last update, which `_counters` has counted."""
@@ -160,7 +160,12 @@ class TrainerAttributes(Proxy, Connectors):
     num_val_batches = property(lambda self: self._lengths.get("val", []))
     num_test_batches = property(lambda self: self._lengths.get("test", []))
     num_predict_batches = property(lambda self: self._lengths.get("predict", []))
-    enable_validation = property(lambda self: bool(self.num_val_batches))
+
+    @property
+    def enable_validation(self) -> bool:
+        if self._call and "val" not in self._lengths:  # A `setup` hook asks, before there are loaders.
+            return self._call.data.expects_validation()
+        return bool(self.num_val_batches)
 
     @property
     def train_dataloader(self) -> Any:

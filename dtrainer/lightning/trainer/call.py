@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
+from dtrainer.errors import add_note
 from dtrainer.hosting import RoughPosition
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import checkpoints, internals
@@ -21,6 +24,10 @@ from dtrainer.lightning.trainer.results import Results
 
 _PHASES = {"fit": "val", "validate": "val", "test": "test", "predict": "predict"}
 _PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
+_UNEVEN_NOTE = (
+    "In an evaluation, dtrainer repeats no sample, so a rank may have fewer batches than another, or none. If that is "
+    "the cause, set needs_all_ranks = True on the LightningModule."
+)
 
 
 class Call:
@@ -58,6 +65,7 @@ class Call:
     def run(self) -> None:
         trainer, core = self.trainer, self.trainer._core
         vars(core).update(self._core_settings(), _host=self)
+        trainer._evaluated_batches = 0
         trainer._call, self.model.call_context = self, self._in_core_call
         try:
             getattr(core, self.name)(self.model, datamodule=self.data)
@@ -66,7 +74,8 @@ class Call:
             trainer._call, trainer.state.stage, trainer._is_handling_exception = None, None, False
             vars(core).update(_host=None, callbacks=[])
             core._model = core._datamodule = None
-            torch.rand((), device="cpu")  # dt.Trainer has restored the generator, and the next call needs a new seed.
+            # dt.Trainer has restored the generators, and the next call needs a new seed and a new split.
+            torch.rand((), device="cpu"), random.random(), np.random.random()
 
     def _core_settings(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -162,6 +171,8 @@ class Call:
         trainer = self.trainer
         trainer.state.status = trainer._lightning.trainer.states.TrainerStatus.INTERRUPTED
         trainer._is_handling_exception = True
+        if isinstance(error, Exception) and self.model.may_be_uneven and trainer.evaluating:
+            add_note(error, _UNEVEN_NOTE)
         self.hooks.call_callbacks("on_exception", error)
         if trainer.datamodule is not None:
             trainer.datamodule.on_exception(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -60,11 +61,16 @@ class HostedData(DataModule):
         return self._for_ranks(loaders if combined.flattened == [loaders] else _Together(combined))
 
     def val_dataloader(self) -> Any:
-        trainer = self._trainer
-        is_off = trainer.state.fn == "fit" and not (
-            trainer.limit_val_batches and defines(trainer.lightning_module, "validation_step")
-        )
-        return None if is_off else self._evaluation_loaders("val")
+        is_off = self._trainer.state.fn == "fit" and not self.expects_validation()
+        loaders = None if is_off else self._evaluation_loaders("val")
+        if loaders is None:
+            self._trainer._lengths["val"] = []
+        return loaders
+
+    def expects_validation(self) -> bool:
+        has_data = self._given.get("val") is not None or any(defines(each, "val_dataloader") for each in self._owners)
+        has_step = defines(self._trainer.lightning_module, "validation_step")
+        return has_data and has_step and bool(self._trainer.limit_val_batches)
 
     def test_dataloader(self) -> Any:
         return self._evaluation_loaders("test")
@@ -129,6 +135,11 @@ class HostedData(DataModule):
         if loaders is None:
             return None
         combined = self._combine(loaders, "sequential")
+        is_empty = all(length_of(each) == 0 for each in combined.flattened)
+        if self._trainer.state.fn == "fit" and self._trainer.strategy.reduce_boolean_decision(is_empty):
+            if combined.flattened:
+                warnings.warn("The validation data is empty, so there is no validation.", stacklevel=2)
+            return None
         each = combined.flattened if mode_of(combined) == "sequential" else [_Together(combined)]
         self._trainer._has_several_loaders = len(each) > 1
         return self._for_ranks(each[0]) if len(each) == 1 else dict(enumerate(map(self._for_ranks, each)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ from dtrainer.lightning.trainer.resuming import Restarts, resume_path
 
 
 class FitCall(Call):
-    """Besides what its callbacks save, it writes resume.ckpt every 15 minutes and after a signal.
+    """Besides what its callbacks save, it writes a file to resume from, every 15 minutes and after a signal.
 
     Args:
         restarts: Learns of each checkpoint.
@@ -72,7 +73,8 @@ class FitCall(Call):
         if saved.get("exact") and saved["exact"]["counters"]["global_step"] == trainer.global_step:
             self._resumed = saved["exact"]
             trainer._counters = Counters(**saved["exact"]["counters"])
-            trainer.should_stop = saved["exact"]["should_stop"]
+            # A user who continues a finished run wants more of it, as after raising max_time.
+            trainer.should_stop = saved["exact"]["should_stop"] and (self._is_restart or not saved["exact"]["finished"])
         if trainer.max_epochs not in (None, -1) and trainer.current_epoch > (trainer.max_epochs or 0):
             raise UsageError(f"{trainer.ckpt_path} is of epoch {trainer.current_epoch}, past max_epochs. Raise that.")
 
@@ -176,6 +178,7 @@ class FitCall(Call):
             "results": self.results.state_dict(),
             "waiting": sorted(hooks.checkpoints.waiting),
             "loaded_epoch": self.data.loaded_epoch,
+            "finished": self._run.state.finished,
             "should_stop": keeps_stop and trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False),
         }
 
@@ -200,8 +203,8 @@ class FitCall(Call):
             self.fit_hooks.end_epoch(is_complete=False)
         if not state.finished or self.restarts.are_expected:
             self._save_for_resume()
-        elif self._saved_path:
-            trainer.strategy.remove_checkpoint(self._saved_path)
+        elif (path := resume_path(trainer)) and (self._saved_path or _is_same_path(path, trainer.ckpt_path)):
+            trainer.strategy.remove_checkpoint(path)
         trainer._saved_by_fit["exact"], self._run = self.exact_state(), None
         if ends_inside_epoch:
             self.results.reset_finished()
@@ -222,3 +225,7 @@ class FitCall(Call):
         self._leave_device()
         self.hooks.call("on_fit_end")
         super()._tear_down()
+
+
+def _is_same_path(path: str, other: Any) -> bool:
+    return isinstance(other, str | os.PathLike) and os.path.realpath(path) == os.path.realpath(other)

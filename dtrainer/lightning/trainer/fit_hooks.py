@@ -12,6 +12,7 @@ from dtrainer.callbacks.base import Callback
 from dtrainer.hosting import HostedRun
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.optimizers import missing_monitor_error
+from dtrainer.lightning.support import defines
 from dtrainer.lightning.trainer.attributes import TrainerAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
@@ -86,12 +87,20 @@ class FitHooks(Callback):
         if state.data_exhausted:
             self._step_schedulers("epoch", are_plateaus=False)
         self._unsaved_batch = (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
+        if self.results.has_synced_step_values and self._has_batch_end_hook:
+            self.results.reduce_step()
         self._hooks.end_training_batch()
         self.results.in_step = False
         if host._should_log_step:
             self.results.write_step()
         if not self.needs_validation:
             self._end_step()
+
+    @property
+    def _has_batch_end_hook(self) -> bool:
+        """Only rank 0 needs a progress bar, and a `ModelCheckpoint` gets the values of all ranks when it ranks."""
+        listeners = self._hooks.listeners("on_train_batch_end", ("Checkpoint", "ProgressBar", "Timer"))
+        return bool(listeners) or defines(self._module, "on_train_batch_end")
 
     def _end_step(self) -> None:
         """This follows the step's validation, if it has one."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +46,10 @@ class _Tracker(_Part):
 class FitLoop(_Part):
     _path = "trainer.fit_loop"
     _SETTINGS: tuple[str, ...] = ("max_epochs", "min_epochs", "max_steps", "min_steps")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_skip_backward" or value:  # `StochasticWeightAveraging` turns that off after each epoch.
+            super().__setattr__(name, value)
 
     @property
     def epoch_loop(self) -> EpochLoop:
@@ -130,6 +135,11 @@ class Connectors:
         return SimpleNamespace(should_update_logs=self._should_log_step, log_metrics=self._log_metrics)
 
     @property
+    def _evaluation_loop(self: Any) -> Any:
+        batches = _Tracker(self._evaluated_batches - 1, True)
+        return SimpleNamespace(batch_progress=SimpleNamespace(total=batches))
+
+    @property
     def _accelerator_connector(self: Any) -> Any:
         return SimpleNamespace(is_distributed=self.world_size > 1, _parallel_devices=[self.strategy.root_device])
 
@@ -151,6 +161,11 @@ def call_after_each_step(wrapped_optimizer: Any, function: Callable[[], None]) -
     wrapped_optimizer._on_after_step = function
 
 
+def trainer_of(module: Any) -> Any:
+    """Unlike `module.trainer`, this raises no error if there is none."""
+    return module._trainer
+
+
 def set_device(module: Any, device: Any) -> None:
     """Give `module.device` its value before the weights are moved, as `setup` expects."""
     module._device = device
@@ -160,9 +175,20 @@ def mode_of(combined_loader: Any) -> str:
     return combined_loader._mode
 
 
-def ddp_options(strategy: Any) -> tuple[dict[str, Any], bool]:
-    """Return a `DDPStrategy`'s options for `DistributedDataParallel`, and whether it has a communication hook."""
-    return strategy._ddp_kwargs, bool(strategy._ddp_comm_hook or strategy._ddp_comm_wrapper)
+def ddp_options(strategy: Any) -> dict[str, Any]:
+    """Return a `DDPStrategy`'s options for `DistributedDataParallel`."""
+    return strategy._ddp_kwargs
+
+
+def own_ddp_arguments(strategy: Any) -> dict[str, Any]:
+    """Return the other arguments that a `DDPStrategy` was given, except its timeout and its backend."""
+    names = ("ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period", "accelerator", "parallel_devices")
+    arguments = {name: getattr(strategy, f"_{name}") for name in (*names, "checkpoint_io", "precision_plugin")}
+    return arguments | {"cluster_environment": strategy.cluster_environment}
+
+
+def ddp_timeout(strategy: Any) -> timedelta | None:
+    return strategy._timeout
 
 
 def log_hyperparameters(trainer: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,13 +13,13 @@ from torch import Tensor
 from dtrainer.batches import copy_to_cpu
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageError
-from dtrainer.lightning.log_calls import first_length
 from dtrainer.lightning.optimizers import PacedScheduler, call_configure_optimizers
 from dtrainer.lightning.steps import LightningSteps, as_outputs
 from dtrainer.lightning.support import STEPS, base_class, defines
 from dtrainer.lightning.trainer import internals
 from dtrainer.lightning.trainer.attributes import TrainerAttributes
 from dtrainer.lightning.trainer.results import Results
+from dtrainer.metrics import torchmetrics_state
 from dtrainer.module import needs_closure
 
 _OPTIMIZATION_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad")
@@ -43,7 +44,11 @@ class HostedModule(LightningSteps):
         super().__init__(original := trainer.lightning_module)
         self.training = True  # Lightning leaves the modes as they are.
         self.needs_all_ranks = getattr(original, "needs_all_ranks", False)
+        self.may_be_uneven = trainer.world_size > 1 and not self.needs_all_ranks and not trainer._is_sharded
+        """Ranks may call an evaluation's step method different numbers of times."""
         self._host = trainer
+        self._configured_optimizers: list[Any] = []
+        self._metrics: list[Any] = []
         self._steps = {name: (compiler or (lambda step: step))(getattr(original, name)) for name in STEPS}
         self._is_plain_precision = trainer.precision == "32-true"
         self.evaluation_results: list[dict[str, float]] = []
@@ -57,7 +62,8 @@ class HostedModule(LightningSteps):
         return self.call_context()
 
     def _count_samples(self, batch: Any) -> int:
-        return first_length(batch)
+        """An iterable loader's batches count equally, as in Lightning. Their first dimension may well be time."""
+        return 1
 
     def _shown_index(self, batch_idx: int) -> int:
         return batch_idx if self._host.sanity_checking else batch_idx // self._host.world_size
@@ -82,7 +88,7 @@ class HostedModule(LightningSteps):
         optimizers, schedulers = call_configure_optimizers(original)
         if len(optimizers) > 1 and original.automatic_optimization:
             raise UsageError("Several optimizers need manual optimization. Set self.automatic_optimization = False.")
-        reasons = ["manual optimization"] * (not original.automatic_optimization)
+        reasons = [] if original.automatic_optimization else ["manual optimization"]
         reasons += [f"an override of {hook}" for hook in _OPTIMIZATION_HOOKS if defines(original, hook)]
         reasons += [type(each).__name__ for each in optimizers if hasattr(each, "step") and needs_closure(each)]
         if not optimizers:
@@ -90,7 +96,7 @@ class HostedModule(LightningSteps):
         if reasons and trainer._is_sharded:
             raise UsageError(f'FSDP does not work with {reasons[0]}. Use strategy="ddp".')
         self._optimizes_itself = bool(reasons)
-        trainer.optimizers = optimizers
+        trainer.optimizers, self._configured_optimizers = optimizers, list(optimizers)
         trainer.lr_scheduler_configs = [self._scheduler_config(options) for options in schedulers]
         trainer._wrapped_optimizers = [
             internals.wrap_optimizer(trainer._lightning, each, trainer.strategy) for each in optimizers
@@ -106,6 +112,11 @@ class HostedModule(LightningSteps):
 
     def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> None:
         trainer = self._host
+        if trainer.optimizers != self._configured_optimizers:
+            raise UsageError(
+                "trainer.optimizers cannot change during fit under dtrainer. Change the optimizer's param_groups, or "
+                "call fit once for each optimizer."
+            )
         trainer._batch_idx, trainer._is_accumulating = batch_idx, not micro_batch.is_last
         trainer._batches_in_step += 1
         ends_epoch = micro_batch.step.ends_epoch
@@ -170,10 +181,18 @@ class HostedModule(LightningSteps):
 
     # Evaluation
 
+    def _on_evaluation_start(self) -> None:
+        super()._on_evaluation_start()
+        self._metrics = list(torchmetrics_state.metrics_in(self._original).values()) if self.may_be_uneven else []
+
     def validation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None
     ) -> None:
-        super().validation_step(batch, batch_idx, dataloader_idx, _micro_batch)
+        self._host._evaluated_batches += not self._host.sanity_checking
+        # A rank without this batch would never join the sync. With a sync point before it, that is an error at once.
+        announce = functools.partial(self.trainer.world.sync.point, "compute() of a torchmetrics object")
+        with torchmetrics_state.announcing_syncs(self._metrics, announce):
+            super().validation_step(batch, batch_idx, dataloader_idx, _micro_batch)
         self._results.write_evaluated_batch(dataloader_idx)
 
     test_step = validation_step
@@ -190,7 +209,8 @@ class HostedModule(LightningSteps):
         writers = (each for each in self._host.callbacks if base_class(each, "BasePredictionWriter"))
         if _micro_batch and (loop.return_predictions or any(each.interval.on_epoch for each in writers)):
             loop.by_loader[dataloader_idx].append(copy_to_cpu(output))
-            loop.epoch_batch_indices[dataloader_idx] += [loop.current_batch_indices] * has_indices
+            if has_indices:
+                loop.epoch_batch_indices[dataloader_idx].append(loop.current_batch_indices)
 
     def _on_evaluation_end(self) -> None:
         trainer, hooks, results = self._host, self._hook_caller, self._results

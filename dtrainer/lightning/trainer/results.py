@@ -20,9 +20,13 @@ from dtrainer.metrics.saved_state import gather_row, restore_row
 from dtrainer.metrics.torchmetrics_state import is_metric
 from dtrainer.module import Module
 
-# A recorder has a value under a key such as "LB_val_loss": letters for its options, and its name. So a rank that has
-# had no batch still learns what to do with the value.
-_LOGGER, _BAR, _FORKED, _PER_LOADER, _ONLY_RESET = "LBFPR"
+
+def _prefix(**options: bool) -> str:
+    """Return the start of a value's key in a recorder, as in "logger+bar_val_loss". Its name follows the first "_".
+
+    The options are in the key so that a rank that has had no batch still learns what to do with the value.
+    """
+    return "+".join(name for name, is_on in options.items() if is_on) or "plain"
 
 
 class Results(LogReceiver):
@@ -40,6 +44,8 @@ class Results(LogReceiver):
         self._in_end_hook = False
         self._step_values: dict[str, tuple[Tensor, Any, str]] = {}
         """By their keys, with weights and reductions: the values that the loggers have not had."""
+        self.has_synced_step_values = False
+        """Some of them were logged with `sync_dist`, and are still this rank's own."""
         self._step_recorder = Recorder(model, self.world)
         self._logged_at: dict[str, tuple[int, Tensor]] = {}
         """For each name in `callback_metrics`: the step that its value belongs to, and that value."""
@@ -53,15 +59,17 @@ class Results(LogReceiver):
             raise UsageError(f"{name!r} is logged in predict, which has no metrics. Return it from predict_step.")
         if not isinstance(name, str):
             raise UsageTypeError(f"A value is logged under {name!r}; expected a name, such as 'val_loss'.")
-        is_per_loader = options.add_dataloader_idx and self.batch is not None and not self.in_step
-        letters = (
-            f"{_LOGGER if options.to_logger else '-'}{_BAR * bool(options.to_bar)}"
-            f"{_FORKED * (options.on_step and options.on_epoch)}{_PER_LOADER * is_per_loader}"
+        prefix = _prefix(
+            logger=options.to_logger,
+            bar=options.to_bar,
+            both=options.on_step and options.on_epoch,
+            indexed=options.add_dataloader_idx and self.batch is not None and not self.in_step,
         )
+        self.has_synced_step_values |= options.is_synced and options.on_step and self.in_step
         if is_metric(value):
-            self._take_metric(letters, name, value, options)
+            self._take_metric(prefix, name, value, options)
             return
-        key, tensor = f"{letters}_{name}", _as_tensor(name, value)
+        key, tensor = f"{prefix}_{name}", _as_tensor(name, value)
         weight = self._weight(options) if options.on_epoch or self.world.size > 1 else 1
         if options.on_epoch:
             self._recorder.record(
@@ -69,21 +77,31 @@ class Results(LogReceiver):
             )
         if options.on_step:
             self._take_step_value(key, tensor, weight, options.reduce)
+        elif self._in_end_hook and options.is_synced:
+            self._sync_hook_value([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook:  # The next hook may read it.
             self._publish(key, tensor, "_epoch")
 
-    def _take_metric(self, letters: str, name: str, metric: Any, options: LogOptions) -> None:
+    def _sync_hook_value(self, entries: list[Any]) -> bool:
+        """Show all ranks what some have just logged. Return False if none has, since all have finished their hooks."""
+        (count,) = self.world.sync.point("the end of the hooks, or a log with sync_dist", [len(entries)])
+        if count:
+            self._step_recorder.record(entries)
+            self._publish_all(self._step_recorder.finish_row("a log with sync_dist"), "_epoch")
+        return bool(count)
+
+    def _take_metric(self, prefix: str, name: str, metric: Any, options: LogOptions) -> None:
         members = {name: metric} if name else dict(metric.items(copy_state=False))
         results = {member: _compat.metric_batch_value(each) for member, each in members.items()}
         if options.on_step:
             for member, result in results.items():
                 if result is not None:
                     self._take_step_value(
-                        f"{letters}_{member}", _as_tensor(member, result), self._weight(options), "mean"
+                        f"{prefix}_{member}", _as_tensor(member, result), self._weight(options), "mean"
                     )
         if options.on_epoch or any(result is not None for result in results.values()):
-            letters += _ONLY_RESET * (not options.on_epoch)
-            self._recorder.record([(f"{letters}_{name}" if name else letters, metric, None, "mean", False)])
+            prefix = prefix if options.on_epoch else _prefix(hidden=True)  # It must still be reset.
+            self._recorder.record([(f"{prefix}_{name}" if name else prefix, metric, None, "mean", False)])
 
     def _weight(self, options: LogOptions) -> Any:
         if self.is_filler:
@@ -97,20 +115,20 @@ class Results(LogReceiver):
 
     def _publish(self, key: str, value: Tensor, kind: str, is_new: bool = True) -> dict[str, Tensor]:
         """Show a value in the trainer's dicts, and return what the loggers get of it. `kind` is "_step" or "_epoch"."""
-        trainer, (letters, _, plain) = self._trainer, key.partition("_")
-        if _ONLY_RESET in letters:
+        trainer, (options, _, plain) = self._trainer, key.partition("_")
+        if "hidden" in options:
             return {}
-        has_suffix = _PER_LOADER in letters and trainer._has_several_loaders
+        has_suffix = "indexed" in options and trainer._has_several_loaders
         suffix = f"/dataloader_idx_{len(self._by_loader)}" if has_suffix else ""
-        name = plain + kind * (_FORKED in letters) + suffix
+        name = plain + (kind if "both" in options else "") + suffix
         if kind == "_epoch" or not trainer.evaluating:
             step = trainer._counters.steps + (self.in_step and not trainer._is_ending_step)
             for each in (plain + suffix, name):
                 trainer.callback_metrics[each] = value
                 self._logged_at[each] = step if is_new else self._logged_at.get(each, (step,))[0], value
-        if _BAR in letters:
+        if "bar" in options:
             trainer._bar_metrics[name] = value
-        if _LOGGER not in letters:
+        if "logger" not in options:
             return {}
         trainer.logged_metrics[name] = value
         return {name: value}
@@ -133,6 +151,7 @@ class Results(LogReceiver):
         """Replace this rank's newest `on_step` values by those of all ranks, and return what the loggers get."""
         if self.world.size == 1:
             return self._own_step_row()
+        self.has_synced_step_values = False
         self._step_recorder.record([(key, *entry, False) for key, entry in self._step_values.items()])
         return self._publish_all(self._step_recorder.finish_row("the values of a step"), "_step", is_new=False)
 
@@ -159,6 +178,8 @@ class Results(LogReceiver):
         self._finished.append(self._recorder)
         try:
             yield
+            while self.world.size > 1 and self._sync_hook_value([]):  # Other ranks may log more than this one.
+                pass
             row |= self._publish_all(self._recorder.reduce("the end of the hooks"), "_epoch")
         finally:
             self._recorder, self._in_end_hook = before, False

@@ -18,7 +18,7 @@ from dtrainer.lightning.trainer.attributes import TrainerAttributes
 from dtrainer.lightning.trainer.checkpoints import is_url
 from dtrainer.storage import open_storage
 
-RESUME_NAME = "resume.ckpt"
+RESUME_NAME = "dtrainer-resume.ckpt"
 _RECORDS = ".dtrainer-restarts"
 _MAX_RECORDED = 16
 _fit_numbers = itertools.count()
@@ -45,7 +45,7 @@ def choose_path(trainer: TrainerAttributes, ckpt_path: Any) -> Any:
         if path is None and trainer.is_global_zero:
             warnings.warn('ckpt_path is "last", but there is no last.ckpt. Nothing is loaded.', stacklevel=2)
         return path
-    if ckpt_path == "hpc" or str(ckpt_path).startswith("registry"):
+    if ckpt_path == "hpc" or str(ckpt_path).partition(":")[0] == "registry":
         raise UsageError(f'dtrainer cannot honour ckpt_path={ckpt_path!r}. Pass "best", "last" or a path.')
     return ckpt_path
 

@@ -41,6 +41,9 @@ class Strategy(StrategyProxy):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._host, name) if name in _OF_THE_TRAINER else super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._host, name, value) if name in _OF_THE_TRAINER else super().__setattr__(name, value)
+
     @property
     def _lightning_optimizers(self) -> list[Any]:
         return self._host._wrapped_optimizers
