@@ -107,14 +107,31 @@ def import_s() -> float:
     )
 
 
+def bucket() -> None:
+    """This process is the S3 server, so that shares the machine's cores with the training."""
+    from tests.buckets import BUCKET, Store
+
+    print("\nA 1 GB checkpoint in a bucket, and on the local disk")
+    with contextlib.closing(Store()) as store:
+        os.environ.update(store.environment)
+        pairs = [
+            [launch("benchmarks.scale", "checkpoint", url) for url in (f"s3://{BUCKET}/{number}", "")]
+            for number in range(3)
+        ]
+    for name, what in (("held_s", "s of pause"), ("lost_s", "s lost in all"), ("extra_mib", "MiB more memory")):
+        remote, local = (statistics.median(each[name] for each in place) for place in zip(*pairs, strict=True))
+        result = f", {verdict(remote <= 1.2 * local)}" if name == "held_s" else ""
+        print(f"  {remote:.2f} and {local:.2f} {what}: {remote / local:.2f} times{result}")
+
+
 def scale() -> None:
     print("\nScale")
-    save = launch("benchmarks.scale", "checkpoint")
-    fraction, copies = save["held_s"] / save["plain_s"], save["extra_mib"] / save["state_mib"]
+    save, plain_s = launch("benchmarks.scale", "checkpoint"), launch("benchmarks.scale", "plain_save")
+    fraction, copies = save["held_s"] / plain_s, save["extra_mib"] / save["state_mib"]
     print(
         f"  A 1 GB checkpoint pauses training for at most {save['held_s']:.2f} s; a plain save and sync takes", end=" "
     )
-    print(f"{save['plain_s']:.2f} s: {fraction:.2f} of it, {verdict(fraction <= 1 / 3)}")
+    print(f"{plain_s:.2f} s: {fraction:.2f} of it, {verdict(fraction <= 1 / 3)}")
     print(f"  It takes {copies:.2f} more copies of the state in memory: {verdict(round(copies, 2) <= 1)}")
 
     ours, theirs = (launch("benchmarks.scale", "memory", name, ranks=1)["peak_mib"] for name in ("dtrainer", BASELINE))
@@ -213,7 +230,8 @@ def pretraining() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parts = [*TITLES, "lightning", "scale", "resume", "deterministic", "fsdp", "fsdp-memory", "chat", "pretraining"]
+    parts = [*TITLES, "lightning", "scale", "bucket", "resume", "deterministic"]
+    parts += ["fsdp", "fsdp-memory", "chat", "pretraining"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run on the CPU")
     parser.add_argument("--ranks", nargs="+", type=int, help="by default up to 2 on the CPU, and 1 on a GPU")
     parser.add_argument("--rounds", type=int, default=7, help="how many times each trainer runs")
@@ -245,6 +263,8 @@ def main() -> None:
             race("dataset", ranks, options.rounds, ["dtrainer.lightning"], baseline="Lightning")
     if "scale" in options.only:
         scale()
+    if "bucket" in options.only:
+        bucket()
     if "resume" in options.only:
         for case, default_ranks in CASES.items():
             for ranks in options.ranks or [default_ranks]:

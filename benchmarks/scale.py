@@ -23,6 +23,7 @@ from benchmarks.workloads import MLP, WORKLOADS
 from dtrainer.data.indexed import IndexedSource
 from dtrainer.data.sharding import EpochShard
 from dtrainer.recipes.gpt import GPT
+from dtrainer.storage import open_storage
 
 MIB = 2**20
 M_MMAP_THRESHOLD = -3
@@ -59,11 +60,15 @@ class Timeline(dt.Callback):
             self.memory_mib.append(psutil.Process().memory_info().rss / MIB)
 
 
-def checkpoint(folder: Path) -> dict[str, float]:
-    """How long a save of 1 GB holds up the next step, beside a plain save and sync."""
+def with_a_gigabyte() -> Small:
     model = Small()
     model.ballast = nn.ParameterList(torch.randn(2_500_000) for _ in range(100))
-    plain_s = []
+    return model
+
+
+def plain_save(folder: Path) -> float:
+    """How long `torch.save` and a sync take for 1 GB."""
+    model, plain_s = with_a_gigabyte(), []
     for _ in range(5):
         start_s = time.perf_counter()
         with (folder / "plain.pt").open("wb") as file:
@@ -72,27 +77,37 @@ def checkpoint(folder: Path) -> dict[str, float]:
             os.fsync(file.fileno())
         plain_s.append(time.perf_counter() - start_s)
         (folder / "plain.pt").unlink()
+    return statistics.median(plain_s)
+
+
+def checkpoint(folder: Path, url: str = "") -> dict[str, float]:
+    """How long a save of 1 GB holds up the next step, and what it costs all steps until it is written."""
+    model, run_dir = with_a_gigabyte(), url or folder / "run"
+    reader = open_storage(run_dir)
 
     class SaveWhenWritten(Timeline):
         def __init__(self) -> None:
             super().__init__()
-            self.saved_steps = []
+            self.saved_steps, self.is_written = [], False
 
         def on_step_end(self, trainer) -> None:
             super().on_step_end(trainer)
-            last = folder / "run/checkpoints/last.pt"
-            is_written = self.saved_steps and last.exists() and int(last.resolve().stem[5:]) == self.saved_steps[-1]
-            if trainer.step == 5000 or (is_written and trainer.step % 1000 == 0):
+            if trainer.step % 1000 == 500 and self.saved_steps:
+                self.is_written = reader.read_link("checkpoints/last.pt") == f"step-{self.saved_steps[-1]:08d}.pt"
+            if trainer.step == 5000 or (self.is_written and trainer.step % 1000 == 0):
                 self.saved_steps.append(trainer.step)
                 trainer.request_save() if len(self.saved_steps) <= 5 else trainer.stop()
 
     dt.Trainer(folder / "warm-up", max_steps=100).fit(Small(), DataLoader(endless_points(3200), 32))
     before_mib = psutil.Process().memory_info().rss / MIB
     watch, loader = SaveWhenWritten(), DataLoader(WORKLOADS["tensors"].make_dataset(3200), 32)
-    dt.Trainer(folder / "run", max_steps=10**7, checkpoint_every="1 h", callbacks=[watch]).fit(model, loader)
+    settings = {"checkpoint_every": "1 h", "keep_checkpoints": 1, "callbacks": [watch]}
+    dt.Trainer(run_dir, max_steps=10**7, **settings).fit(model, loader)
+    times_s, first, last = watch.times_s, watch.saved_steps[0], watch.saved_steps[5]
+    step_s = (times_s[first - 1] - times_s[999]) / (first - 1000)
     return {
-        "plain_s": statistics.median(plain_s),
-        "held_s": max(watch.times_s[step] - watch.times_s[step - 1] for step in watch.saved_steps[:5]),
+        "held_s": max(times_s[step] - times_s[step - 1] for step in watch.saved_steps[:5]),
+        "lost_s": (times_s[last - 1] - times_s[first - 1] - (last - first) * step_s) / 5,
         "extra_mib": peak_mib() - before_mib,
         "state_mib": sum(tensor.nbytes for tensor in model.state_dict().values()) / MIB,
     }

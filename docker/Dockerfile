@@ -43,7 +43,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt --no-deps \
 
 # hadolint ignore=DL3006
 FROM ${VARIANT}
-ARG EXTRAS=tensorboard,report,export
+ARG EXTRAS=tensorboard,report,export,s3
 WORKDIR /opt/dtrainer
 COPY --chown=1000:1000 pyproject.toml README.md source/
 COPY --chown=1000:1000 dtrainer source/dtrainer

@@ -31,6 +31,17 @@ class SaveError(OSError, RuntimeError):
     """The checkpoint at the end of `fit` could not be written."""
 
 
+class StoreError(Mistake, OSError):
+    """A request to an object store has failed, after any retries. The arguments are an errno, a text and advice."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+    @property
+    def advice(self) -> str:
+        return str(self.filename)
+
+
 class FolderInUseError(UsageError):
     """Another live job owns the run folder."""
 
@@ -53,6 +64,8 @@ def with_notes(error: BaseException) -> str:
 
 def advice_for(error: BaseException) -> str:
     """Return what the user can do about a failed write, as a sentence without its full stop."""
+    if isinstance(error, StoreError):
+        return error.advice
     number = getattr(error, "errno", None)
     if number in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space"

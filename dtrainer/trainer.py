@@ -24,6 +24,7 @@ from dtrainer.calls.fit import FitCall
 from dtrainer.calls.hosted import HostedEvaluateCall, HostedFitCall
 from dtrainer.calls.last_trainer import LastTrainer
 from dtrainer.calls.trial import TrialCall, scratch_dir
+from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
@@ -49,7 +50,7 @@ class Trainer:
     text such as "500 steps", "2 epochs", "0.25 epoch" or "30 min", a list of those, or None for never.
 
     Args:
-        run_dir: The folder for metrics and checkpoints. By default a new one under runs/.
+        run_dir: The folder for metrics and checkpoints, which may be an s3:// URL. By default a new one under runs/.
         max_epochs: Finish the run after this many epochs.
         max_steps: Finish the run after this many steps.
         max_time: Save and return after this long, such as "4 h". Calling fit again resumes the run.
@@ -146,7 +147,7 @@ class Trainer:
 
         if run_dir is not None:
             _check_path("run_dir", run_dir, "a folder's path")
-            open_storage(run_dir)  # Refuses a URL.
+            open_storage(run_dir)  # Refuses a URL that cannot work.
         self._opened: tuple[str | os.PathLike[str], Storage] | None = None
         timeout_s = self._check_settings().timeout
         self.world = World(check_choice("device", device, ("auto", "cpu", "cuda")), timeout_s)
@@ -253,11 +254,19 @@ class Trainer:
         """Ask for a checkpoint. It is enough for one rank to call it, and it takes effect when `stop` would."""
         self.world.sync.save_requested = True
 
+    def find_checkpoint(self, which: Literal["best", "last"] = "last") -> str | None:
+        """Return the path or the URL of the run folder's best or last checkpoint, or None. One rank may call this."""
+        folder = CheckpointFolder(self._storage())
+        is_best = check_choice("which", which, ("best", "last")) == "best"
+        steps = folder.steps()
+        step = folder.best_step() if is_best else max(steps, default=None)
+        return str(folder.storage.address / folder.name_of(step)) if step is not None and step in steps else None
+
     @property
     def local_dir(self) -> Path:
         """The run folder's absolute path on this machine, for files that a callback writes itself.
 
-        With `fast_dev_run` it is a temporary folder.
+        With `fast_dev_run` it is a temporary folder. So it is for a run in a bucket, to which rank 0's is uploaded.
         """
         return Path(scratch_dir()) if self.fast_dev_run else self._storage().local_dir
 

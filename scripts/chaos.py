@@ -15,17 +15,30 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from chaos_faults import FAULTS
+import chaos_bucket
+import chaos_faults
 from chaos_launch import PAUSE_S, Failure, Launch, expect
 
 import dtrainer as dt
 
 FAULTS_PER_RUN = 20
-STEPS_PER_FAULT = 20
+
+
+class Place(NamedTuple):
+    """Where the jobs keep their runs."""
+
+    launch: type[Launch]
+    faults: dict[str, Callable[..., None]]
+    steps_per_fault: int
+
+
+DISK = Place(Launch, chaos_faults.FAULTS, 20)
+BUCKET = Place(chaos_bucket.BucketLaunch, chaos_bucket.FAULTS, 40)
 
 
 def outcome(run_dir: Path) -> dict[str, object]:
@@ -43,33 +56,39 @@ def outcome(run_dir: Path) -> dict[str, object]:
     }
 
 
-def run_with_faults(folder: Path, steps: int, kinds: list[str], rng: random.Random) -> Iterator[str]:
-    """Launch the job once for each fault, and once more to finish it. Yield each fault when its launch has ended."""
+def run_with_faults(
+    place: Place, folder: Path, steps: int, kinds: list[str], rng: random.Random, on_survived: Callable[[str], None]
+) -> Path:
+    """Launch the job once for each fault, and once more to finish it. Return a local folder with the run."""
     starts: list[int] = [0]
     for kind in kinds:
-        with Launch(folder, steps, PAUSE_S, kind) as launch:
+        with place.launch(folder, steps, PAUSE_S, kind) as launch:
             wait_for_moment(launch, rng)
             expect(launch.start in starts, f"lost work: it resumed at step {launch.start}, not {starts}")
-            FAULTS[kind](launch, rng)
+            place.faults[kind](launch, rng)
             # A flipped bit may lie in the padding of a file, where it does no harm.
             newest = launch.checkpoints()[-2 if kind == "damaged-checkpoint" else -1 :]
             starts = [int(path.stem.removeprefix("step-")) for path in newest] or [0]
-        yield kind
-    with Launch(folder, steps) as launch:
+        on_survived(kind)
+    with place.launch(folder, steps) as launch:
         launch.finish()
         expect(launch.start in starts, f"lost work: it resumed at step {launch.start}, not {starts}")
+    return launch.result()
 
 
-def run_with_restart(folder: Path, steps: int, kinds: list[str], rng: random.Random) -> Iterator[str]:
+def run_with_restart(
+    place: Place, folder: Path, steps: int, kinds: list[str], rng: random.Random, on_survived: Callable[[str], None]
+) -> Path:
     """Kill a rank, and check that torchrun's own restart resumes and finishes the job."""
-    with Launch(folder, steps, PAUSE_S, restarts=1) as launch:
+    with place.launch(folder, steps, PAUSE_S, restarts=1) as launch:
         wait_for_moment(launch, rng)
         rank = rng.randrange(2)
         killed, saved_step = launch.ranks[rank], launch.saved_step()
         os.kill(killed, signal.SIGKILL)
         launch.finish()
         expect(launch.ranks[rank] != killed and launch.start >= saved_step, "torchrun did not restart and resume")
-    yield from kinds
+    on_survived(*kinds)
+    return launch.result()
 
 
 def wait_for_moment(launch: Launch, rng: random.Random) -> None:
@@ -86,15 +105,21 @@ def choose_kinds(kinds: list[str], count: int, rng: random.Random) -> list[str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=len(FAULTS), help="how many faults (default: one of each kind)")
+    parser.add_argument("--faults", type=int, help="how many faults (default: one of each kind)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the faults, their targets and their steps")
     parser.add_argument("--jobs", type=int, default=1, help="how many jobs run side by side")
-    parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="KIND", help="%(choices)s")
+    parser.add_argument("--kinds", nargs="+", choices=DISK.faults | BUCKET.faults, metavar="KIND", help="%(choices)s")
     parser.add_argument(
         "--restarts", type=int, metavar="N", help="instead of --faults, kill a rank in N jobs that torchrun restarts"
     )
     parser.add_argument("--fsdp", action="store_true", help="shard the model, and so its checkpoints")
+    parser.add_argument("--bucket", action="store_true", help="keep the runs in an S3 server, and wipe the disks")
     arguments = parser.parse_args()
+    arguments.place = BUCKET if arguments.bucket else DISK
+    arguments.kinds = arguments.kinds or list(arguments.place.faults)
+    arguments.faults = len(arguments.kinds) if arguments.faults is None else arguments.faults
+    if others := set(arguments.kinds) - set(arguments.place.faults):
+        parser.error(f"{', '.join(others)} cannot be used {'with' if arguments.bucket else 'without'} --bucket")
     if min(arguments.faults, arguments.jobs, 1 if arguments.restarts is None else arguments.restarts) < 1:
         parser.error("--faults, --jobs and --restarts must be 1 or more")
     return arguments
@@ -109,7 +134,8 @@ def main() -> int:
         kinds = choose_kinds(arguments.kinds, arguments.faults, random.Random(arguments.seed))
         count = min(len(kinds), max(arguments.jobs, math.ceil(len(kinds) / FAULTS_PER_RUN)))
         run_job, runs = run_with_faults, [kinds[index::count] for index in range(count)]
-    steps, root = STEPS_PER_FAULT * (len(runs[0]) + 1), Path(tempfile.mkdtemp(prefix="chaos-")).resolve()
+    steps = arguments.place.steps_per_fault * (len(runs[0]) + 1)
+    root = Path(tempfile.mkdtemp(prefix="chaos-")).resolve()
     print(f"{len(runs)} runs of {steps} steps in {root}", flush=True)
 
     (root / "unbroken").mkdir()
@@ -119,16 +145,18 @@ def main() -> int:
 
     def run(index: int) -> list[str]:
         """Run one job, and return its faults if it survived them all, or else an empty list."""
-        folder, done = root / f"run-{index}", 0
+        folder, done, rng = root / f"run-{index}", [], random.Random(f"{arguments.seed}/{index}")
         folder.mkdir()
+
+        def on_survived(kind: str) -> None:
+            done.append(kind)
+            print(f"run {index}: {kind}", flush=True)
+
         try:
-            for kind in run_job(folder, steps, runs[index], random.Random(f"{arguments.seed}/{index}")):
-                done += 1
-                print(f"run {index}: {kind}", flush=True)
-            for name, value in outcome(folder / "run").items():
+            for name, value in outcome(run_job(arguments.place, folder, steps, runs[index], rng, on_survived)).items():
                 expect(value == unbroken[name], f"the {name} differ from the uninterrupted run's")
         except Failure as failure:
-            where = [*runs[index], "the end"][done]
+            where = [*runs[index], "the end"][len(done)]
             print(f"run {index} FAILED at {where}: {failure}. See {folder}/output.txt", flush=True)
             return []
         return runs[index]

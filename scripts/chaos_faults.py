@@ -118,6 +118,13 @@ def full_disk(launch: Launch, rng: random.Random) -> None:
         launch.expect_text("SaveError: The last checkpoint")
 
 
+def signal_all(processes: list[psutil.Process], number: int) -> list[psutil.Process]:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    return processes
+
+
 def lose_power(launch: Launch) -> None:
     for pid in (*launch.ranks.values(), launch.torchrun.pid):
         os.kill(pid, signal.SIGKILL)
@@ -215,11 +222,12 @@ def delete_and_launch(launch: Launch, rng: random.Random) -> None:
     expect(contents() == left_by_new_job, "the old job changed the new job's folder")
 
 
-FAULTS = {
-    fault.__name__.replace("_", "-"): fault
-    for fault in (
-        *(sigkill_rank, sigterm_rank, sigstop_rank, sigkill_worker, sigterm_worker, sigstop_worker),
-        *(sigkill_torchrun, sigterm_torchrun, kill_in_write, damaged_checkpoint, torn_log_line, full_disk),
-        *(delete_folder, move_folder, copy_folder, double_launch, delete_and_launch),
-    )
-}
+def by_name(*faults: Callable[..., None]) -> dict[str, Callable[..., None]]:
+    return {fault.__name__.replace("_", "-"): fault for fault in faults}
+
+
+FAULTS = by_name(
+    *(sigkill_rank, sigterm_rank, sigstop_rank, sigkill_worker, sigterm_worker, sigstop_worker),
+    *(sigkill_torchrun, sigterm_torchrun, kill_in_write, damaged_checkpoint, torn_log_line, full_disk),
+    *(delete_folder, move_folder, copy_folder, double_launch, delete_and_launch),
+)

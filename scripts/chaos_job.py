@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import socket
 import sys
 import time
 
@@ -71,6 +72,15 @@ if os.environ.get("CHAOS_FAULT") == "kill-in-write":
 
 if os.environ.get("CHAOS_FSDP"):
     import torch.distributed.fsdp  # Like torch._dynamo above.
+
+if sys.argv[1].startswith("s3://"):
+    import boto3  # noqa: F401  Like torch._dynamo above.
+
+    from dtrainer.storage.s3 import transfers
+
+    transfers.PART_BYTES = 2**18
+    # As on a new machine, the job cannot see that the folder's last owner is dead, and must wait for its lease.
+    socket.gethostname = lambda: f"machine-{os.getppid()}"
 
 dt.seed_everything(0)
 dt.Trainer(

@@ -67,7 +67,8 @@ class Launch:
         pause_s: float = 0,
         fault: str = "",
         restarts: int = 0,
-        run_dir: Path | None = None,
+        run_dir: Path | str | None = None,
+        environment: dict[str, str] | None = None,
     ) -> None:
         self.folder, self.run_dir, self.steps = folder, run_dir or folder / "run", steps
         self.output, self.is_paused = "", False
@@ -75,10 +76,11 @@ class Launch:
         self.start = self.step = -1
         options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --max-restarts {restarts}"
         arguments = [self.run_dir, str(steps), str(pause_s)]
+        environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CHAOS_FAULT": fault, **(environment or {})}
         self.torchrun = subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *options.split(), JOB, *arguments],
             cwd=folder,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CHAOS_FAULT": fault},
+            env={**os.environ, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -134,6 +136,10 @@ class Launch:
 
     def checkpoints(self) -> list[Path]:
         return complete_checkpoints(self.run_dir)
+
+    def result(self) -> Path:
+        """Return a local folder with the finished run."""
+        return self.run_dir
 
     def saved_step(self) -> int:
         return max((int(path.stem.removeprefix("step-")) for path in self.checkpoints()), default=0)

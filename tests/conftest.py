@@ -1,9 +1,12 @@
 import os
 
 import pytest
+from buckets import NO_LOOKUPS
 from ranks import QUIET_ENVIRONMENT, Ranks
 
 os.environ.update(QUIET_ENVIRONMENT)
+# A test that names a bucket without starting a store must still stay on this machine.
+os.environ.update(NO_LOOKUPS, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_ENDPOINT_URL_S3="http://127.0.0.1:9")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by marks.

@@ -65,6 +65,7 @@ class Call:
     """The trainer has resume="restart", and its `fit` is still to come."""
 
     def __post_init__(self) -> None:
+        self.storage.heartbeat = self.world.heartbeat
         self.strategy = make_strategy(self.parallel, self.model, self.world, self.config)
         self.cleanup.callback(self.strategy.close)
         self.make_shard = self.strategy.empty_like_parameter if self.strategy.is_sharded else None

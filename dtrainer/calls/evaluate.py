@@ -63,6 +63,7 @@ class EvaluateCall(Call):
     @contextmanager
     def _set_up(self, phase: str, loaders: Any, checkpoint: CheckpointChoice) -> Iterator[dict[str, BatchSource]]:
         """Prepare the data and the model, and yield the loaders by the suffix of their metrics."""
+        self.cleanup.callback(self._upload_local_files)  # It runs after the loggers have been closed.
         with self._showing_own_state(), self.world.watch(self.state), self.callbacks.reporting_exceptions():
             self._check_ranks_agree(phase)
             loader = self._open_checkpoint(self._choose_checkpoint(checkpoint))
@@ -76,6 +77,13 @@ class EvaluateCall(Call):
             self.strategy.setup()
             yield sources
             self.world.barrier()
+
+    def _upload_local_files(self) -> None:
+        try:
+            if self.world.is_main and not self._is_folder_unusable:
+                self.storage.upload_local_files()
+        except OSError as error:
+            self.progress.notice(f"The files in {self.storage.local_dir} were not uploaded: {error}.")
 
     def _open_sources(self, phase: str, loaders: Any) -> dict[str, BatchSource]:
         method = f"{phase}_dataloader"

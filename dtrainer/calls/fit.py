@@ -144,7 +144,7 @@ class FitCall(Call):
         if resumed_from and checkpointer.saved_steps():
             settings.refuse_to_mix_overfitting(self.storage.location())
         if state.finished:
-            world.run_on_main(lambda: finished_runs.refuse_second_model(self.storage.local_dir, model))
+            world.run_on_main(lambda: finished_runs.refuse_second_model(self.storage, model))
 
         self._data, val_sources = self._open_data(train_loader, val_loaders)
         checkpointer.register_and_restore("data", self._data)
@@ -305,7 +305,7 @@ class FitCall(Call):
         self.world.barrier()
 
     def _remember_finished(self) -> None:
-        finished_runs.remember_finished(self.storage.local_dir, self.model)
+        finished_runs.remember_finished(self.storage, self.model)
 
     def _last_step(self) -> int | None:
         return self._data.total_steps

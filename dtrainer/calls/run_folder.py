@@ -16,8 +16,7 @@ from dtrainer.metrics import media_files
 from dtrainer.metrics.files import MetricsFiles
 from dtrainer.metrics.media import Media
 from dtrainer.metrics.rows import Row
-from dtrainer.storage import Storage
-from dtrainer.storage.ownership import Ownership
+from dtrainer.storage import Storage, make_claim
 
 MISSING_WAIT_S = 30.0
 """How long a folder stays missing if no save is due. Whoever deleted it may be starting another job there."""
@@ -28,7 +27,7 @@ class RunFolder:
 
     def __init__(self, storage: Storage, heartbeat: Heartbeat) -> None:
         self.metrics, self.records = MetricsFiles(storage, heartbeat), RunRecords(storage)
-        self._storage, self._heartbeat, self._ownership = storage, heartbeat, Ownership(storage)
+        self._storage, self._heartbeat, self._ownership = storage, heartbeat, make_claim(storage)
 
     def claim(self, cleanup: ExitStack, notice: Callable[[str], None]) -> None:
         """Keep other jobs out until `cleanup` closes.
@@ -46,13 +45,13 @@ class RunFolder:
                 has_told = True
                 notice(message)
 
-        cleanup.callback(self._close)
+        cleanup.push(self._close)
         self._ownership.claim(while_waiting)
 
     def check_shared(self, world: World) -> None:
         """On every rank, after rank 0's `claim`: raise an error on all of them unless they all see that folder."""
         self._heartbeat("checking that the ranks share the run folder")
-        token, location = world.broadcast((self._ownership.token_name, self._storage.local_dir))
+        token, location = world.broadcast((self._ownership.token_name, self._storage.address))
         if ranks := ranks_that_cannot_see(self._storage, token, world):
             raise UsageError(
                 f"Rank 0's run folder is {location}, and {name_ranks(ranks)} cannot see it. With dt.FSDP every rank "
@@ -61,7 +60,7 @@ class RunFolder:
             )
 
     def add_row_as_visitor(self, row: Row) -> list[str]:
-        """Add a row without owning the folder, and return notices. `Ownership.visit` says what this raises."""
+        """Add a row without owning the folder, and return notices. `Claim.visit` says what this raises."""
         with self._ownership.visit():
             files = MetricsFiles(self._storage, self._heartbeat)
             notices = files.open(keep=lambda row: True)
@@ -96,8 +95,11 @@ class RunFolder:
         is_overdue = missing_since_s is not None and time.monotonic() - missing_since_s > MISSING_WAIT_S
         return is_overdue or self._ownership.is_taken
 
-    def prepare_for_save(self) -> None:
+    def prepare_for_save(self, is_last: bool) -> None:
         """Make the folder again if it is gone, and write all rows so far, since a resume will not repeat them.
+
+        Args:
+            is_last: No training follows, so the save may wait for a store that seems to be down.
 
         Raises:
             FolderTakenError: It is another job's folder now.
@@ -109,6 +111,8 @@ class RunFolder:
             warnings.warn(f"{self._storage.location()} was deleted or moved, so it is made again.", stacklevel=2)
         self.records.write_missing()
         self.metrics.flush()
+        if not is_last:
+            self._ownership.raise_if_unreachable()
 
     def sync(self) -> None:
         self.metrics.sync()
@@ -128,8 +132,8 @@ class RunFolder:
             message = f"Cannot use the run folder {self._storage.location()}: {error}."
             raise UsageError(f"{message} {advice_for(error)}, and run again.") from None
 
-    def _close(self) -> None:
+    def _close(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             self.metrics.close()
         finally:
-            self._ownership.release()
+            self._ownership.release(has_failed=error_type not in (None, SystemExit))

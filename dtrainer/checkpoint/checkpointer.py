@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, MakeShard
 from dtrainer.checkpoint.loader import CheckpointLoader, LoadTargets
+from dtrainer.checkpoint.rescue import NoRunFolder, RescueStorage
 from dtrainer.checkpoint.sharded_save import Destination, ShardedSaver
 from dtrainer.checkpoint.sharded_state import check_ranks_match
 from dtrainer.checkpoint.snapshot import SnapshotBuffers, check_saveable
@@ -39,7 +40,7 @@ class RunFolder(Protocol):
     """The rest of the run folder, which must be complete before a checkpoint is. `calls/run_folder.py` has it."""
 
     def needs_save(self) -> bool: ...
-    def prepare_for_save(self) -> None: ...
+    def prepare_for_save(self, is_last: bool) -> None: ...
     def sync(self) -> None: ...
 
 
@@ -161,7 +162,7 @@ class Checkpointer:
     def _save(self, waits: bool) -> None:
         self._world.heartbeat("saving a checkpoint")
         self._wait_for_other_ranks_writes()
-        steps_left = self._world.run_on_main(self._prepare_folder)
+        steps_left = self._world.run_on_main(lambda: self._prepare_folder(is_last=waits))
         if steps_left is not None:
             self._rankings.forget_missing_checkpoints([*steps_left, self._state.step])
         states = self.collect_states()
@@ -172,7 +173,30 @@ class Checkpointer:
 
     def save_and_wait(self) -> None:
         """Make the launch's last save. If that fails twice, raise `SaveError` on all ranks."""
+        if (failure := self._try_last_save()) is None:
+            return
+        raise SaveError(
+            f"The last checkpoint, of step {self._state.step}, could not be saved in {self._folder.location}: "
+            f"{failure.reason}. No older one was deleted. {failure.advice}, and run the same command again."
+            f"{self._rescue()}"
+        )
 
+    def _rescue(self) -> str:
+        """Save to the local disk if the run folder is elsewhere, and return what the error says of that."""
+        if (path := self._world.run_on_main(self._folder.storage.make_rescue_folder)) is None:
+            return ""
+        folder = CheckpointFolder(RescueStorage(path), self._world.heartbeat)
+        local = Checkpointer(folder, self._world, self._state, 1, self._rankings, NoRunFolder(), self._make_shard)
+        local._objects, local._saved_best = self._objects, self._saved_best
+        self._buffers.take({})  # Frees the memory of the last snapshot.
+        if failure := local._try_last_save():
+            return f" It could not be saved in {path} either: {failure.reason}."
+        location = self._world.run_on_main(lambda: folder.storage.location(folder.name_of(self._state.step)))
+        on_each = " Each machine has the shards of its own ranks there, so copy them together." * bool(self._make_shard)
+        advice = "To continue from it, pass that as resume with a new run_dir."
+        return f" It is on the local disk, as {location}.{on_each} {advice}"
+
+    def _try_last_save(self) -> WriteFailure | None:
         def wait_on_main() -> WriteFailure | None:
             self._writer.wait()
             return self._writer.take_error()
@@ -182,12 +206,8 @@ class Checkpointer:
             self._save(waits=True)
             self._wait_for_other_ranks_writes()
             if (failure := self._world.run_on_main(wait_on_main)) is None:
-                return
-        assert failure is not None
-        raise SaveError(
-            f"The last checkpoint, of step {self._state.step}, could not be saved in {self._folder.location}: "
-            f"{failure.reason}. No older one was deleted. {failure.advice}, and run the same command again."
-        )
+                break
+        return failure
 
     def request_save_if_needed(self) -> None:
         """Warn if a background write has failed, and request another save after a delay. This does not communicate."""
@@ -240,12 +260,12 @@ class Checkpointer:
                 self._writer.wait()
             self._sharded.hand_over_reports()
 
-    def _prepare_folder(self) -> list[int] | None:
+    def _prepare_folder(self, is_last: bool) -> list[int] | None:
         """Return the steps that are left if checkpoints have vanished. After a failure, no write is started."""
         # The new snapshot reuses the memory of the previous one, so that must have been written.
         self._writer.wait()
         try:
-            self._run_folder.prepare_for_save()
+            self._run_folder.prepare_for_save(is_last)
             steps_left, error = self._folder.forget_lost(), None
         except FolderTakenError:
             raise

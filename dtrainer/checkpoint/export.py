@@ -19,7 +19,7 @@ from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
 from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint, tie_key
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import local_path, open_storage
+from dtrainer.storage import Location, Url, local_path, open_storage
 from dtrainer.storage.local import atomic_paths
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -63,6 +63,16 @@ def export_weights(
     if checkpoint.states["left_out"] and names is None:
         warnings.warn(f"{describe_left_out(checkpoint)} So does the export.", stacklevel=2)
     return write_export(checkpoint, local_path(output), names, ema)
+
+
+def write_at(output: Location, write: Callable[[Path], Path]) -> Location:
+    """Return the result of `write(output)`. For a URL, that gets a local path, and what it writes is uploaded."""
+    if not isinstance(output, Url):
+        return write(output)
+    storage = open_storage(output.parent)
+    written = write(storage.local_dir / output.name)
+    storage.upload_local_files()
+    return output.parent / written.name
 
 
 def require_safetensors() -> None:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from dtrainer.checkpoint import checked_files, formats
 from dtrainer.checkpoint.format import (
@@ -35,7 +35,7 @@ def read_checkpoint(
     verify_files: VerifyFiles = checked_files.verify_files,
 ) -> Checkpoint:
     """Read the checkpoint at a path that the user gave. `CheckpointFormat.read` explains the other arguments."""
-    storage, name = _find_file(path)
+    storage, name = _find_file(path, heartbeat)
     if name == MANIFEST or DATA_FILE.fullmatch(name):
         raise UsageError(
             f"{storage.location(name)} is only one file of a checkpoint of format 2. Give the path of its folder."
@@ -49,15 +49,21 @@ def read_seed(path: str | os.PathLike[str]) -> int | None:
     return summary.seed if summary else None
 
 
-def _find_file(path: str | os.PathLike[str]) -> tuple[Storage, str]:
+def _find_file(path: str | os.PathLike[str], heartbeat: Callable[[], None] = lambda: None) -> tuple[Storage, str]:
     """The path of a run's `last.pt` or `best.pt` also works if the run folder has no such link."""
-    storage, name = open_file(path)
-    link = f"{storage.local_dir.name}/{name}"
-    if link in (LAST, BEST) and (not os.path.exists(storage.local_dir / name) or is_empty_folder(storage, name)):
-        folder = CheckpointFolder(open_storage(storage.local_dir.parent))
+    storage, name = open_file(path, heartbeat)
+    link = f"{storage.address.name}/{name}"
+    if link in (LAST, BEST) and _is_missing(storage, name):
+        folder = CheckpointFolder(open_storage(storage.address.parent, heartbeat))
         step = folder.best_step() if link == BEST else max(folder.steps(), default=None)
         name = name if step is None else posixpath.basename(folder.name_of(step))
     return storage, name
+
+
+def _is_missing(storage: Storage, name: str) -> bool:
+    with suppress(OSError):  # Reading it says what is wrong.
+        return not storage.exists(name) or is_empty_folder(storage, name)
+    return False
 
 
 class CheckpointFolder:
@@ -280,6 +286,7 @@ class CheckpointFolder:
                 if self._is_own(name):
                     _format(name).delete(self.storage, name)
                 del self._own[name]
+        self.storage.commit()
 
     def _is_own(self, name: str) -> bool:
         if name not in self._own or self.storage.read_link(name) is not None:

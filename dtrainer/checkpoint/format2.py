@@ -129,7 +129,7 @@ class ShardedFormat(CheckpointFormat):
 
     def begin(self, storage: Storage, name: str) -> str:
         """Mark the folder before any rank writes to it, and return the token for the names of this save's files."""
-        storage.write_bytes(f"{name}/{MARKER}", b"")
+        storage.mark(f"{name}/{MARKER}")
         return secrets.token_hex(4)
 
     def write_shard(
@@ -164,7 +164,7 @@ class ShardedFormat(CheckpointFormat):
     def commit(self, manifest: Manifest, storage: Storage, name: str) -> None:
         """Make the checkpoint complete, unless a file has been lost since its rank wrote it."""
         for record in manifest.files:
-            if storage.size(f"{name}/{record.name}") != record.size_bytes:
+            if not storage.confirm(f"{name}/{record.name}", record.size_bytes):
                 raise OSError(errno.EIO, f"{storage.location(f'{name}/{record.name}')} was written and then lost")
         storage.write_bytes(f"{name}/{MANIFEST}", manifest.to_bytes())
 
@@ -221,7 +221,7 @@ def _open(
         checkpoint.size_bytes = sum(record.size_bytes for record in manifest.files)
         checkpoint.unread = [*unread, *file["sharded"]]
         names = [record.name for record in manifest.shards]
-        checkpoint.shard_files = ShardFiles(str(storage.local_dir), folder, names, file["sharded"])
+        checkpoint.shard_files = ShardFiles(str(storage.address), folder, names, file["sharded"])
         shards = ShardReader(storage, checkpoint.shard_files, heartbeat)
         closing_on_error.callback(shards.close)
         shards.open_early()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dtrainer.checkpoint.format import MissingCheckpointError, ReadError
-from dtrainer.errors import UsageError
+from dtrainer.errors import StoreError, UsageError
 from dtrainer.storage import Storage
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ def retry(operation: Callable[[], T], heartbeat: Callable[[], None]) -> T:
         try:
             return operation()
         except OSError as error:
-            if isinstance(error, tuple(_LASTING_ERRORS)):
+            if isinstance(error, (*_LASTING_ERRORS, StoreError)):  # A bucket has tried again by itself.
                 raise
         for _ in range(math.ceil(delay_s / _HEARTBEAT_PERIOD_S)):
             time.sleep(_HEARTBEAT_PERIOD_S)
@@ -120,6 +120,8 @@ def retry(operation: Callable[[], T], heartbeat: Callable[[], None]) -> T:
 def explain(error: OSError, what_failed: str) -> UsageError:
     """Return the error for the user, after `retry` has given up."""
     seen = f"{what_failed}: {error.strerror or error}."
+    if isinstance(error, StoreError):
+        return ReadError(f"{seen} {error.advice}, and run the same command again.")
     for kind, (usage_error, advice) in _LASTING_ERRORS.items():
         if isinstance(error, kind):
             return usage_error(f"{seen} {advice}")

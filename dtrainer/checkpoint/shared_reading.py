@@ -49,7 +49,7 @@ class SharedReading:
 
     def __init__(self, world: World, folder: CheckpointFolder) -> None:
         self._world, self._folder = world, folder
-        self._run_dir_on_main = world.broadcast(str(folder.storage.local_dir))
+        self._run_dir_on_main = world.broadcast(str(folder.storage.address))
 
     def run_on_main(self, read: Callable[[], T]) -> T:
         """Like `World.run_on_main`. Whenever `read` has the folder verify a checkpoint's files, all ranks do a part.
@@ -65,7 +65,7 @@ class SharedReading:
         world = self._world
 
         def verify_on_all(storage: Storage, folder: str, records: Sequence[FileRecord], _: object) -> None:
-            self._verify(*world.broadcast((str(storage.local_dir), folder, records)))
+            self._verify(*world.broadcast((str(storage.address), folder, records)))
 
         try:
             with self._folder.verifying_with(verify_on_all):
@@ -96,4 +96,4 @@ class SharedReading:
         world.run_on_all(lambda: verify_files(storage, folder, records[world.rank :: world.size], world.heartbeat))
 
     def _storage_at(self, root: str) -> Storage:
-        return self._folder.storage if root == self._run_dir_on_main else open_storage(root)
+        return self._folder.storage if root == self._run_dir_on_main else open_storage(root, self._world.heartbeat)

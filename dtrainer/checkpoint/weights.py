@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.links import BEST, FOLDER, LAST
 from dtrainer.checkpoint.loader import read_all_tensors
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import local_path, open_file, open_storage
+from dtrainer.storage import Location, is_folder, open_file, open_storage, parse_location
 
 
 def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None)
 
     Args:
         path: A checkpoint of either format, such as "runs/a/checkpoints/best.pt", or a run folder, which stands for its
-            last checkpoint.
+            last checkpoint. It may be an s3:// URL.
         base: For a checkpoint that leaves out frozen weights: a model that is built as the run's was. Its frozen
             weights are checked, and complete the result. Without it, a warning says which weights are missing.
     """
@@ -62,17 +61,17 @@ def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[
 
 def open_checkpoint(path: str | os.PathLike[str], only: Collection[str]) -> Checkpoint:
     """Verify the checkpoint at `path`, or a run folder's last. `CheckpointFormat.read` describes the result."""
-    folder = folder_at(local_path(path))
+    folder = folder_at(parse_location(path))
     return folder.read("last", only) if folder else read_checkpoint(path, only=only)
 
 
-def folder_at(path: Path) -> CheckpointFolder | None:
+def folder_at(path: Location) -> CheckpointFolder | None:
     """Return the checkpoints of a run folder, or of the `checkpoints` folder in one. For a checkpoint, return None."""
-    if not path.is_dir() or f"{path.parent.name}/{path.name}" in (LAST, BEST):
+    if not is_folder(path) or f"{path.parent.name}/{path.name}" in (LAST, BEST):
         return None
     if formats.format_at(*open_file(path)) is formats.SHARDED:
         return None
-    is_inner_folder = path.name == FOLDER and not (path / FOLDER).exists()
+    is_inner_folder = path.name == FOLDER and not open_storage(path).exists(FOLDER)
     return CheckpointFolder(open_storage(path.parent if is_inner_folder else path))
 
 

@@ -1,7 +1,7 @@
 """The command line: `dtrainer`, `python -m dtrainer.launch` and `torchrun ... -m dtrainer.launch`.
 
 `job` runs the commands that need a model (fit, validate, test, predict and estimate), with settings that `options`
-parses. `tools` runs the others (report, inspect, export and doctor).
+parses. `tools` runs the others (report, inspect, export, download and doctor).
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from dtrainer.cli import job, options, tools
 from dtrainer.cli.console import print_error_once
-from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, UsageError, with_notes
+from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, StoreError, UsageError, with_notes
 
 __all__ = ["main"]
 
@@ -55,6 +55,9 @@ def _run(arguments: list[str]) -> int:
             raise UsageError(
                 f"{command!r} is not a command; expected one of {names}. To pass a config file, use --config FILE."
             )
+    except StoreError as error:
+        print_error_once(f"{error}. {error.advice}.")
+        return 2
     except Mistake as error:
         print_error_once(with_notes(error))
         return 2

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jsonargparse
 import yaml
 
-from dtrainer.errors import UsageError
+from dtrainer.errors import StoreError, UsageError
+from dtrainer.storage import Location, open_file
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -71,7 +71,7 @@ for _name in ("timestamp", "value"):  # 2025-01-31 and = are always text.
 _Dumper.add_representer(Unquoted, _Dumper.represent_unquoted)
 
 
-def read(path: Path) -> str:
+def read(path: Location) -> str:
     """Check a config file, and return its settings as YAML text for jsonargparse to parse.
 
     Raises:
@@ -101,7 +101,7 @@ def read(path: Path) -> str:
     return dump(settings)
 
 
-def _check_names(path: Path, settings: dict[Any, Any]) -> None:
+def _check_names(path: Location, settings: dict[Any, Any]) -> None:
     names = list(_option_names(settings))
     if None in names:
         raise UsageError(f"{path} has null as a key; expected the name of a setting.")
@@ -124,15 +124,17 @@ def dump(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Location) -> str:
     try:
-        with path.open("rb") as file:
+        storage, name = open_file(path)
+        with storage.read(name) as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise UsageError(f"{path} is larger than 1 MiB, the limit for a config. Check the path.")
         return content.decode("utf-8-sig")
     except OSError as error:
-        raise UsageError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
+        advice = error.advice if isinstance(error, StoreError) else "Check the path"
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}. {advice}.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None

@@ -8,6 +8,7 @@ import io
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -21,7 +22,7 @@ from dtrainer.cli.tools import TOOLS
 from dtrainer.deferred import defer_init_without_values
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.module import sample_budget_of
-from dtrainer.storage import local_path, open_storage
+from dtrainer.storage import Location, Url, open_storage, parse_location
 
 
 def run(command: str, arguments: Sequence[str]) -> None:
@@ -56,18 +57,26 @@ def run(command: str, arguments: Sequence[str]) -> None:
     elif command == "estimate":
         print(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
     elif command == "predict":
-        path = (
-            local_path(config.output)
-            if config.output and not trainer.fast_dev_run
-            else trainer.local_dir / "predictions.jsonl"
-        )
-        trainer.world.run_on_main(lambda: outputs.check_replaceable(path))
-        with outputs.writing_predictions(path) as write:
-            trainer.predict(model, datamodule=data, checkpoint=checkpoint, on_output=write)
+        _predict(trainer, model, data, checkpoint, config.output)
     else:
         metrics = getattr(trainer, command)(model, datamodule=data, checkpoint=checkpoint)
         if trainer.world.is_main:
             print(outputs.as_json(metrics))
+
+
+def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None, output: str | None) -> None:
+    location: Location = trainer.local_dir / "predictions.jsonl"
+    if output and not trainer.fast_dev_run:
+        location = parse_location(output)
+    elif isinstance(run_dir := parse_location(trainer.run_dir), Url) and not trainer.fast_dev_run:
+        location = run_dir / location.name
+    bucket = open_storage(location.parent) if isinstance(location, Url) else None
+    path = bucket.local_dir / location.name if bucket else Path(location)
+    trainer.world.run_on_main(lambda: outputs.check_replaceable(path))
+    with outputs.writing_predictions(path, shown_as=str(location)) as write:
+        trainer.predict(model, datamodule=data, checkpoint=checkpoint, on_output=write)
+        if bucket:
+            bucket.upload_local_files()
 
 
 def _list_commands() -> str:

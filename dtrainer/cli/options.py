@@ -11,7 +11,6 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -21,6 +20,7 @@ import dtrainer as dt
 import dtrainer.loggers  # jsonargparse finds a class by its bare name, such as WandbLogger, only once it is imported.
 from dtrainer.cli import configs, default_recipe, messages, typed_parser
 from dtrainer.errors import Mistake, UsageError
+from dtrainer.storage import Location, open_storage, parse_location
 
 COMMANDS = {
     "fit": "Train, or resume training. This is the default command.",
@@ -74,7 +74,7 @@ class Parallel(abc.ABC):
 class _Parser(typed_parser.TypedParser):
     """Reads config files through `configs`, and raises `UsageError` where jsonargparse would print and exit."""
 
-    config_texts: dict[Path, str]
+    config_texts: dict[Location, str]
     """The config files read so far. The arguments are parsed twice, but a pipe can be read only once."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -91,7 +91,7 @@ class _Parser(typed_parser.TypedParser):
         raise UsageError(messages.explain(message, flags)) from None
 
     def parse_path(self, path: Any, **options: Any) -> Namespace:
-        path = Path(path).expanduser()
+        path = parse_location(path)
         if path not in self.config_texts:
             self.config_texts[path] = configs.read(path)
         try:
@@ -99,7 +99,7 @@ class _Parser(typed_parser.TypedParser):
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
         # The config.yaml in a run folder refers to that folder, even if the folder has been moved.
-        if path.name == "config.yaml" and path.with_name("launches.jsonl").exists():
+        if path.name == "config.yaml" and open_storage(path.parent).exists("launches.jsonl"):
             config["trainer.run_dir"] = str(path.parent)
         return config
 
@@ -138,7 +138,7 @@ class Options:
         configs.check_flags(arguments)
         self.command = command
         self._arguments = list(arguments)
-        self._config_texts: dict[Path, str] = {}
+        self._config_texts: dict[Location, str] = {}
         # The recipe's classes are starting values here. If they were the parser's defaults, jsonargparse would pass
         # their arguments on to any class that the user names instead.
         classes = Namespace({key: Namespace(class_path=path) for key, path in default_recipe.CLASSES.items()})

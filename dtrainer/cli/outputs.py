@@ -43,7 +43,7 @@ def _cannot_write(path: Path, error: OSError) -> UsageError:
 
 
 @contextmanager
-def writing_predictions(path: Path) -> Iterator[Callable[[Any, int], None]]:
+def writing_predictions(path: Path, shown_as: str) -> Iterator[Callable[[Any, int], None]]:
     """Yield a function for `Trainer.predict(on_output=...)` that writes each output to `path` as a line of JSON.
 
     The file is opened at the first output, so a command that fails earlier does not overwrite older predictions.
@@ -68,7 +68,7 @@ def writing_predictions(path: Path) -> Iterator[Callable[[Any, int], None]]:
         yield write
     total = batches_written.total()
     noun = "batch" if total == 1 else "batches"
-    say(f"Wrote the outputs of {total:,} {noun} to {path}.")
+    say(f"Wrote the outputs of {total:,} {noun} to {shown_as}.")
 
 
 def _to_json_types(value: Any) -> Any:

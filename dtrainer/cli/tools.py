@@ -1,22 +1,23 @@
-"""Parses and runs the commands that need no model: report, inspect, export and doctor."""
+"""Parses and runs the commands that need no model: report, inspect, export, download and doctor."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from pathlib import Path
+import functools
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from dtrainer.cli import doctor, self_test, weights
+from dtrainer.cli import doctor, download, self_test, weights
 from dtrainer.cli.console import is_first_rank, printable
 from dtrainer.errors import UsageError
 from dtrainer.report import write_report
-from dtrainer.storage import local_path
+from dtrainer.storage import Location, local_path, parse_location
 
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
     "export": "Write a checkpoint's weights as safetensors, or its LoRA adapter for peft.",
+    "download": "Copy a run from a bucket to a local folder.",
     "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
 }
 
@@ -43,6 +44,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
         return
     elif command == "report":
         print(_report(given.run_dirs))
+    elif command == "download":
+        print(download.download(given.source, given.folder, given.weights))
     elif command == "inspect":
         print(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
     else:
@@ -76,10 +79,14 @@ def _make_parser(command: str) -> _Parser:
             metavar="RUN_DIR",
             help="Run folders. The page is written into the first.",
         )
+    if command == "download":
+        add("source", type=_path, metavar="URL", help="A run folder in a bucket.")
+        add("folder", type=_local_path, help="A new folder, or an earlier download of this run.")
+        add("--weights", action="store_true", help="Copy checkpoints/, pretrained/ and earlier/ too.")
     if command == "doctor":
         add(
             "folder",
-            type=_path,
+            type=_local_path,
             nargs="?",
             default=".",
             help="Where runs will be written. By default the working directory.",
@@ -99,14 +106,17 @@ def _make_parser(command: str) -> _Parser:
     return parser
 
 
-def _path(text: str) -> Path:
+def _path(text: str, parse: Callable[[str], Location] = parse_location) -> Location:
     try:
-        return local_path(text)
+        return parse(text)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None  # argparse shows only this type's message.
 
 
-def _report(run_dirs: list[Path]) -> Path:
+_local_path = functools.partial(_path, parse=local_path)
+
+
+def _report(run_dirs: list[Location]) -> Location:
     try:
         return write_report(run_dirs)
     except ValueError as error:

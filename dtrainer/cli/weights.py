@@ -16,9 +16,10 @@ from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tens
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
 from dtrainer.fingerprints import LeftOut
+from dtrainer.storage import Location, Url
 
 
-def describe(source: Path, which: str | None, lists_tensors: bool) -> str:
+def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
     """Return the output of `inspect` for a checkpoint, or for a run folder's "best" or "last" checkpoint."""
     checkpoint = _read(source, which, prefers_best=False, only=("state", "settings", "data", *exporting.STATES))
     if checkpoint.reader:
@@ -56,7 +57,9 @@ def _describe_left_out(left_out: LeftOut) -> str:
     return f"{len(left_out):,} frozen tensors: {listing(left_out, 3)}"
 
 
-def export(source: Path, which: str | None, output: Path | None, uses_ema: bool, merges: bool = False) -> Path:
+def export(
+    source: Location, which: str | None, output: Location | None, uses_ema: bool, merges: bool = False
+) -> Location:
     """Write a checkpoint's weights, and return the path of the one file, of the index, or of a LoRA run's folder."""
     exporting.require_safetensors()
     checkpoint = _read(source, which, prefers_best=True, only=exporting.STATES)
@@ -71,15 +74,20 @@ def export(source: Path, which: str | None, output: Path | None, uses_ema: bool,
         say(f"Leaving out {printable(listing(others))}, since safetensors stores only tensors.")
     if not uses_ema and exporting.ema_averages(checkpoint):
         say("This run was validated with dt.EMA's averages. Pass --ema to export those.")
-    written = exporting.write_export(checkpoint, output, names=None, ema=uses_ema)
+    written = exporting.write_at(output, lambda path: exporting.write_export(checkpoint, path, None, uses_ema))
     kind = "averaged weights" if uses_ema else "weights"
     say(f"Exported the {kind} of {checkpoint.location}, of step {checkpoint.step}.")
     return written
 
 
 def _export_lora(
-    checkpoint: Checkpoint, lora: dict[str, Any] | None, source: Path, output: Path | None, uses_ema: bool, merges: bool
-) -> Path:
+    checkpoint: Checkpoint,
+    lora: dict[str, Any] | None,
+    source: Location,
+    output: Location | None,
+    uses_ema: bool,
+    merges: bool,
+) -> Location:
     if checkpoint.reader:
         checkpoint.reader.close()
     if lora is None:
@@ -93,17 +101,25 @@ def _export_lora(
 
     kind = "merged" if merges else "adapter"
     output = output or (source / kind if folder_at(source) else _beside(source).with_suffix(f".{kind}"))
-    export_lora(lora, checkpoint.location, output.absolute(), merges)
+
+    def write(path: Path) -> Path:
+        export_lora(lora, checkpoint.location, path.absolute(), merges)
+        return path
+
+    exporting.write_at(output, write)
     say(f"Exported the {'merged model' if merges else kind} of {checkpoint.location}, of step {checkpoint.step}.")
     return output
 
 
-def _beside(checkpoint: Path) -> Path:
+def _beside(checkpoint: Location) -> Location:
     """A checkpoint that is a folder may have been given as "." or "..", which cannot take a suffix."""
+    if isinstance(checkpoint, Url):  # Only the run writes to its checkpoints folder.
+        is_in_run = checkpoint.parent.name == "checkpoints"
+        return (checkpoint.parent.parent / checkpoint.name if is_in_run else checkpoint).with_suffix(".safetensors")
     return (checkpoint.resolve() if checkpoint.name in ("", "..") else checkpoint).with_suffix(".safetensors")
 
 
-def _read(source: Path, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
+def _read(source: Location, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
     """`source` is a checkpoint, a run folder, or the `checkpoints` folder inside one. No tensor is read yet."""
     if folder := folder_at(source):
         return folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only)

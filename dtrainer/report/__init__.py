@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dtrainer.storage import Storage, local_path, open_storage
+from dtrainer.storage import Location, Storage, Url, open_storage, parse_location
 
 __all__ = ["write_report"]
 
@@ -20,14 +20,14 @@ _PAGE_NAME = "report.html"
 _START_OF_PAGE = re.compile(rb'<!doctype html>\n<html lang="en"><head>.*? - dtrainer report</title>', re.DOTALL)
 
 
-def write_report(run_dirs: Sequence[Path]) -> Path:
+def write_report(run_dirs: Sequence[Location]) -> Location:
     """Write `report.html`, with the curves, timings and settings of the given runs.
 
     Args:
         run_dirs: The run folders to compare. The page is written into the first. The runs may still be training.
 
     Returns:
-        The path of the page.
+        The path of the page, or its URL as a string.
 
     Raises:
         ValueError: matplotlib is missing, a folder is not a readable run folder, the page cannot be written, or
@@ -45,25 +45,26 @@ def write_report(run_dirs: Sequence[Path]) -> Path:
     from dtrainer.report.page import render_page
     from dtrainer.report.runs import read_runs
 
-    page = render_page(read_runs([local_path(run_dir) for run_dir in run_dirs]))
+    page = render_page(read_runs([parse_location(run_dir) for run_dir in run_dirs]))
     storage = open_storage(run_dirs[0])
     _write_page(storage, page)
-    return Path(storage.location(_PAGE_NAME))
+    return parse_location(storage.location(_PAGE_NAME))
 
 
 def _write_page(storage: Storage, page: str) -> None:
     """Replace the page atomically.
 
     `Storage.write` expects one writer for each name, but several processes may write a report at once, such as the
-    ranks of a script. So each writes under a name of its own, and then renames the file.
+    ranks of a script. So each writes under a name of its own, and then renames the file. A bucket needs no such help.
     """
-    own_name = f".report-{os.getpid()}.html"
+    own_name = _PAGE_NAME if isinstance(storage.address, Url) else f".report-{os.getpid()}.html"
     try:
         _check_replaceable(storage)
         with storage.write(own_name) as file:
             # A file name or a command line may contain bytes that are not valid UTF-8.
             file.write(page.encode("utf-8", errors="backslashreplace"))
-        storage.rename(own_name, _PAGE_NAME)
+        if own_name != _PAGE_NAME:
+            storage.rename(own_name, _PAGE_NAME)
     except OSError as error:
         with contextlib.suppress(OSError):
             storage.delete(own_name)

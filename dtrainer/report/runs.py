@@ -9,16 +9,16 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.errors import StoreError
 from dtrainer.metrics import media_files
 from dtrainer.metrics.media import Media
 from dtrainer.report.curves import Curve, make_curve
-from dtrainer.storage import Storage, open_storage
+from dtrainer.storage import Location, Storage, Url, is_folder, open_storage
 
 PHASES = ("train", "val", "test")
 _MEDIA_PER_NAME = 6
@@ -48,26 +48,30 @@ class RunHistory:
         return sorted({launch["step"] for launch in self.launches} - {0})
 
 
-def read_runs(run_dirs: Sequence[Path]) -> list[RunHistory]:
+def read_runs(run_dirs: Sequence[Location]) -> list[RunHistory]:
     """Read each distinct folder once. A run is named by its path below the common parent of all the folders."""
-    folders = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
-    common_parent = os.path.commonpath([folder.parent for folder in folders])
+    folders = list(dict.fromkeys(each if isinstance(each, Url) else each.resolve() for each in run_dirs))
+    paths = {folder: f"/{folder}" if isinstance(folder, Url) else str(folder) for folder in folders}
+    common_parent = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
     try:
         for run_dir in run_dirs:
             _check_is_run_folder(run_dir)
-        return [_read_run(open_storage(folder), str(folder.relative_to(common_parent))) for folder in folders]
+        return [_read_run(open_storage(folder), os.path.relpath(paths[folder], common_parent)) for folder in folders]
+    except StoreError:
+        raise
     except OSError as error:
         raise ValueError(
             f"Could not read {error.filename}: {error.strerror}. Check its permissions, or leave the run out."
         ) from error
 
 
-def _check_is_run_folder(run_dir: Path) -> None:
+def _check_is_run_folder(run_dir: Location) -> None:
     if open_storage(run_dir).exists(_METRICS):
         return
-    problem = f"has no {_METRICS}" if run_dir.is_dir() else "is not a folder"
+    problem = f"has no {_METRICS}" if is_folder(run_dir) else "is not a folder"
     # A common mistake is to give the folder above the runs.
-    runs_inside = [str(path.parent) for path in sorted(run_dir.glob(f"*/{_METRICS}"))]
+    inside = [run_dir / name for name in open_storage(run_dir).list("")[:100]] if is_folder(run_dir) else []
+    runs_inside = [str(each) for each in inside if is_folder(each) and open_storage(each).exists(_METRICS)]
     hint = f"It contains these runs: {' '.join(runs_inside[:5])}" if runs_inside else "Give the run_dir of a trainer."
     raise ValueError(f"{run_dir} {problem}; expected a run folder. {hint}")
 

@@ -1,41 +1,54 @@
 """The run folder. Checkpoints and metrics are written, listed and deleted through a `Storage`.
 
-`ownership.py` keeps two jobs from writing to one folder.
+`local.py` has the one for a file system, where `ownership.py` keeps two jobs from writing to one folder. `s3/` has the
+one for a bucket.
 """
 
 from __future__ import annotations
 
 import os
-import re
-from pathlib import Path
+from collections.abc import Callable
 
-from dtrainer.errors import UsageError
-from dtrainer.storage.base import Storage
+from dtrainer.storage.base import Claim, Storage
 from dtrainer.storage.local import LocalStorage
+from dtrainer.storage.ownership import Ownership
+from dtrainer.storage.s3 import BucketStorage
+from dtrainer.storage.url import Location, Url, local_path, parse_location
 
-__all__ = ["Storage", "local_path", "open_file", "open_storage"]
+__all__ = [
+    "Location",
+    "Storage",
+    "Url",
+    "is_folder",
+    "local_path",
+    "make_claim",
+    "open_file",
+    "open_storage",
+    "parse_location",
+]
 
-# One slash is enough, because `Path` turns "s3://bucket" into "s3:/bucket".
-_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
-
-def open_storage(folder: str | os.PathLike[str]) -> Storage:
+def open_storage(folder: str | os.PathLike[str], heartbeat: Callable[[], None] = lambda: None) -> Storage:
     """Return the storage for a folder that the user named. Nothing is created or read yet."""
-    return LocalStorage(local_path(folder))
+    location = parse_location(folder)
+    storage = BucketStorage(location) if isinstance(location, Url) else LocalStorage(location)
+    storage.heartbeat = heartbeat
+    return storage
 
 
-def open_file(path: str | os.PathLike[str]) -> tuple[Storage, str]:
+def open_file(path: str | os.PathLike[str], heartbeat: Callable[[], None] = lambda: None) -> tuple[Storage, str]:
     """Return the storage that holds a file that the user named, and the file's name in it."""
-    path = local_path(path)
-    return LocalStorage(path.parent), path.name
+    location = parse_location(path)
+    return open_storage(location.parent, heartbeat), location.name
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Return a path that the user typed, with `~` expanded. A URL raises `UsageError`."""
-    if url := _URL.match(os.fspath(path)):
-        # The rest of the URL is left out, since it may have a password.
-        raise UsageError(
-            f"{url[0]}/... is a URL, and dtrainer reads and writes only paths on a file system. "
-            "Use a local or a mounted folder."
-        )
-    return Path(path).expanduser()
+def is_folder(location: Location) -> bool:
+    return open_storage(location).is_folder("") if isinstance(location, Url) else location.is_dir()
+
+
+def make_claim(storage: Storage) -> Claim:
+    """Return the object through which a job becomes the folder's owner."""
+    if isinstance(storage, BucketStorage):
+        return storage.lease
+    assert isinstance(storage, LocalStorage)
+    return Ownership(storage)

@@ -11,6 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
+from dtrainer.errors import FolderTakenError
+from dtrainer.storage.url import Location
+
 
 class Lock(ABC):
     """A lock on the run folder that ends with the process that holds it. Not every storage has locks that work."""
@@ -35,11 +38,72 @@ class Lock(ABC):
         """Release the lock if it was acquired. Remove the run folder if `try_acquire` created it and it is empty."""
 
 
+class Claim(ABC):
+    """One job's claim on a run folder. From `claim` on, only that job can change the folder through its storage."""
+
+    is_taken: bool
+    """At the last look, another job had claimed the folder."""
+    missing_since_s: float | None
+    """When the folder was first found to be gone, as `time.monotonic()`."""
+
+    @property
+    @abstractmethod
+    def token_name(self) -> str:
+        """A file that only this claim's folder has."""
+
+    @abstractmethod
+    def location(self) -> str:
+        """Return the folder's path, for messages."""
+
+    @abstractmethod
+    def claim(self, while_waiting: Callable[[str], None]) -> None:
+        """Create the folder, and become its owner. Call `release` afterwards, even if this raises.
+
+        Args:
+            while_waiting: Called again and again with a message, while it is not clear whether the last owner is dead.
+
+        Raises:
+            FolderInUseError: Another job owns the folder.
+        """
+
+    @abstractmethod
+    def visit(self) -> AbstractContextManager[None]:
+        """Hold a folder that has no owner, for one short change. This stops no job.
+
+        Raises:
+            FolderInUseError: A job may own the folder. The message is a clause that says why.
+        """
+
+    @abstractmethod
+    def is_missing(self) -> bool:
+        """Return whether the folder has been deleted or moved. Raise `FolderTakenError` if another job has it now."""
+
+    def raise_if_unreachable(self) -> None:  # noqa: B027
+        """Raise the `OSError` of the last look, if a save would now most likely wait for the same error."""
+
+    @abstractmethod
+    def claim_again(self) -> None:
+        """Make a missing folder again."""
+
+    @abstractmethod
+    def release(self, has_failed: bool = False) -> None:
+        """Give the folder up. With `has_failed`, an error is on its way, and this raises no other."""
+
+    def taken_error(self, by: str) -> FolderTakenError:
+        return FolderTakenError(
+            f"{self.location()} now belongs to another job ({by}), so this job stops without saving and "
+            "leaves the folder as it is. Give each job its own run_dir, or end one job before you start the next."
+        )
+
+
 class Storage(ABC):
     """One run folder. Files are named relative to it, as in "checkpoints/step-00000500.pt".
 
     An operation that fails raises `OSError`.
     """
+
+    address: Location
+    """The folder's absolute path or its URL, with which another rank can open it."""
 
     local_dir: Path
     """An absolute path on this machine for libraries that write files themselves, such as TensorBoard."""
@@ -47,13 +111,12 @@ class Storage(ABC):
     before_change: Callable[[], None] = staticmethod(lambda: None)
     """Every method calls this right before it changes anything. `Ownership` puts its check here."""
 
+    heartbeat: Callable[[], None] = staticmethod(lambda: None)
+    """Called during a wait that is known to end, such as that for a server's answer."""
+
     @abstractmethod
     def location(self, name: str = "") -> str:
         """Return the path of a file, or of the run folder itself, for messages."""
-
-    @abstractmethod
-    def make_lock(self) -> Lock:
-        """Return the folder's lock, without acquiring it."""
 
     @abstractmethod
     def exists(self, name: str) -> bool:
@@ -113,6 +176,24 @@ class Storage(ABC):
     @abstractmethod
     def read_link(self, name: str) -> str | None:
         """Return the link's target as it is stored, or None if `name` is not a link."""
+
+    def mark(self, name: str) -> None:
+        """Make an empty file, which need not be there for others before the next `write` or `commit` has ended."""
+        self.write_bytes(name, b"")
+
+    def confirm(self, name: str, size: int) -> bool:
+        """Return whether a file that any rank has written is there with this size. Only then does it count."""
+        return self.size(name) == size
+
+    def commit(self) -> None:  # noqa: B027
+        """Return when others see the deletions, renamings and links so far. A file system shows them at once."""
+
+    def upload_local_files(self) -> None:  # noqa: B027
+        """Bring what has been written to `local_dir` into the folder, if those are two places."""
+
+    def make_rescue_folder(self) -> Path | None:
+        """Return a new local folder for a checkpoint that could not be saved, or None if this folder is local."""
+        return None
 
     def set_aside(self, name: str, suffix: str) -> str:
         """Rename a file to its name with this suffix, and with a number if that is taken. Return the new name."""

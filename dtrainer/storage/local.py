@@ -24,7 +24,8 @@ class LocalStorage(Storage):
     """Needs a file system that can rename files and append to them. It uses symbolic links and locks if it has them."""
 
     def __init__(self, folder: Path) -> None:
-        self._as_given, self.local_dir = folder, _absolute(folder)
+        self._as_given = folder
+        self.address = self.local_dir = _absolute(folder)
 
     def location(self, name: str = "") -> str:
         with suppress(OSError):  # The working directory may have been deleted.
@@ -33,6 +34,7 @@ class LocalStorage(Storage):
         return str(self.local_dir / name)
 
     def make_lock(self) -> Lock:
+        """Return the folder's lock, without acquiring it."""
         return FileLock(self.local_dir / ".lock", self.location(".lock"))
 
     def exists(self, name: str) -> bool:

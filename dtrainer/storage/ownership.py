@@ -1,4 +1,4 @@
-"""Decides which job may write to a run folder. It needs no more of a `Storage` than files that can be listed.
+"""Decides which job may write to a run folder on a file system, whose locks may not work.
 
 A job that claims the folder creates a token: an empty file named `.owner-<time>-<process id>-<host>`. The newest token
 owns the folder. The owner adds a byte to its token every two seconds, as a heartbeat. Before each change that it makes,
@@ -25,8 +25,9 @@ from urllib.parse import quote
 
 import psutil
 
-from dtrainer.errors import FolderInUseError, FolderTakenError
-from dtrainer.storage.base import Storage
+from dtrainer.errors import FolderInUseError
+from dtrainer.storage.base import Claim
+from dtrainer.storage.local import LocalStorage
 
 LEASE_S = 30.0
 BEAT_S = 2.0
@@ -59,14 +60,11 @@ class _Token:
         return False
 
 
-class Ownership:
-    """One job's claim on a run folder. From `claim` on, every change through `storage` is checked first."""
+class Ownership(Claim):
+    """One job's claim on a local run folder. From `claim` on, every change through `storage` is checked first."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.is_taken = False
-        """At the last look, another job had claimed the folder."""
-        self.missing_since_s: float | None = None
-        """When the folder was first found to be gone, as `time.monotonic()`."""
+    def __init__(self, storage: LocalStorage) -> None:
+        self.is_taken, self.missing_since_s = False, None
         self._checked, self._storage, self._lock = storage, copy.copy(storage), storage.make_lock()
         self._token = _Token(0, os.getpid(), quote(socket.gethostname(), safe=""))
         self._has_changed_folder = False
@@ -75,18 +73,9 @@ class Ownership:
 
     @property
     def token_name(self) -> str:
-        """A file that only this claim's folder has."""
         return self._token.name
 
     def claim(self, while_waiting: Callable[[str], None]) -> None:
-        """Create the folder, and become its owner. Call `release` afterwards, even if this raises.
-
-        Args:
-            while_waiting: Called again and again with a message, while it is not clear whether the last owner is dead.
-
-        Raises:
-            FolderInUseError: Another job owns the folder.
-        """
         while not self._try_to_create_token(self._wait_for_last_owner(while_waiting)):
             self._lock.release()
             time.sleep(secrets.randbelow(200) / 1000)
@@ -95,11 +84,7 @@ class Ownership:
 
     @contextmanager
     def visit(self) -> Iterator[None]:
-        """Hold the lock of a folder that has no owner, for one short change. It makes no token, so it stops no job.
-
-        Raises:
-            FolderInUseError: A job may own the folder. The message is a clause that says why.
-        """
+        """It holds only the lock, and makes no token."""
         end_s = time.monotonic() + _EXIT_WAIT_S
         try:
             while True:
@@ -118,7 +103,6 @@ class Ownership:
             self._lock.release()
 
     def is_missing(self) -> bool:
-        """Return whether the folder has been deleted or moved. Raise `FolderTakenError` if another job has it now."""
         tokens = self._list_tokens()
         self.is_taken = bool(tokens) and tokens[-1] != self._token
         if self.is_taken:
@@ -127,7 +111,6 @@ class Ownership:
         return not tokens
 
     def claim_again(self) -> None:
-        """Make a missing folder again."""
         self.missing_since_s = None
         self._lock.release()
         if self._lock.try_acquire() == "held":
@@ -136,7 +119,7 @@ class Ownership:
         # The token keeps its time, so a job that claims the folder at this very moment has a newer one.
         self._storage.write_bytes(self._token.name, b"")
 
-    def release(self) -> None:
+    def release(self, has_failed: bool = False) -> None:
         self._released.set()
         if self._heartbeat.is_alive():
             self._heartbeat.join(BEAT_S)
@@ -148,11 +131,8 @@ class Ownership:
             self._storage.delete(self._token.name)
         self._lock.release()
 
-    def taken_error(self, by: str) -> FolderTakenError:
-        return FolderTakenError(
-            f"{self._storage.location()} now belongs to another job ({by}), so this job stops without saving and "
-            "leaves the folder as it is. Give each job its own run_dir, or end one job before you start the next."
-        )
+    def location(self) -> str:
+        return self._storage.location()
 
     def _wait_for_last_owner(self, while_waiting: Callable[[str], None]) -> list[_Token]:
         """Take the lock if that is possible, and return the folder's tokens once their owner is known to be gone."""

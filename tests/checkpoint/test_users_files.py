@@ -209,7 +209,7 @@ def test_a_damaged_checkpoint_does_not_replace_an_earlier_damaged_one(run):
     assert {b"first", b"second"} <= set(contents(run).values())
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/a", Path("gs://bucket/a"), "https://me:secret@localhost/a"])
+@pytest.mark.parametrize("url", ["gs://bucket/a", Path("gs://bucket/a"), "https://me:secret@localhost/a"])
 def test_a_url_is_an_error(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     for use in (lambda: fit(url), lambda: fit("run", resume=url), lambda: evaluated_weight("run", url)):

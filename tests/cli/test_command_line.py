@@ -189,7 +189,7 @@ def test_predict_replaces_only_its_own_output(succeeds, refuses):
     ["--config", "--data.path", "predict --output", "inspect", "export run -o", "report", "doctor"],
 )
 def test_a_url_is_not_taken_for_a_path(refuses, arguments):
-    assert "is a URL" in refuses(*arguments.split(), "s3://bucket/a.safetensors")
+    assert "is a URL" in refuses(*arguments.split(), "gs://bucket/a.safetensors")
     assert not Path("s3:").exists()
 
 

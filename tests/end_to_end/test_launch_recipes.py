@@ -22,7 +22,7 @@ from dtrainer.launch import main
 
 ROOT = Path(__file__).parents[2]
 TOOLS = Path(sys.executable).parent
-MANIFEST = ROOT / "launch/kubernetes.yaml"
+MANIFEST, BUCKET_MANIFEST = ROOT / "launch/kubernetes.yaml", ROOT / "launch/kubernetes-s3.yaml"
 DOCKERFILE = ROOT / "docker/Dockerfile"
 TINY = ["--model.layers=1", "--model.width=16", "--model.context=8", "--trainer.limit_val_batches=2"]
 PATIENCE_S = 240
@@ -45,11 +45,12 @@ def test_the_dockerfile_passes_hadolint():
     lint("hadolint", DOCKERFILE)
 
 
-def test_the_manifest_fits_the_schema_of_the_oldest_kubernetes_that_it_names():
-    version = re.search(r"Kubernetes (\d+\.\d+) or later", MANIFEST.read_text())[1]
-    output = lint("kubernetes-validate", "--strict", "--kubernetes-version", version, MANIFEST)
+def test_the_manifests_fit_the_schema_of_the_oldest_kubernetes_that_they_name():
+    paths = MANIFEST, BUCKET_MANIFEST
+    (version,) = {re.search(r"Kubernetes (\d+\.\d+) or later", path.read_text())[1] for path in paths}
+    output = lint("kubernetes-validate", "--strict", "--kubernetes-version", version, *paths)
     # It only warns of a kind that it has no schema for.
-    assert output.count("passed") == len(resources())
+    assert output.count("passed") == sum(len(resources(path)) for path in paths)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "launch/configs").iterdir()), ids=lambda path: path.name)
@@ -59,8 +60,8 @@ def test_an_example_config_parses(path, capsys):
     assert resolved["trainer"]["run_dir"] == f"runs/{path.stem}"
 
 
-def resources():
-    return {resource["kind"]: resource for resource in yaml.safe_load_all(MANIFEST.read_text())}
+def resources(path=MANIFEST):
+    return {resource["kind"]: resource for resource in yaml.safe_load_all(path.read_text())}
 
 
 def pod_settings():
@@ -77,6 +78,18 @@ def test_the_parts_of_the_manifest_agree():
     assert pod["subdomain"] == service["metadata"]["name"]
     assert variables["FIRST_POD"] == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert pod["terminationGracePeriodSeconds"] > int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
+
+
+def test_the_manifest_for_a_bucket_differs_only_in_where_the_run_is():
+    expected = resources()
+    pod = expected["Job"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    for volumes in (pod["volumes"], container["volumeMounts"]):
+        volumes[:] = [volume for volume in volumes if volume["name"] != "runs"]
+    del expected["PersistentVolumeClaim"]
+    container["args"][-1] = "--trainer.run_dir=s3://bucket/runs/gpt"
+    container["envFrom"] = [{"secretRef": {"name": "dtrainer"}}]
+    assert resources(BUCKET_MANIFEST) == expected
 
 
 @pytest.fixture

@@ -270,4 +270,4 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path):
         write_report([folder])
     assert path.read_text() == "<!doctype html><title>My results</title>"
     with pytest.raises(ValueError, match="is a URL"):
-        write_report([folder, "s3://bucket/a"])
+        write_report([folder, "gs://bucket/a"])

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from dtrainer.cli.self_test.check import Check, Context, Failed, Skipped
 from dtrainer.storage import Storage, open_storage
+from dtrainer.storage.local import LocalStorage
 from dtrainer.storage.ownership import LEASE_S
 
 _ADVICE = "Check its free space and mount options, or put run_dir on another file system."
@@ -69,6 +70,7 @@ def check_links(storage: Storage) -> str:
 
 @_on_storage
 def check_locks(storage: Storage) -> str:
+    assert isinstance(storage, LocalStorage)
     lock = storage.make_lock()
     with _trying("lock a file"):
         try:

@@ -113,19 +113,12 @@ class SavePretrained(dt.Callback):
         """Return None if the model itself has the weights to save."""
         needs_checkpoint = is_sharded(trainer.model)
         wants_best = needs_checkpoint if trainer.load_best_model_at_end else self.best
-        if wants_best and (best := _best_checkpoint(trainer)):
+        if wants_best and (best := trainer.find_checkpoint("best")):
             return best
         if not needs_checkpoint:
             return None
         # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
-        return trainer.local_dir if any(trainer.local_dir.glob("checkpoints/*")) else trainer.resume
-
-
-def _best_checkpoint(trainer: Any) -> Path | None:
-    """Return what `best.pt` points to. A file system without links lacks that name."""
-    rankings = (each.get_checkpoint_ranking() for each in (*trainer.model.own_callbacks, *trainer.callbacks))
-    names = (f"step-{step:08d}{suffix}" for steps, k in rankings if k for step in steps for suffix in (".pt", ""))
-    return next(filter(Path.exists, (trainer.local_dir / "checkpoints" / name for name in names)), None)
+        return trainer.find_checkpoint("last") or trainer.resume
 
 
 def is_sharded(model: dt.Module) -> bool:

@@ -1,0 +1,303 @@
+"""One job's claim on a run folder in a bucket, and the changes that it makes to the index.
+
+The index names its owner, who replaces it every few seconds. One that has not changed for the lease is taken to be
+that of a dead job. If that job was only frozen, its next replacement fails, because the index is no longer the one that
+it wrote. It deletes only objects that its own replacements have dropped, so it cannot harm its successor.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError, UsageError, advice_for
+from dtrainer.storage.base import Claim
+from dtrainer.storage.s3 import index as indexes
+from dtrainer.storage.s3 import records
+from dtrainer.storage.s3.bucket import Bucket, ConditionError, lease_s
+from dtrainer.storage.s3.index import Index, Piece
+from dtrainer.storage.s3.local_files import holding, local_files_of
+
+_RENEWALS_PER_LEASE = 6
+
+
+class Lease(Claim):
+    """While it is held, `index` is the folder as this job wants it, and `commit` makes the bucket's the same.
+
+    Attributes:
+        lock: Guards `index`, `changed` and the local copies. Nobody waits for the store while holding it.
+        changed: The records whose local copies have changes, each with whether it was written anew.
+    """
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.is_held = self.is_taken = False
+        self.missing_since_s = None
+        self.index, self.changed, self.lock = Index(), dict[str, bool](), threading.RLock()
+        self._bucket, self._id, self._lease_s = bucket, secrets.token_hex(8), lease_s()
+        self._etag: str | None = None
+        self._stored_keys: set[str] = set()
+        """Those that the bucket's index may have, or that this job has uploaded for it."""
+        self._commit_lock = threading.Lock()
+        self._failure: OSError | None = None
+        self._taken_by = ""
+
+    @property
+    def token_name(self) -> str:
+        return f".owner-{self._id}"
+
+    # Taking the folder
+
+    def claim(self, while_waiting: Callable[[str], None]) -> None:
+        while not self._try_to_take(self._wait_for_last_owner(while_waiting)):
+            time.sleep(secrets.randbelow(200) / 1000)
+        self._check_store()
+        self._delete_remains()
+        quiet = self._bucket.without_heartbeat()
+        self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
+        self._repeat(lambda: self.upload_local_files(quiet, is_last=False), self._lease_s)
+
+    @contextmanager
+    def visit(self) -> Iterator[None]:
+        found = indexes.read(self._bucket)
+        if (owner := found and found[0].owner) and not _has_ended_here(owner):
+            raise FolderInUseError(f"{owner['process']} may be using it")
+        if not self._try_to_take(found):
+            raise FolderInUseError("another job has just begun to use it")
+        try:
+            yield
+        finally:
+            self._give_up()
+
+    def _wait_for_last_owner(self, while_waiting: Callable[[str], None]) -> tuple[Index, str] | None:
+        """Return the bucket's index once its owner is known to be gone."""
+        start_s, first = time.monotonic(), None
+        while (found := indexes.read(self._bucket)) and (owner := found[0].owner) and not _has_ended_here(owner):
+            first, waited_s, owners_lease_s = first or found[1], time.monotonic() - start_s, owner["lease_s"]
+            # A restarted job may begin while its previous attempt is still exiting.
+            if found[1] != first and waited_s > owners_lease_s / 3:
+                raise FolderInUseError(
+                    f"{self._bucket.url} is in use by a live run ({owner['process']}). Stop that run, or choose "
+                    "another run_dir."
+                )
+            if found[1] == first and waited_s > owners_lease_s:
+                break
+            message = f"Waiting up to {owners_lease_s:g} s to see whether {owner['process']} is still running."
+            while_waiting(message if waited_s > owners_lease_s / 10 else "")
+            time.sleep(owners_lease_s / 30)
+        return found
+
+    def _try_to_take(self, found: tuple[Index, str] | None) -> bool:
+        """Return False if another job was faster."""
+        index, self._etag = found or (indexes.of_plain_objects(self._bucket), None)
+        index.owner = {"id": self._id, "process": f"process {os.getpid()} on {socket.gethostname()}"}
+        index.owner |= {"pid": os.getpid(), "machine": _machine(), "lease_s": self._lease_s}
+        index.files = {name: pieces for name, pieces in index.files.items() if not name.startswith(".owner-")}
+        index.files[self.token_name] = []
+        self.index, self._stored_keys = index, index.keys()
+        self.copies: Path = local_files_of(self._bucket.url).new_private_folder("records")
+        self._ended, self._threads = threading.Event(), list[threading.Thread]()
+        try:
+            self.commit()
+        except FolderTakenError:
+            self.is_taken = False
+            return False
+        self.is_held = True
+        return True
+
+    def _check_store(self) -> None:
+        with suppress(ConditionError):
+            self._bucket.put(indexes.KEY, self.index.to_bytes(), IfMatch=f'"{0:032x}"')
+            raise UsageError(
+                f"The store of {self._bucket.url} ignores If-Match, so it cannot keep two jobs from writing to one "
+                "folder. Upgrade it, or use another store."
+            )
+
+    def _delete_remains(self) -> None:
+        """Delete what broken uploads have left. No upload of this job may be under way."""
+        bucket = self._bucket
+        folders = indexes.CHECKPOINTS, indexes.PIECES
+        keys = {f"{folder}/{name}" for folder in folders for name in bucket.list(folder, is_deep=True)}
+        uploads = {}
+        with suppress(StoreError):  # That needs a permission of its own.
+            uploads = bucket.unfinished_uploads()
+        # If this succeeds, no other job had taken over when those were listed. So none of them is a successor's.
+        self.commit()
+        for key in filter(indexes.is_unique_key, keys - self._stored_keys):
+            bucket.delete(key)
+        for upload_id, key in uploads.items():
+            if indexes.is_indexed(key) or key.startswith((f"{indexes.PIECES}/", "pretrained/", "tensorboard/")):
+                with suppress(FileNotFoundError):
+                    bucket.request("abort_multipart_upload", key, UploadId=upload_id)
+
+    def _repeat(self, work: Callable[[], None], period_s: float) -> None:
+        def run() -> None:
+            while not self._ended.wait(period_s) and not self.is_taken:
+                try:
+                    work()
+                except (FolderTakenError, FileNotFoundError):
+                    pass  # The next save deals with these.
+                except OSError as error:
+                    warnings.warn(f"{error}. Training continues, and what is not uploaded is kept.", stacklevel=1)
+
+        self._threads.append(threading.Thread(target=run, name="dtrainer-lease", daemon=True))
+        self._threads[-1].start()
+
+    # Changing it
+
+    def commit(self, bucket: Bucket | None = None, added: dict[str, list[Piece]] | None = None) -> None:
+        """Upload the records' changes, replace the index, and then delete the objects that it no longer has.
+
+        Args:
+            bucket: In place of the one with heartbeats.
+            added: Files that have been uploaded, and that count only if this succeeds.
+        """
+        bucket = bucket or self._bucket
+        with holding(self._commit_lock, bucket.heartbeat), ExitStack() as open_files:
+            self._raise_if_taken()
+            with self.lock:
+                changed, self.changed = self.changed, {}
+                self.index.version += 1
+                new = Index(dict(self.index.files), dict(self.index.links), self.index.owner, self.index.version)
+                copies = {name: open_files.enter_context((self.copies / name).open("rb")) for name in changed}
+                sizes = {name: os.fstat(file.fileno()).st_size for name, file in copies.items()}
+            updates = dict(added or {})
+            try:
+                for name, file in copies.items():
+                    updates[name] = records.upload_changes(
+                        bucket, name, file, sizes[name], new.files[name], changed[name]
+                    )
+                new.files |= updates
+                self._replace_index(bucket, new)
+            except BaseException as error:
+                with self.lock:
+                    self.changed = {
+                        name: changed.get(name) or self.changed.get(name, False) for name in changed | self.changed
+                    }
+                self._failure = error if isinstance(error, StoreError) else None
+                raise
+            finally:
+                self._stored_keys |= new.keys() | Index(updates).keys()
+            with self.lock:
+                self.index.files |= updates
+            self._failure = None
+            with suppress(OSError):  # The next commit tries again.
+                for key in self._stored_keys - new.keys():
+                    bucket.delete(key)
+                    self._stored_keys.remove(key)
+
+    def _replace_index(self, bucket: Bucket, new: Index) -> None:
+        while True:
+            try:
+                condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
+                self._etag = bucket.put(indexes.KEY, new.to_bytes(), **condition)
+                return
+            except (ConditionError, FileNotFoundError):
+                found = indexes.read(bucket)
+            if found is None:
+                self.missing_since_s = self.missing_since_s or time.monotonic()
+                raise FileNotFoundError(errno.ENOENT, f"{bucket.url} has been deleted")
+            # An earlier try of this job's may have succeeded, and only its answer was lost.
+            if found[0].to_bytes() == new.to_bytes():
+                self._etag = found[1]
+                return
+            if (owner := found[0].owner or {}).get("id") != self._id:
+                self.is_taken, self._taken_by = True, owner.get("process", "one that has ended since")
+                self._raise_if_taken()
+            self._etag = found[1]
+
+    @contextmanager
+    def between_commits(self) -> Iterator[None]:
+        """For a change that an upload of the records must not overlap."""
+        with holding(self._commit_lock, self._bucket.heartbeat), self.lock:
+            yield
+
+    def upload_local_files(self, bucket: Bucket | None = None, is_last: bool = True) -> None:
+        bucket = bucket or self._bucket
+
+        def check_owner() -> None:
+            if (found := indexes.read(bucket)) is None or (found[0].owner or {}).get("id") != self._id:
+                self.commit(bucket)  # This raises the error that fits.
+
+        local_files_of(bucket.url).upload(bucket, check_owner, is_last)
+
+    # What the trainer asks before a save
+
+    def is_missing(self) -> bool:
+        self._raise_if_taken()
+        return self.missing_since_s is not None
+
+    def raise_if_unreachable(self) -> None:
+        if failure := self._failure:
+            raise failure.with_traceback(None)
+
+    def claim_again(self) -> None:
+        """Keep the records, of which there are local copies. The next commit makes the index again."""
+        with self.between_commits():
+            self.changed = {name: True for name in self.index.files if (self.copies / name).is_file()}
+            self.index.files, self.index.links = {name: [] for name in (*self.changed, self.token_name)}, {}
+            self._etag = self.missing_since_s = None
+
+    def _raise_if_taken(self) -> None:
+        if self.is_taken:
+            raise self.taken_error(self._taken_by)
+
+    def location(self) -> str:
+        return self._bucket.url
+
+    # Giving it up
+
+    def release(self, has_failed: bool = False) -> None:
+        if not self.is_held:
+            return
+        self._ended.set()
+        files = local_files_of(self._bucket.url)
+        try:
+            if has_failed:  # A store that is down would only delay the first error.
+                self.raise_if_unreachable()
+            self.upload_local_files()
+            self._delete_remains()
+            self._give_up()
+        except FolderTakenError:
+            pass
+        except OSError as error:
+            files.must_stay = True
+            message = (
+                f"Not everything could be uploaded to {self._bucket.url}: {error}. The run's other files are in "
+                f"{files.folder}, and its rows in {self.copies}. {advice_for(error)}, and run the same command again."
+            )
+            if not has_failed:
+                raise SaveError(message) from None
+            warnings.warn(message, stacklevel=2)
+        finally:
+            self.is_held = False
+
+    def _give_up(self) -> None:
+        self.commit()
+        with self.between_commits():
+            self.index.owner = None
+            del self.index.files[self.token_name]
+        # If this fails, everything is saved all the same, and the next job only waits for the lease.
+        with suppress(OSError):
+            self.commit()
+        self.is_held = self.is_taken = False
+
+
+def _machine() -> str:
+    """Containers may share a host's name, and still not see each other's processes."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {round(psutil.boot_time())} {os.path.islink(namespace) and os.readlink(namespace)}"
+
+
+def _has_ended_here(owner: dict[str, Any]) -> bool:
+    return owner["machine"] == _machine() and not psutil.pid_exists(owner["pid"])

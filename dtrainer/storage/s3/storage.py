@@ -1,0 +1,262 @@
+"""The `Storage` for a folder in a bucket."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from dtrainer.errors import StoreError
+from dtrainer.storage.base import Storage
+from dtrainer.storage.local import LocalStorage
+from dtrainer.storage.s3 import index as indexes
+from dtrainer.storage.s3 import records
+from dtrainer.storage.s3.bucket import Bucket, require_boto3
+from dtrainer.storage.s3.index import Index, Piece, is_indexed, is_record
+from dtrainer.storage.s3.lease import Lease
+from dtrainer.storage.s3.local_files import local_files_of
+from dtrainer.storage.s3.transfers import Download, uploading
+from dtrainer.storage.url import Url
+
+_FRESH_S = 1.0
+"""For how long a reader uses an index before it gets that again."""
+_READ_ATTEMPTS = 5
+_INSIDE_RUN = re.compile(r"(s3://[^/]+.*?)/((earlier/\d+)|(earlier/\d+/)?checkpoints(/[^/]+)?)")
+
+
+class BucketStorage(Storage):
+    """For the folder's owner, only writing or reading a checkpoint and `commit` wait for the store.
+
+    Its other changes to checkpoints and records are made in memory or to a local copy, and go with the next commit.
+    Without the lease, it can write only ordinary objects, and the shards that the owner then `confirm`s.
+    """
+
+    def __init__(self, url: Url) -> None:
+        require_boto3()
+        self.address = url
+        self._bucket = Bucket(url, lambda: self.heartbeat())
+        self.lease = Lease(self._bucket)
+        self._seen: tuple[float, Bucket, str, Index] | None = None
+
+    def __copy__(self) -> BucketStorage:
+        return BucketStorage(self._bucket.url)
+
+    @functools.cached_property
+    def local_dir(self) -> Path:  # type: ignore[override]
+        return local_files_of(self._bucket.url).folder
+
+    def location(self, name: str = "") -> str:
+        return self._bucket.url / name
+
+    # Reading
+
+    def exists(self, name: str) -> bool:
+        return self.size(name) is not None or self.is_folder(name)
+
+    def is_folder(self, name: str) -> bool:
+        return bool(self.list(name))
+
+    def size(self, name: str) -> int | None:
+        if copy := self._local_copy(name):
+            return copy.stat().st_size
+        pieces = self._find(name)[1]
+        return None if pieces is None else sum(piece.size for piece in pieces)
+
+    def list(self, folder: str) -> list[str]:
+        _, prefix, index = self._view()
+        folder_in_run = f"{prefix}{folder}".rstrip("/")
+        names = index.entries(folder_in_run)
+        if not is_indexed(folder_in_run):
+            plain = (name for name in self._bucket.list(folder) if not name.startswith(".dtrainer-") or folder)
+            names |= {name for name in plain if not is_indexed(f"{folder_in_run}/{name}".lstrip("/"))}
+        return sorted(names)
+
+    def read(self, name: str) -> BinaryIO:
+        if self.lease.is_held and is_record(name) and name in self.lease.index.files:
+            return self._copy_of_record(name).open("rb")
+        for _ in range(_READ_ATTEMPTS):
+            bucket, pieces = self._find(name)
+            if pieces is None:
+                break
+            if len(pieces) == 1 and pieces[0].crc32 is None:
+                return cast(BinaryIO, io.BufferedReader(_Forgetting(self, bucket, pieces[0])))
+            try:
+                records.download(bucket, pieces, file := io.BytesIO())
+            except FileNotFoundError:  # A live run has just joined some of its pieces.
+                self._seen = None
+                continue
+            file.seek(0)
+            return file
+        number = errno.EISDIR if self.is_folder(name) else errno.ENOENT
+        raise OSError(number, os.strerror(number), self.location(name))
+
+    def read_link(self, name: str) -> str | None:
+        _, prefix, index = self._view()
+        return index.links.get(prefix + name)
+
+    def _find(self, name: str) -> tuple[Bucket, list[Piece] | None]:  # type: ignore[valid-type]
+        """Return a file's pieces or None, and the folder that their keys are in."""
+        bucket, prefix, index = self._view()
+        in_run = prefix + name
+        pieces = index.files.get(index.resolve(in_run))
+        # Somebody may have put a checkpoint of their own beside the run's, and may name it as `resume`.
+        if pieces is None and name and not (is_record(in_run) or (self.lease.is_held and is_indexed(in_run))):
+            head = bucket.head(in_run)
+            pieces = head and [Piece(in_run, head.size)]
+        return bucket, pieces
+
+    def _view(self) -> tuple[Bucket, str, Index]:
+        """Return the run folder that has this folder, this folder's path in that, and the run's index."""
+        if self.lease.is_held:
+            return self._bucket, "", self.lease.index
+        if self._seen is None or time.monotonic() - self._seen[0] > _FRESH_S:
+            view = self._look()
+            self._seen = time.monotonic(), *view
+        return self._seen[1:]
+
+    def _look(self) -> tuple[Bucket, str, Index]:
+        if found := indexes.read(self._bucket):
+            return self._bucket, "", found[0]
+        if inside := _INSIDE_RUN.fullmatch(self._bucket.url):
+            run = self._bucket.at(Url(inside[1]))
+            with suppress(StoreError):  # The credentials may be only for this folder.
+                if (found := indexes.read(run)) and found[0].entries(inside[2]):
+                    return run, f"{inside[2]}/", found[0]
+        return self._bucket, "", indexes.of_plain_objects(self._bucket)
+
+    # Records
+
+    def _local_copy(self, name: str) -> Path | None:
+        return path if self.lease.is_held and is_record(name) and (path := self.lease.copies / name).exists() else None
+
+    def _copy_of_record(self, name: str) -> Path:
+        if not self._local_copy(name):
+            with LocalStorage(self.lease.copies).write(name) as file:
+                records.download(self._bucket, self.lease.index.files[name], file)
+        return self.lease.copies / name
+
+    def append(self, name: str, data: bytes) -> None:
+        self._copy_of_record(name)
+        with self.lease.lock:
+            LocalStorage(self.lease.copies).append(name, data)
+            self.lease.changed.setdefault(name, False)
+
+    @contextmanager
+    def _write_record(self, name: str) -> Iterator[BinaryIO]:
+        lease, unfinished = self.lease, self.lease.copies / "unfinished"
+        with unfinished.open("wb") as file:
+            yield file
+        with lease.lock:
+            LocalStorage(lease.copies).rename(unfinished.name, name)
+            lease.index.files.setdefault(name, [])
+            lease.changed[name] = True
+
+    # Writing
+
+    @contextmanager
+    def write(self, name: str) -> Iterator[BinaryIO]:
+        lease = self.lease
+        if not is_indexed(name):
+            with LocalStorage(self.local_dir).write(name) as file:
+                yield file
+            if not lease.is_held:
+                self.upload_local_files()
+        elif not lease.is_held:
+            with uploading(self._bucket, indexes.shard_key(name)) as upload:
+                yield cast(BinaryIO, upload)
+        elif is_record(name):
+            with self._write_record(name) as file:
+                yield file
+        else:
+            with uploading(self._bucket, key := indexes.new_key(name)) as upload:
+                yield cast(BinaryIO, upload)
+            lease.commit(added={name: [Piece(key, upload.size)]})
+
+    def mark(self, name: str) -> None:
+        with self.lease.lock:
+            self.lease.index.files[name] = []
+
+    def confirm(self, name: str, size: int) -> bool:
+        if name not in self.lease.index.files and (head := self._bucket.head(key := indexes.shard_key(name))):
+            with self.lease.lock:
+                self.lease.index.files[name] = [Piece(key, head.size)]
+        return super().confirm(name, size)
+
+    def sync(self, name: str) -> None:
+        """The checkpoint's own commit has the rows. But a resume does not repeat texts and images either."""
+        with suppress(StoreError):  # The checkpoint matters more, and they are tried again later.
+            self.lease.upload_local_files(is_last=False)
+
+    def commit(self) -> None:
+        self.lease.commit()
+
+    def upload_local_files(self) -> None:
+        try:
+            local_files_of(self._bucket.url).upload(self._bucket)
+        except OSError:
+            local_files_of(self._bucket.url).must_stay = True
+            raise
+
+    def make_rescue_folder(self) -> Path:
+        files = local_files_of(self._bucket.url)
+        files.must_stay = True
+        return files.new_private_folder("unsaved")
+
+    def rename(self, name: str, new_name: str) -> None:
+        if not is_indexed(name):
+            self._move_objects(name, new_name)
+            return
+        lease = self.lease
+        with lease.between_commits():
+            for table in cast(list[dict[str, object]], [lease.index.files, lease.index.links, lease.changed]):
+                for each in [each for each in table if each == name or each.startswith(f"{name}/")]:
+                    table[new_name + each.removeprefix(name)] = table.pop(each)
+            if self._local_copy(name):
+                LocalStorage(lease.copies).rename(name, new_name)
+
+    def _move_objects(self, name: str, new_name: str) -> None:
+        for key in [name, *(f"{name}/{inner}" for inner in self._bucket.list(name, is_deep=True))]:
+            if head := self._bucket.head(key):
+                if self.lease.is_held:
+                    self.lease.commit()  # It raises an error if another job has the folder.
+                self._bucket.move(key, new_name + key.removeprefix(name), head.etag)
+
+    def delete(self, name: str) -> None:
+        """The trainer deletes only checkpoints and links."""
+        with self.lease.lock:
+            self.lease.index.files.pop(name, None)
+            self.lease.index.links.pop(name, None)
+
+    def delete_empty_folder(self, name: str) -> None:
+        """A folder exists only while it has files."""
+
+    def delete_partial_files(self, folder: str, is_ours: Callable[[str], bool]) -> None:
+        """The lease deletes the remains of broken uploads."""
+
+    def link(self, name: str, target: str) -> bool:
+        with self.lease.lock:
+            self.lease.index.files.pop(name, None)
+            self.lease.index.links[name] = target
+        return True
+
+
+class _Forgetting(Download):
+    """If the object is gone, the storage's next operation gets the index again."""
+
+    def __init__(self, storage: BucketStorage, bucket: Bucket, piece: Piece) -> None:
+        super().__init__(bucket, piece.key, piece.size)
+        self._storage = storage
+
+    def _fetch(self) -> int:
+        try:
+            return super()._fetch()
+        except FileNotFoundError:
+            self._storage._seen = None
+            raise
