@@ -41,7 +41,6 @@ _PLAIN_WORDS = {
 }
 _HINTS = {
     r"Option 'class_path' is not": "When you give class_path, put the class's arguments under init_args.",
-    r"File does not exist: '\w+://": "That is a URL, and a config must be a local file. Download it first.",
     r"No module named": "Classes are imported from the working directory and the installed packages.",
     r"unrecognized arguments: [^-]": 'Put a value that has spaces in quotes, as in "500 steps".',
     r'trainer\.(\w+_every|max_time|timeout)":': 'Give an amount with its unit, such as "500 steps" or "30 min".',

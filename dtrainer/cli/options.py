@@ -6,11 +6,15 @@ jsonargparse makes an option of each `__init__` argument of the model, the data 
 from __future__ import annotations
 
 import abc
+import itertools
 import os
 import pkgutil
 import sys
+import tempfile
 import traceback
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -20,7 +24,7 @@ import dtrainer as dt
 import dtrainer.loggers  # jsonargparse finds a class by its bare name, such as WandbLogger, only once it is imported.
 from dtrainer.cli import configs, default_recipe, messages, typed_parser
 from dtrainer.errors import Mistake, UsageError
-from dtrainer.storage import Location, open_storage, parse_location
+from dtrainer.storage import Location, Url, open_storage, parse_location
 
 COMMANDS = {
     "fit": "Train, or resume training. This is the default command.",
@@ -76,6 +80,8 @@ class _Parser(typed_parser.TypedParser):
 
     config_texts: dict[Location, str]
     """The config files read so far. The arguments are parsed twice, but a pipe can be read only once."""
+    config_urls: dict[Location, Url]
+    """By the path of the empty file that stands in for each."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
@@ -92,6 +98,7 @@ class _Parser(typed_parser.TypedParser):
 
     def parse_path(self, path: Any, **options: Any) -> Namespace:
         path = parse_location(path)
+        path = self.config_urls.get(path, path)
         if path not in self.config_texts:
             self.config_texts[path] = configs.read(path)
         try:
@@ -137,7 +144,10 @@ class Options:
             sys.path.insert(0, os.getcwd())
         configs.check_flags(arguments)
         self.command = command
-        self._arguments = list(arguments)
+        self._config_urls: dict[Location, Url] = {}
+        self._stand_ins = ExitStack()
+        self._arguments = [self._without_config_url(*pair) for pair in itertools.pairwise(["", *arguments])]
+        weakref.finalize(self, self._stand_ins.close)
         self._config_texts: dict[Location, str] = {}
         # The recipe's classes are starting values here. If they were the parser's defaults, jsonargparse would pass
         # their arguments on to any class that the user names instead.
@@ -146,6 +156,15 @@ class Options:
         self.is_recipe = default_recipe.is_chosen(self.preview)
         defaults = default_recipe.defaults(self.preview) if self.is_recipe else {}
         self.parser = self._make_parser(_Parser, defaults)
+
+    def _without_config_url(self, previous: str, argument: str) -> str:
+        """jsonargparse accepts only a config that exists on the disk, so an empty file stands in for a URL."""
+        flag, value = ("", argument) if previous == "--config" else ("--config=", argument.partition("=")[2])
+        if not argument.startswith(flag) or not isinstance(url := parse_location(value), Url):
+            return argument
+        path = self._stand_ins.enter_context(tempfile.NamedTemporaryFile()).name  # noqa: SIM115
+        self._config_urls[parse_location(path)] = url
+        return flag + path
 
     def resolve(self) -> Namespace:
         """Return the validated settings, with all defaults filled in."""
@@ -178,7 +197,7 @@ class Options:
             add_help=False,
             print_config=None,
         )
-        parser.config_texts = self._config_texts
+        parser.config_texts, parser.config_urls = self._config_texts, self._config_urls
         add = parser.add_argument
         add("-h", "--help", action="store_true", help="Show this help, with the options of the chosen model and data.")
         add("--config", action="config", help="A YAML file of settings. Later files and options override it.")
