@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import json
 import os
-import resource
+import re
 import statistics
 import sys
 import tempfile
@@ -30,7 +30,8 @@ M_MMAP_THRESHOLD = -3
 
 
 def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """`getrusage` would count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def give_freed_memory_back() -> None:

@@ -215,5 +215,6 @@ def _make_client(timeout_s: float) -> Any:
         # Not every store knows boto3's newer checksums. Each upload has its MD5 instead.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        s3={"payload_signing_enabled": False},  # The MD5 is signed, so a second hash would only take CPU time.
     )
     return boto3.session.Session().client("s3", config=settings)
