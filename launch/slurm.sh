@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains under SLURM. Before the time limit it saves and requeues itself, until the run finishes.
-# Submit it with torchrun on the PATH. RUN_DIR must be on storage that all nodes share.
+# Submit it with torchrun on the PATH. RUN_DIR must be on storage that all nodes share, or an s3:// URL.
 #
 #   sbatch [sbatch's options] launch/slurm.sh RUN_DIR [dtrainer's options]
 #
@@ -32,6 +32,10 @@ newest_checkpoint() {
   local checkpoint newest=
   if [[ -n ${LIGHTNING_SCRIPT:-} ]]; then # That trainer rewrites a file in this folder after each save.
     stat --format='the save of %y' "$run_dir/.dtrainer-restarts" 2>/dev/null || true
+    return
+  fi
+  if [[ $run_dir == s3://* ]]; then
+    python -c 'import sys, dtrainer; print(dtrainer.Trainer(sys.argv[1], device="cpu").find_checkpoint())' "$run_dir"
     return
   fi
   for checkpoint in "$run_dir"/checkpoints/step-*; do

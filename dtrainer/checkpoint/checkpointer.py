@@ -193,8 +193,10 @@ class Checkpointer:
             return f" It could not be saved in {path} either: {failure.reason}."
         location = self._world.run_on_main(lambda: folder.storage.location(folder.name_of(self._state.step)))
         on_each = " Each machine has the shards of its own ranks there, so copy them together." * bool(self._make_shard)
-        advice = "To continue from it, pass that as resume with a new run_dir."
-        return f" It is on the local disk, as {location}.{on_each} {advice}"
+        return (
+            f" That repeats the steps since the last save. They are on the local disk, as {location}.{on_each} To keep "
+            "them, pass that as resume, with a new run_dir."
+        )
 
     def _try_last_save(self) -> WriteFailure | None:
         def wait_on_main() -> WriteFailure | None:

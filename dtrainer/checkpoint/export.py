@@ -19,7 +19,7 @@ from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
 from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint, tie_key
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import Location, Url, local_path, open_storage
+from dtrainer.storage import Location, Url, open_storage, output_at, parse_location
 from dtrainer.storage.local import atomic_paths
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -43,7 +43,7 @@ def export_weights(
     *,
     names: Mapping[str, str] | None = None,
     ema: bool = False,
-) -> Path:
+) -> Location:
     """Write a checkpoint's weights as safetensors. It needs no process group.
 
     Format 1 gives one file. Format 2 gives files of at most 5 GB, named as Hugging Face names them, and the index
@@ -56,23 +56,19 @@ def export_weights(
         ema: Whether to write `dt.EMA`'s averages in the place of the trained weights.
 
     Returns:
-        `output`, or the index if the weights take several files.
+        `output`, or the index if the weights take several files. It is a `Path`, or for an s3:// URL a string.
     """
     require_safetensors()
     checkpoint = open_checkpoint(path, STATES)
     if checkpoint.states["left_out"] and names is None:
         warnings.warn(f"{describe_left_out(checkpoint)} So does the export.", stacklevel=2)
-    return write_export(checkpoint, local_path(output), names, ema)
+    return write_at(parse_location(output), lambda path: write_export(checkpoint, path, names, ema))
 
 
 def write_at(output: Location, write: Callable[[Path], Path]) -> Location:
     """Return the result of `write(output)`. For a URL, that gets a local path, and what it writes is uploaded."""
-    if not isinstance(output, Url):
-        return write(output)
-    storage = open_storage(output.parent)
-    written = write(storage.local_dir / output.name)
-    storage.upload_local_files()
-    return output.parent / written.name
+    with output_at(output, "export") as path:
+        return output.parent / write(path).name if isinstance(output, Url) else write(path)
 
 
 def require_safetensors() -> None:

@@ -22,7 +22,7 @@ from dtrainer.cli.tools import TOOLS
 from dtrainer.deferred import defer_init_without_values
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.module import sample_budget_of
-from dtrainer.storage import Location, Url, open_storage, parse_location
+from dtrainer.storage import Location, Url, open_storage, output_at, parse_location
 
 
 def run(command: str, arguments: Sequence[str]) -> None:
@@ -70,13 +70,15 @@ def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None,
         location = parse_location(output)
     elif isinstance(run_dir := parse_location(trainer.run_dir), Url) and not trainer.fast_dev_run:
         location = run_dir / location.name
-    bucket = open_storage(location.parent) if isinstance(location, Url) else None
-    path = bucket.local_dir / location.name if bucket else Path(location)
-    trainer.world.run_on_main(lambda: outputs.check_replaceable(path))
-    with outputs.writing_predictions(path, shown_as=str(location)) as write:
-        trainer.predict(model, datamodule=data, checkpoint=checkpoint, on_output=write)
-        if bucket:
-            bucket.upload_local_files()
+    with contextlib.ExitStack() as upload:
+
+        def prepare() -> Path:
+            outputs.check_replaceable(path := upload.enter_context(output_at(location, "predict")))
+            return path
+
+        with outputs.writing_predictions(trainer.world.run_on_main(prepare), shown_as=str(location)) as write:
+            trainer.predict(model, datamodule=data, checkpoint=checkpoint, on_output=write)
+            upload.close()
 
 
 def _list_commands() -> str:

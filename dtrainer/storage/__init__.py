@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 from dtrainer.storage.base import Claim, Storage
 from dtrainer.storage.local import LocalStorage
 from dtrainer.storage.ownership import Ownership
-from dtrainer.storage.s3 import BucketStorage
+from dtrainer.storage.s3 import BucketStorage, uploading_output
 from dtrainer.storage.url import Location, Url, local_path, parse_location
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "make_claim",
     "open_file",
     "open_storage",
+    "output_at",
     "parse_location",
 ]
 
@@ -44,6 +47,14 @@ def open_file(path: str | os.PathLike[str], heartbeat: Callable[[], None] = lamb
 
 def is_folder(location: Location) -> bool:
     return open_storage(location).is_folder("") if isinstance(location, Url) else location.is_dir()
+
+
+def output_at(location: Location, command: str) -> AbstractContextManager[Path]:
+    """Give the local path to which a command writes its file or folder, and any others beside that.
+
+    For a URL they are uploaded when the `with` block ends. They replace only an earlier output of that command.
+    """
+    return uploading_output(location, command) if isinstance(location, Url) else nullcontext(location)
 
 
 def make_claim(storage: Storage) -> Claim:

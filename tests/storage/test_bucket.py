@@ -5,7 +5,9 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
+import subprocess
 import sys
 import time
 import uuid
@@ -23,8 +25,10 @@ from toys import At, interrupt
 import dtrainer as dt
 from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError
 from dtrainer.launch import main
-from dtrainer.storage import open_storage
+from dtrainer.recipes.hf.saving import write_folder
+from dtrainer.storage import Url, open_storage
 from dtrainer.storage.s3 import local_files, transfers
+from dtrainer.storage.s3.bucket import Bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore:The store of")
 INDEX = ".dtrainer-index.json"
@@ -44,7 +48,11 @@ def store(server, monkeypatch):
         monkeypatch.setenv(name, value)
     server.fault, server.requests, server.folder = lambda request: None, [], f"runs/{uuid.uuid4().hex}"
     server.url = f"s3://{BUCKET}/{server.folder}"
-    return server
+    at_exit = mock.Mock()
+    monkeypatch.setattr(local_files, "atexit", at_exit)
+    yield server
+    for call in at_exit.register.call_args_list:
+        shutil.rmtree(call.args[0].__self__.folder.parent, ignore_errors=True)
 
 
 @pytest.fixture
@@ -124,13 +132,21 @@ def test_the_command_line_takes_the_runs_config_and_uploads_predictions(store, t
     monkeypatch.syspath_prepend(tmp_path)
     options = f"--model bucket_models.Net --data bucket_models.Data --trainer.max_steps 2 --trainer.run_dir {store.url}"
     assert main(options.split()) == 0
-    store.put(f"{store.folder}/predictions.jsonl", b"mine")
     config = ["--config", f"{store.url}/config.yaml"]
-    with pytest.warns(UserWarning, match="Renamed .*predictions.jsonl to predictions.old-1.jsonl"):
-        assert main([*config, "--trainer.max_steps", "3"]) == main(["predict", *config]) == 0
-    objects = store.objects(store.folder)
-    assert objects["predictions.old-1.jsonl"] == b"mine" and objects["predictions.jsonl"].count(b'"output": 4') == 16
+    assert main([*config, "--trainer.max_steps", "3"]) == main(["predict", *config]) == main(["predict", *config]) == 0
+    assert store.get(f"{store.folder}/predictions.jsonl").count(b'"output": 4') == 16
     assert dt.Trainer(store.url).find_checkpoint().endswith("step-00000003.pt")
+
+    store.put(f"{store.folder}/mine.jsonl", b"mine")
+    names = ("mine.jsonl", "metrics.jsonl", "other/metrics.jsonl")
+    assert [main(["predict", *config, "--output", f"{store.url}/{name}"]) for name in names] == [2, 2, 0]
+    assert store.get(f"{store.folder}/mine.jsonl") == b"mine" and store.get(f"{store.folder}/other/metrics.jsonl")
+
+    own_config = b"model: bucket_models.Net\ndata: bucket_models.Data\ntrainer: {max_steps: 5}\n"
+    store.put(f"{store.folder}/config.yaml", own_config)
+    on_new_machine()
+    assert main(config) == 0 and dt.Trainer(store.url).find_checkpoint().endswith("step-00000005.pt")
+    assert store.get(f"{store.folder}/config.old.yaml") == own_config and not store.get(f"{store.folder}/config.yaml")
 
 
 def test_local_files_are_uploaded_and_a_restart_sets_them_aside(store, tmp_path):
@@ -174,6 +190,100 @@ def test_a_copy_of_a_local_folder_resumes(store, tmp_path):
     assert dt.load_weights(store.url).keys() == Net().state_dict().keys()
     fit(store.url)
     as_on_a_disk(store, tmp_path)
+    assert store.get(f"{store.folder}/metrics.jsonl") is None
+
+
+def test_a_launch_replaces_its_model_folder_and_keeps_all_other_files(store, capsys):
+    def launch(weights_name, **settings):
+        def write_files(trainer):
+            write_folder(trainer.local_dir / "pretrained", lambda path: path.mkdir() or (path / weights_name).touch())
+            (trainer.local_dir / "checkpoints").mkdir()
+            for name in ("log.txt", "model.safetensors", "checkpoints/extra.pt", "metrics.csv", "\udcff"):
+                (trainer.local_dir / name).write_text(str(trainer.step))
+
+        on_new_machine()
+        return fit(store.url, hook("on_fit_end", write_files), **settings)
+
+    launch("old.bin", max_epochs=1)
+    store.put(f"{store.folder}/pretrained/mine.txt", b"mine")
+    with pytest.warns(UserWarning, match="Renamed .* this launch did not write it"):
+        trainer = launch("new.bin", max_epochs=2)
+    objects = store.objects(store.folder)
+    assert {key for key in objects if key.startswith("pretrained")} == {
+        *("pretrained/.dtrainer-sha256", "pretrained/new.bin", "pretrained.old-1/mine.txt")
+    }
+    assert [objects[key] for key in ("log.old-1.txt", "log.txt", "checkpoints/extra.pt")] == [b"4", b"8", b"8"]
+    assert main(["export", store.url]) == 2 and "dtrainer export did not write it" in capsys.readouterr().err
+
+    files = local_files.local_files_of(Url(store.url))
+    assert files.changed() == ["metrics.csv", "\udcff"]
+    (trainer.local_dir / "\udcff").unlink()
+    files._remove(os.getpid())
+    assert f"{trainer.local_dir} is kept" in capsys.readouterr().err and (trainer.local_dir / "metrics.csv").exists()
+
+
+def test_a_run_inside_anothers_folder_is_left_alone(store):
+    inner = fit(f"{store.url}/checkpoints", max_epochs=1)
+    fit(f"{store.url}/checkpoints/a", max_epochs=1)
+    before = store.objects(store.folder)
+    fit(store.url, max_epochs=1)
+    assert store.objects(store.folder).items() >= before.items()
+    assert dt.load_weights(inner.find_checkpoint()).keys() == Net().state_dict().keys()
+
+
+def test_deleting_a_checkpoint_goes_back_and_deleting_the_index_loses_nothing(store, tmp_path):
+    fit(store.url)
+    (key,) = [key for key in store.objects(store.folder) if "step-00000012" in key]
+    store.delete(f"{store.folder}/{key}")
+    with pytest.warns(UserWarning, match="step-00000012.pt have been deleted"):
+        fit(store.url)
+    assert outcome(downloaded(store, tmp_path)) == outcome(fit(tmp_path / "local").local_dir)
+
+    store.delete(f"{store.folder}/{INDEX}")
+    before = store.objects(store.folder)
+    with pytest.raises(ValueError, match="has checkpoints, but not their index"):
+        fit(store.url)
+    assert store.objects(store.folder) == before
+    (key,) = [key for key in before if "step-00000012" in key]
+    assert fit(tmp_path / "new", resume=f"{store.url}/{key}", max_epochs=4).step == 16
+
+
+def test_a_download_is_brought_up_to_date_unless_it_has_work_of_its_own(store, tmp_path, capsys):
+    command = ["download", store.url, str(tmp_path), "--weights"]
+    for epochs in (1, 2):
+        fit(store.url, max_epochs=epochs)
+        assert main(command) == 0
+    assert fit(tmp_path).step == 12
+    before = outcome(tmp_path)
+    assert main(command) == 2 and "has changes of its own" in capsys.readouterr().err
+    assert outcome(tmp_path) == before
+
+
+def test_the_claim_is_renewed_during_a_long_last_upload(store):
+    def write(trainer):
+        for name in "abc":
+            (trainer.local_dir / f"{name}.bin").touch()
+
+    store.stall_s, store.fault = 0.6, lambda request: "stall" if request.key.endswith(".bin") else None
+    fit(store.url, hook("on_fit_end", write), max_epochs=1)
+    keys = [request.key.rpartition("/")[2] for request in store.requests if request.method == "PUT"]
+    assert INDEX in keys[keys.index("a.bin") : keys.index("c.bin")]
+
+
+def test_slurm_requeues_after_a_save_to_the_bucket(store, tmp_path):
+    job = f"import jobs; jobs.train(run_dir='{store.url}')"
+    commands = {
+        "srun": f'python -c "{job}"; kill -USR1 $PPID; sleep 0.2; exit 1',
+        "scancel": "",
+        "scontrol": 'echo "$@"',
+    }
+    for name, command in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
+        (tmp_path / name).chmod(0o755)
+    root, path = Path(__file__).parents[2], f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = {"PATH": path, "PYTHONPATH": f"{root}:{root}/tests", "SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1"}
+    output = subprocess.check_output([root / "launch/slurm.sh", store.url], env=os.environ | variables, timeout=200)
+    assert b"requeue 1" in output
 
 
 def test_under_fsdp_each_rank_uploads_its_own_shards(store, tmp_path, pools):
@@ -329,6 +439,19 @@ def test_training_continues_while_the_store_is_down(store, tmp_path, monkeypatch
     assert outcome(downloaded(store, tmp_path)) == outcome(tmp_path / "local")
 
 
+def test_after_a_request_has_timed_out_each_gets_one_try_until_the_store_answers(store, monkeypatch):
+    def count_tries(fault):
+        store.fault, store.requests = lambda request: fault, []
+        with contextlib.suppress(StoreError):
+            bucket.head("a")
+        return len(store.requests)
+
+    monkeypatch.setenv("DTRAINER_LEASE", "1.5 s")
+    bucket, store.stall_s = Bucket(Url(store.url), lambda: None), 2
+    tries = [count_tries(fault) for fault in ("stall", "stall", None, None, "503")]
+    assert tries[:2] == [5, 1] and tries[-1] == 5
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_failed_last_save_is_left_on_the_local_disk(store, tmp_path, pools, size):
     store.fault = lambda request: "503" if "step-00000012" in request.key else None
@@ -346,15 +469,17 @@ def test_a_failed_last_save_is_left_on_the_local_disk(store, tmp_path, pools, si
     assert dt.Trainer(url).find_checkpoint().removesuffix(".pt").endswith("step-00000008")
 
 
-def test_a_deleted_folder_is_made_again(store, tmp_path):
+@pytest.mark.parametrize("deleted", ["", INDEX], ids=["everything", "the index"])
+def test_a_deleted_folder_is_made_again(store, tmp_path, deleted):
     def delete(trainer):
         wait_for(lambda: open_storage(store.url).exists("checkpoints/last.pt"))
-        for key in store.objects(store.folder):
+        for key in [deleted] if deleted else store.objects(store.folder):
             store.delete(f"{store.folder}/{key}")
         time.sleep(1)
 
     with pytest.warns(UserWarning, match="was deleted or moved, so it is made again"):
-        fit(store.url, At(6, delete))
+        fit(store.url, At(6, delete), keep_checkpoints=9)
+    assert any("step-00000004" in key for key in store.objects(store.folder)) == bool(deleted)
     fit(tmp_path / "local")
     assert outcome(downloaded(store, tmp_path)) == outcome(tmp_path / "local")
 

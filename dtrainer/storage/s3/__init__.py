@@ -6,11 +6,14 @@ replaced it. A job that has lost the folder therefore can change nothing.
 
 - `bucket.py` makes the requests, and `transfers.py` has files that stream to and from an object.
 - `index.py` has the index, and `lease.py` replaces it for the job that owns the folder.
+- `contents.py` finds the objects that the index lacks, and those that it has lost.
 - `records.py` uploads the files that grow, such as `metrics.jsonl`.
-- `local_files.py` uploads what libraries and callbacks write to `local_dir`. Those are ordinary objects.
+- `objects.py` writes ordinary objects. `local_files.py` uses it for what libraries and callbacks write to `local_dir`,
+  and `outputs.py` for the result of a command.
 - `storage.py` makes a `Storage` of them all.
 """
 
+from dtrainer.storage.s3.outputs import uploading_output
 from dtrainer.storage.s3.storage import BucketStorage
 
-__all__ = ["BucketStorage"]
+__all__ = ["BucketStorage", "uploading_output"]

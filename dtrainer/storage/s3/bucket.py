@@ -14,6 +14,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from dtrainer.errors import StoreError, UsageError
@@ -63,6 +64,8 @@ class Bucket:
     def __init__(self, url: Url, heartbeat: Callable[[], None]) -> None:
         self.url, self.heartbeat, self._lease_s = url, heartbeat, lease_s()
         self._client = functools.cache(functools.partial(_make_client, _TIMEOUT * self._lease_s))
+        self._is_silent = threading.Event()
+        """All tries of a request have timed out. Until an answer comes, each gets one, so that waits do not add up."""
 
     def at(self, url: Url) -> Bucket:
         """Return another folder of this bucket, with the same connections."""
@@ -92,8 +95,9 @@ class Bucket:
         """Return the new ETag."""
         return self.request("put_object", key, **checked_body(data), **options)["ETag"]
 
-    def delete(self, key: str) -> None:
-        self.request("delete_object", key)
+    def delete(self, key: str, **options: Any) -> None:
+        with suppress(FileNotFoundError):
+            self.request("delete_object", key, **options)
 
     def list(self, folder: str, is_deep: bool = False) -> dict[str, int | None]:
         """Return the size of each object in a subfolder, by its name there. Unless `is_deep`, a subfolder has None."""
@@ -118,7 +122,7 @@ class Bucket:
     def move(self, key: str, new_key: str, etag: str) -> None:
         source = {"Bucket": self.url.bucket, "Key": (self.url / key).key}
         self.request("copy", new_key, CopySource=source, ExtraArgs={"CopySourceIfMatch": etag})
-        self.delete(key)
+        self.delete(key, IfMatch=etag)
 
     def request(self, method: str, key: str | None, **options: Any) -> Any:
         return self.wait(self.start(method, key, **options))
@@ -147,15 +151,23 @@ class Bucket:
 
     def _try_several_times(self, method: str, key: str | None, options: dict[str, Any]) -> Any:
         options = {"Bucket": self.url.bucket, **({} if key is None else {"Key": (self.url / key).key}), **options}
-        for delay in _RETRY_DELAYS:
+        start_s, delays = time.monotonic(), list(_RETRY_DELAYS)
+        while True:
             try:
-                return self._try(method, options)
-            except StoreError as error:
+                response = self._try(method, options)
+            except OSError as error:
                 if error.errno != errno.EAGAIN:
+                    self._is_silent.clear()
+                    raise
+                if not delays and time.monotonic() - start_s > len(_RETRY_DELAYS) * _TIMEOUT * self._lease_s:
+                    self._is_silent.set()
+                if not delays or self._is_silent.is_set():
                     raise
                 warnings.warn(f"{error}. Trying again.", stacklevel=1)  # Python shows each text once.
-            time.sleep(delay * self._lease_s)
-        return self._try(method, options)
+                time.sleep(delays.pop(0) * self._lease_s)
+            else:
+                self._is_silent.clear()
+                return response
 
     def _try(self, method: str, options: dict[str, Any]) -> Any:
         import botocore.exceptions

@@ -13,23 +13,27 @@ from dtrainer.errors import UsageError
 from dtrainer.storage.s3.bucket import Bucket
 
 KEY, FORMAT = ".dtrainer-index.json", 1
-CHECKPOINTS, PIECES = "checkpoints", ".dtrainer-pieces"
+WITHOUT_INDEX = 'Choose a new run_dir, and pass the URL of an object in checkpoints/ with ".pt" in its key as resume.'
+CHECKPOINTS, PIECES, CONFIG = "checkpoints", ".dtrainer-pieces", "config.yaml"
 _EARLIER = r"(earlier/\d+/)?"
-_RECORD = re.compile(
-    rf"{_EARLIER}(metrics(\.\w+)*\.(jsonl|csv)|config(\.old)?(\.\d+\.old)?\.yaml|launches\.jsonl|\.run_id|\.owner-\w+)"
+_RECORD = r"(metrics(\.removed)?\.jsonl|metrics\.csv|config\.yaml|launches\.jsonl|\.run_id|\.owner-\w+)"
+_CHECKPOINT = r"(step-\d{8,}(\.\d+)?(\.damaged|\.old)?(\.pt)?|last\.pt|best\.pt)(/[^/]+)?"
+"""A file, a link or a folder, or a file in that."""
+_IS_RECORD = re.compile(_EARLIER + _RECORD)
+_IS_IN_CHECKPOINTS = re.compile(rf"{_EARLIER}{CHECKPOINTS}(/{_CHECKPOINT})?")
+_IS_UNIQUE_KEY = re.compile(
+    rf"({CHECKPOINTS}/{_CHECKPOINT}|{re.escape(PIECES)}/{_EARLIER}{_RECORD})\.dt-[0-9a-f]{{16}}"
 )
-_IN_CHECKPOINTS = re.compile(rf"{_EARLIER}{CHECKPOINTS}(/.*)?")
-_UNIQUE_KEY = re.compile(r".+\.dt-[0-9a-f]{16}")
 
 
 def is_record(name: str) -> bool:
     """Records are the small files beside the checkpoints, such as `metrics.jsonl`."""
-    return bool(_RECORD.fullmatch(name))
+    return bool(_IS_RECORD.fullmatch(name))
 
 
 def is_indexed(name: str) -> bool:
     """Any other name is simply the key of an object."""
-    return is_record(name) or bool(_IN_CHECKPOINTS.fullmatch(name))
+    return is_record(name) or bool(_IS_IN_CHECKPOINTS.fullmatch(name))
 
 
 def new_key(name: str) -> str:
@@ -43,7 +47,7 @@ def shard_key(name: str) -> str:
 
 
 def is_unique_key(key: str) -> bool:
-    return bool(_UNIQUE_KEY.fullmatch(key))
+    return bool(_IS_UNIQUE_KEY.fullmatch(key))
 
 
 class Piece(NamedTuple):
@@ -68,6 +72,17 @@ class Index:
 
     def keys(self) -> set[str]:
         return {piece.key for pieces in self.files.values() for piece in pieces}
+
+    def forget(self, keys: set[str]) -> list[str]:
+        """Drop the pieces with these keys, and the checkpoints that have one. Return the names of their files."""
+        names = [name for name, pieces in self.files.items() if any(piece.key in keys for piece in pieces)]
+        for name in names:
+            if kept := [piece for piece in self.files.pop(name) if piece.key not in keys]:
+                self.files[name] = kept
+        self.links = {
+            link: to for link, to in self.links.items() if self.resolve(link) in self.files or self.entries(link)
+        }
+        return names
 
     def resolve(self, name: str) -> str:
         """Follow a link that is the name itself, or the folder that it is in."""
@@ -97,9 +112,7 @@ def read(bucket: Bucket) -> tuple[Index, str] | None:
             files = {name: [Piece(*piece) for piece in pieces] for name, pieces in stored["files"].items()}
             return Index(files, stored["links"], stored["owner"], stored["version"]), etag
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise UsageError(
-            f"{bucket.url / KEY} is damaged. Restore an earlier version, or choose a new run_dir."
-        ) from None
+        raise UsageError(f"{bucket.url / KEY} is damaged. {WITHOUT_INDEX}") from None
     raise UsageError(f"{bucket.url / KEY} was written by a newer dtrainer. Upgrade this one.")
 
 

@@ -21,11 +21,12 @@ from typing import Any
 
 import psutil
 
-from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError, UsageError, advice_for
+from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError, UsageError, advice_for, listing
 from dtrainer.storage.base import Claim
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import records
 from dtrainer.storage.s3.bucket import Bucket, ConditionError, lease_s
+from dtrainer.storage.s3.contents import Contents
 from dtrainer.storage.s3.index import Index, Piece
 from dtrainer.storage.s3.local_files import holding, local_files_of
 
@@ -38,7 +39,10 @@ class Lease(Claim):
     Attributes:
         lock: Guards `index`, `changed` and the local copies. Nobody waits for the store while holding it.
         changed: The records whose local copies have changes, each with whether it was written anew.
+        copies: The folder of the local copies, which is new for each claim.
     """
+
+    copies: Path
 
     def __init__(self, bucket: Bucket) -> None:
         self.is_held = self.is_taken = False
@@ -50,7 +54,7 @@ class Lease(Claim):
         """Those that the bucket's index may have, or that this job has uploaded for it."""
         self._commit_lock = threading.Lock()
         self._failure: OSError | None = None
-        self._taken_by = ""
+        self._taken_by, self._ended = "", threading.Event()
 
     @property
     def token_name(self) -> str:
@@ -62,7 +66,10 @@ class Lease(Claim):
         while not self._try_to_take(self._wait_for_last_owner(while_waiting)):
             time.sleep(secrets.randbelow(200) / 1000)
         self._check_store()
-        self._delete_remains()
+        contents = Contents(self._bucket)
+        if names := self._forget(contents.lost_keys(self.index)):
+            warnings.warn(f"Objects of {listing(names)} have been deleted from {self._bucket.url}.", stacklevel=1)
+        self._delete_remains(contents)
         quiet = self._bucket.without_heartbeat()
         self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
         self._repeat(lambda: self.upload_local_files(quiet, is_last=False), self._lease_s)
@@ -99,14 +106,16 @@ class Lease(Claim):
 
     def _try_to_take(self, found: tuple[Index, str] | None) -> bool:
         """Return False if another job was faster."""
-        index, self._etag = found or (indexes.of_plain_objects(self._bucket), None)
+        index, self._etag = found or (self._make_first_index(), None)
+        self._stored_keys = index.keys()
+        if config := self._bucket.head(indexes.CONFIG):  # The user has put it in the place of the last launch's.
+            index.files[indexes.CONFIG] = [Piece(indexes.CONFIG, config.size)]
         index.owner = {"id": self._id, "process": f"process {os.getpid()} on {socket.gethostname()}"}
         index.owner |= {"pid": os.getpid(), "machine": _machine(), "lease_s": self._lease_s}
         index.files = {name: pieces for name, pieces in index.files.items() if not name.startswith(".owner-")}
         index.files[self.token_name] = []
-        self.index, self._stored_keys = index, index.keys()
-        self.copies: Path = local_files_of(self._bucket.url).new_private_folder("records")
-        self._ended, self._threads = threading.Event(), list[threading.Thread]()
+        self.index, self.changed, self._ended = index, {}, threading.Event()
+        self.copies = local_files_of(self._bucket.url).new_private_folder("records")
         try:
             self.commit()
         except FolderTakenError:
@@ -114,6 +123,15 @@ class Lease(Claim):
             return False
         self.is_held = True
         return True
+
+    def _make_first_index(self) -> Index:
+        has_checkpoints = any(key.startswith(indexes.CHECKPOINTS) for key in Contents(self._bucket).keys)
+        if has_checkpoints and indexes.read(self._bucket) is None:
+            raise UsageError(
+                f"{self._bucket.url} has checkpoints, but not their index, {indexes.KEY}. If the folder is a copy, "
+                f"copy that too. {indexes.WITHOUT_INDEX}"
+            )
+        return indexes.of_plain_objects(self._bucket)
 
     def _check_store(self) -> None:
         with suppress(ConditionError):
@@ -123,26 +141,23 @@ class Lease(Claim):
                 "folder. Upgrade it, or use another store."
             )
 
-    def _delete_remains(self) -> None:
-        """Delete what broken uploads have left. No upload of this job may be under way."""
-        bucket = self._bucket
-        folders = indexes.CHECKPOINTS, indexes.PIECES
-        keys = {f"{folder}/{name}" for folder in folders for name in bucket.list(folder, is_deep=True)}
-        uploads = {}
-        with suppress(StoreError):  # That needs a permission of its own.
-            uploads = bucket.unfinished_uploads()
+    def _forget(self, lost_keys: set[str]) -> list[str]:
+        with self.between_commits():
+            return self.index.forget(lost_keys)
+
+    def _delete_remains(self, contents: Contents) -> None:
+        """Delete what broken uploads have left. No checkpoint of this job may be under way."""
         # If this succeeds, no other job had taken over when those were listed. So none of them is a successor's.
         self.commit()
-        for key in filter(indexes.is_unique_key, keys - self._stored_keys):
-            bucket.delete(key)
-        for upload_id, key in uploads.items():
-            if indexes.is_indexed(key) or key.startswith((f"{indexes.PIECES}/", "pretrained/", "tensorboard/")):
-                with suppress(FileNotFoundError):
-                    bucket.request("abort_multipart_upload", key, UploadId=upload_id)
+        with self.between_commits():
+            keys_in_use = self.index.keys()
+        contents.delete_remains(keys_in_use)
 
     def _repeat(self, work: Callable[[], None], period_s: float) -> None:
+        ended = self._ended
+
         def run() -> None:
-            while not self._ended.wait(period_s) and not self.is_taken:
+            while not ended.wait(period_s) and not self.is_taken:
                 try:
                     work()
                 except (FolderTakenError, FileNotFoundError):
@@ -150,8 +165,7 @@ class Lease(Claim):
                 except OSError as error:
                     warnings.warn(f"{error}. Training continues, and what is not uploaded is kept.", stacklevel=1)
 
-        self._threads.append(threading.Thread(target=run, name="dtrainer-lease", daemon=True))
-        self._threads[-1].start()
+        threading.Thread(target=run, name="dtrainer-lease", daemon=True).start()
 
     # Changing it
 
@@ -192,9 +206,12 @@ class Lease(Claim):
                 self.index.files |= updates
             self._failure = None
             with suppress(OSError):  # The next commit tries again.
+                end_s = time.monotonic() + self._lease_s / _RENEWALS_PER_LEASE  # Many shards must not delay a renewal.
                 for key in self._stored_keys - new.keys():
                     bucket.delete(key)
                     self._stored_keys.remove(key)
+                    if time.monotonic() > end_s:
+                        break
 
     def _replace_index(self, bucket: Bucket, new: Index) -> None:
         while True:
@@ -242,10 +259,13 @@ class Lease(Claim):
             raise failure.with_traceback(None)
 
     def claim_again(self) -> None:
-        """Keep the records, of which there are local copies. The next commit makes the index again."""
+        """Keep what is left, and the records of which there are local copies. The next commit makes the index again."""
         with self.between_commits():
-            self.changed = {name: True for name in self.index.files if (self.copies / name).is_file()}
-            self.index.files, self.index.links = {name: [] for name in (*self.changed, self.token_name)}, {}
+            before = Index(dict(self.index.files))
+        self._forget(Contents(self._bucket).lost_keys(before))
+        with self.between_commits():
+            self.changed = {name: True for name in before.files if (self.copies / name).is_file()}
+            self.index.files |= {name: [] for name in self.changed}
             self._etag = self.missing_since_s = None
 
     def _raise_if_taken(self) -> None:
@@ -260,16 +280,16 @@ class Lease(Claim):
     def release(self, has_failed: bool = False) -> None:
         if not self.is_held:
             return
-        self._ended.set()
         files = local_files_of(self._bucket.url)
         try:
             if has_failed:  # A store that is down would only delay the first error.
                 self.raise_if_unreachable()
             self.upload_local_files()
-            self._delete_remains()
+            self._delete_remains(Contents(self._bucket))
             self._give_up()
         except FolderTakenError:
-            pass
+            if files.changed() and not has_failed:
+                raise
         except OSError as error:
             files.must_stay = True
             message = (
@@ -280,9 +300,11 @@ class Lease(Claim):
                 raise SaveError(message) from None
             warnings.warn(message, stacklevel=2)
         finally:
+            self._ended.set()
             self.is_held = False
 
     def _give_up(self) -> None:
+        self._ended.set()
         self.commit()
         with self.between_commits():
             self.index.owner = None

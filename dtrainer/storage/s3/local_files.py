@@ -6,25 +6,27 @@ import atexit
 import functools
 import itertools
 import os
-import posixpath
+import secrets
 import shutil
+import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dtrainer.storage.s3.bucket import Bucket, ConditionError
+from dtrainer.errors import listing
+from dtrainer.storage.s3 import objects
+from dtrainer.storage.s3.bucket import Bucket
 from dtrainer.storage.s3.index import is_indexed
-from dtrainer.storage.s3.transfers import uploading
 from dtrainer.storage.url import Url
 
-_OURS = {"written-by": "dtrainer"}
 _STAY_LOCAL = ("mlflow", "wandb")
 """These libraries' folders are databases, and caches of what they have sent to their servers."""
 _MIN_GROWTH = 1.05
 """A file that grows is uploaded whole each time. Waiting for this much growth keeps the bytes in proportion."""
+_WHOLE_FOLDER_MARK = ".dtrainer-sha256"
+"""A recipe writes this into a folder such as `pretrained`, whose files must not mix with an earlier launch's."""
 
 
 @functools.cache
@@ -33,13 +35,20 @@ def local_files_of(url: Url) -> LocalFiles:
 
 
 class LocalFiles:
-    """A process has one for each URL. The folder is temporary, and is deleted at the exit unless `must_stay` is set."""
+    """A process has one for each URL. The folder is deleted at the exit, unless it has what the bucket lacks.
+
+    Attributes:
+        must_stay: A private folder has something that the bucket lacks.
+        repeatable: The names of the files that replace an earlier launch's. For any other, that one is renamed.
+    """
 
     def __init__(self, url: Url) -> None:
-        self._root = Path(tempfile.mkdtemp(prefix="dtrainer-"))
+        self._url, self._root = url, Path(tempfile.mkdtemp(prefix="dtrainer-"))
         self.folder = self._root / url.name
         self.folder.mkdir()
         self.must_stay = False
+        self.repeatable: set[str] = set()
+        self._writer = f"dtrainer {secrets.token_hex(8)}"
         self._uploaded: dict[str, tuple[int, int]] = {}
         """The size and the modification time that each file had."""
         self._lock = threading.Lock()
@@ -48,6 +57,17 @@ class LocalFiles:
     def new_private_folder(self, purpose: str) -> Path:
         """Return an empty folder beside `folder`, which is not uploaded."""
         return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self._root))
+
+    def changed(self) -> list[str]:
+        """Return the names of the files that differ from what has been uploaded."""
+        names = []
+        for path in sorted(self.folder.rglob("*")):
+            name = path.relative_to(self.folder).as_posix()
+            is_unfinished = any(part.endswith(".partial") for part in name.split("/"))
+            with suppress(FileNotFoundError):
+                if path.is_file() and not is_unfinished and self._uploaded.get(name) != _version(path.stat()):
+                    names.append(name)
+        return names
 
     def upload(self, bucket: Bucket, check_owner: Callable[[], None] = lambda: None, is_last: bool = True) -> None:
         """Upload the files that have changed.
@@ -58,49 +78,54 @@ class LocalFiles:
             is_last: Do not wait for a growing file to grow further.
         """
         with holding(self._lock, bucket.heartbeat):
-            for name in self._names():
+            names = list(filter(_can_upload, self.changed()))
+            marks = [name for name in names if name.endswith(f"/{_WHOLE_FOLDER_MARK}")]
+            for mark in marks:
+                self._make_room_for_folder(bucket, mark.rpartition("/")[0], check_owner)
+            for name in sorted(names, key=lambda name: name in marks):
                 with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
-                    status, (size, time_ns) = os.fstat(file.fileno()), self._uploaded.get(name, (0, 0))
-                    is_growing = not is_last and size < status.st_size < _MIN_GROWTH * size
-                    if (status.st_size, status.st_mtime_ns) == (size, time_ns) or is_growing:
+                    status, (size, _) = os.fstat(file.fileno()), self._uploaded.get(name, (0, 0))
+                    if not is_last and size < status.st_size < _MIN_GROWTH * size:
                         continue
-                    # The owner is checked after the look at the object. So if this job freezes and another takes over,
-                    # the upload fails where it would replace that job's file.
-                    condition = _make_room(bucket, name, check_owner)
-                    try:
-                        with uploading(bucket, name, condition, _OURS) as upload:
-                            upload.copy_from(file, status.st_size)
-                    except ConditionError:
-                        check_owner()  # Or else an answer was lost, and the object is that of an earlier try.
-                        if (head := bucket.head(name)) is None or head.size != status.st_size:
-                            raise
-                    self._uploaded[name] = status.st_size, status.st_mtime_ns
+                    writer = objects.ANY_LAUNCH if name in self.repeatable else self._writer
+                    with objects.replacing(bucket, name, writer, check_owner) as upload:
+                        upload.copy_from(file, status.st_size)
+                    self._uploaded[name] = _version(status)
 
-    def _names(self) -> Iterator[str]:
-        for path in sorted(self.folder.rglob("*")):
-            parts = path.relative_to(self.folder).parts
-            is_unfinished = any(part.endswith(".partial") for part in parts)
-            name = "/".join(parts)
-            if path.is_file() and not (is_unfinished or parts[0] in _STAY_LOCAL or is_indexed(name)):
-                yield name
+    def _make_room_for_folder(self, bucket: Bucket, folder: str, check_owner: Callable[[], None]) -> None:
+        """Delete the files of an earlier launch, and move the user's to another folder."""
+        paths = (self.folder / folder).rglob("*")
+        own = {path.relative_to(self.folder).as_posix() for path in paths if path.is_file()}
+        self.repeatable |= own
+        old_folders = (f"{folder}.old-{number}" for number in itertools.count(1))
+        old_folder = next(each for each in old_folders if not bucket.list(each))
+        for name in bucket.list(folder, is_deep=True):
+            key = f"{folder}/{name}"
+            if (key in own and key in self._uploaded and name != _WHOLE_FOLDER_MARK) or not (head := bucket.head(key)):
+                continue
+            check_owner()
+            if objects.writer_of(head) == objects.ANY_LAUNCH:
+                bucket.delete(key, IfMatch=head.etag)
+            else:
+                objects.rename(bucket, key, head, f"{old_folder}/{name}")
 
     def _remove(self, owners_pid: int) -> None:
-        if not self.must_stay and os.getpid() == owners_pid:
+        if os.getpid() != owners_pid:
+            return
+        if names := self.changed():
+            print(f"{self.folder} is kept, since {self._url} lacks its {listing(names, 3)}.", file=sys.stderr)
+        elif not self.must_stay:
             shutil.rmtree(self._root, ignore_errors=True)
 
 
-def _make_room(bucket: Bucket, name: str, check_owner: Callable[[], None]) -> dict[str, str]:
-    """Rename an object that dtrainer did not upload. Return the condition that the key is as it is now."""
-    head = bucket.head(name)
-    check_owner()
-    if head is not None and _OURS.items() <= {key.lower(): value for key, value in head.metadata.items()}.items():
-        return {"IfMatch": head.etag}
-    if head is not None:
-        stem, suffix = posixpath.splitext(name)
-        names = (f"{stem}.old-{number}{suffix}" for number in itertools.count(1))
-        bucket.move(name, new_name := next(each for each in names if bucket.head(each) is None), head.etag)
-        warnings.warn(f"Renamed {bucket.url / name} to {new_name}, because dtrainer did not write it.", stacklevel=1)
-    return {"IfNoneMatch": "*"}
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _can_upload(name: str) -> bool:
+    """A key must be valid text, and must not hide one of the trainer's own files."""
+    is_text = name.encode(errors="replace").decode() == name
+    return is_text and not is_indexed(name) and name.partition("/")[0] not in _STAY_LOCAL
 
 
 @contextmanager

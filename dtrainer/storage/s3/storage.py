@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,9 +18,9 @@ from dtrainer.errors import StoreError
 from dtrainer.storage.base import Storage
 from dtrainer.storage.local import LocalStorage
 from dtrainer.storage.s3 import index as indexes
-from dtrainer.storage.s3 import records
+from dtrainer.storage.s3 import objects, records
 from dtrainer.storage.s3.bucket import Bucket, require_boto3
-from dtrainer.storage.s3.index import Index, Piece, is_indexed, is_record
+from dtrainer.storage.s3.index import Index, Piece, is_indexed, is_record, is_unique_key
 from dtrainer.storage.s3.lease import Lease
 from dtrainer.storage.s3.local_files import local_files_of
 from dtrainer.storage.s3.transfers import Download, uploading
@@ -28,7 +29,7 @@ from dtrainer.storage.url import Url
 _FRESH_S = 1.0
 """For how long a reader uses an index before it gets that again."""
 _READ_ATTEMPTS = 5
-_INSIDE_RUN = re.compile(r"(s3://[^/]+.*?)/((earlier/\d+)|(earlier/\d+/)?checkpoints(/[^/]+)?)")
+_INSIDE_RUN = re.compile(r"earlier/\d+|(earlier/\d+/)?checkpoints(/[^/]+)?")
 
 
 class BucketStorage(Storage):
@@ -73,9 +74,11 @@ class BucketStorage(Storage):
         _, prefix, index = self._view()
         folder_in_run = f"{prefix}{folder}".rstrip("/")
         names = index.entries(folder_in_run)
-        if not is_indexed(folder_in_run):
-            plain = (name for name in self._bucket.list(folder) if not name.startswith(".dtrainer-") or folder)
-            names |= {name for name in plain if not is_indexed(f"{folder_in_run}/{name}".lstrip("/"))}
+        if not (self.lease.is_held and is_indexed(folder_in_run)):  # The owner's saves must not wait for this.
+            for name in self._bucket.list(folder):
+                key = f"{folder_in_run}/{name}".lstrip("/")
+                if not (is_indexed(key) or is_unique_key(key) or key in (indexes.KEY, indexes.PIECES)):
+                    names.add(name)
         return sorted(names)
 
     def read(self, name: str) -> BinaryIO:
@@ -86,11 +89,13 @@ class BucketStorage(Storage):
             if pieces is None:
                 break
             if len(pieces) == 1 and pieces[0].crc32 is None:
-                return cast(BinaryIO, io.BufferedReader(_Forgetting(self, bucket, pieces[0])))
+                return cast(
+                    BinaryIO, io.BufferedReader(Download(bucket, pieces[0].key, pieces[0].size, self._look_again))
+                )
             try:
                 records.download(bucket, pieces, file := io.BytesIO())
             except FileNotFoundError:  # A live run has just joined some of its pieces.
-                self._seen = None
+                self._look_again()
                 continue
             file.seek(0)
             return file
@@ -106,11 +111,16 @@ class BucketStorage(Storage):
         bucket, prefix, index = self._view()
         in_run = prefix + name
         pieces = index.files.get(index.resolve(in_run))
-        # Somebody may have put a checkpoint of their own beside the run's, and may name it as `resume`.
-        if pieces is None and name and not (is_record(in_run) or (self.lease.is_held and is_indexed(in_run))):
-            head = bucket.head(in_run)
-            pieces = head and [Piece(in_run, head.size)]
+        if self.lease.is_held:
+            may_be_plain = not is_indexed(in_run)
+        else:  # The user may have put a checkpoint beside the run's, or a config in the place of its own.
+            may_be_plain = in_run == indexes.CONFIG or (pieces is None and not is_record(in_run))
+        if name and may_be_plain and (head := bucket.head(in_run)):
+            pieces = [Piece(in_run, head.size)]
         return bucket, pieces
+
+    def _look_again(self) -> None:
+        self._seen = None
 
     def _view(self) -> tuple[Bucket, str, Index]:
         """Return the run folder that has this folder, this folder's path in that, and the run's index."""
@@ -124,11 +134,13 @@ class BucketStorage(Storage):
     def _look(self) -> tuple[Bucket, str, Index]:
         if found := indexes.read(self._bucket):
             return self._bucket, "", found[0]
-        if inside := _INSIDE_RUN.fullmatch(self._bucket.url):
-            run = self._bucket.at(Url(inside[1]))
-            with suppress(StoreError):  # The credentials may be only for this folder.
-                if (found := indexes.read(run)) and found[0].entries(inside[2]):
-                    return run, f"{inside[2]}/", found[0]
+        url = root = self._bucket.url
+        while root.key:
+            root = root.parent
+            if _INSIDE_RUN.fullmatch(path := url.removeprefix(f"{root}/")):
+                with suppress(StoreError):  # The credentials may be only for this folder.
+                    if (found := indexes.read(run := self._bucket.at(root))) and found[0].entries(path):
+                        return run, f"{path}/", found[0]
         return self._bucket, "", indexes.of_plain_objects(self._bucket)
 
     # Records
@@ -146,7 +158,9 @@ class BucketStorage(Storage):
         self._copy_of_record(name)
         with self.lease.lock:
             LocalStorage(self.lease.copies).append(name, data)
-            self.lease.changed.setdefault(name, False)
+            # An ordinary object, from a copy of a local run, would stay there without the new rows.
+            is_plain = any(piece.key == name for piece in self.lease.index.files[name])
+            self.lease.changed[name] = is_plain or self.lease.changed.get(name, False)
 
     @contextmanager
     def _write_record(self, name: str) -> Iterator[BinaryIO]:
@@ -163,11 +177,13 @@ class BucketStorage(Storage):
     @contextmanager
     def write(self, name: str) -> Iterator[BinaryIO]:
         lease = self.lease
-        if not is_indexed(name):
+        if not is_indexed(name) and lease.is_held:
+            local_files_of(self._bucket.url).repeatable.add(name)
             with LocalStorage(self.local_dir).write(name) as file:
                 yield file
-            if not lease.is_held:
-                self.upload_local_files()
+        elif not is_indexed(name):
+            with objects.replacing(self._bucket, name, objects.ANY_LAUNCH) as upload:
+                yield cast(BinaryIO, upload)
         elif not lease.is_held:
             with uploading(self._bucket, indexes.shard_key(name)) as upload:
                 yield cast(BinaryIO, upload)
@@ -190,7 +206,10 @@ class BucketStorage(Storage):
         return super().confirm(name, size)
 
     def sync(self, name: str) -> None:
-        """The checkpoint's own commit has the rows. But a resume does not repeat texts and images either."""
+        """The rows need nothing, since they go with the commit of the checkpoint that follows.
+
+        But a resume does not repeat the texts and images of those steps either, so they are uploaded now.
+        """
         with suppress(StoreError):  # The checkpoint matters more, and they are tried again later.
             self.lease.upload_local_files(is_last=False)
 
@@ -198,11 +217,7 @@ class BucketStorage(Storage):
         self.lease.commit()
 
     def upload_local_files(self) -> None:
-        try:
-            local_files_of(self._bucket.url).upload(self._bucket)
-        except OSError:
-            local_files_of(self._bucket.url).must_stay = True
-            raise
+        local_files_of(self._bucket.url).upload(self._bucket)
 
     def make_rescue_folder(self) -> Path:
         files = local_files_of(self._bucket.url)
@@ -212,6 +227,14 @@ class BucketStorage(Storage):
     def rename(self, name: str, new_name: str) -> None:
         if not is_indexed(name):
             self._move_objects(name, new_name)
+            return
+        if not is_indexed(new_name):  # A record that is set aside becomes an ordinary object, which the user can see.
+            with self.read(name) as file, objects.replacing(self._bucket, new_name, "the user") as upload:
+                shutil.copyfileobj(file, upload)
+            with self.lease.between_commits():
+                self.lease.index.files.pop(name)
+                self.lease.changed.pop(name, None)
+                (self.lease.copies / name).unlink()
             return
         lease = self.lease
         with lease.between_commits():
@@ -245,18 +268,3 @@ class BucketStorage(Storage):
             self.lease.index.files.pop(name, None)
             self.lease.index.links[name] = target
         return True
-
-
-class _Forgetting(Download):
-    """If the object is gone, the storage's next operation gets the index again."""
-
-    def __init__(self, storage: BucketStorage, bucket: Bucket, piece: Piece) -> None:
-        super().__init__(bucket, piece.key, piece.size)
-        self._storage = storage
-
-    def _fetch(self) -> int:
-        try:
-            return super()._fetch()
-        except FileNotFoundError:
-            self._storage._seen = None
-            raise

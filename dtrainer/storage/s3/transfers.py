@@ -6,7 +6,7 @@ import errno
 import io
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
@@ -96,8 +96,8 @@ def uploading(
 class Download(io.RawIOBase):
     """Reads an object in blocks, which grow while it is read in order. It keeps two, for a reader that looks back."""
 
-    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
-        self._bucket, self._key, self._size = bucket, key, size
+    def __init__(self, bucket: Bucket, key: str, size: int, on_missing: Callable[[], None]) -> None:
+        self._bucket, self._key, self._size, self._on_missing = bucket, key, size, on_missing
         self._position, self._next_start, self._block_bytes = 0, -1, _FIRST_BLOCK_BYTES
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._same_object: dict[str, str] = {}
@@ -117,7 +117,11 @@ class Download(io.RawIOBase):
             return 0
         cached = (start for start, block in self._blocks.items() if start <= self._position < start + len(block))
         if (start := next(cached, None)) is None:
-            start = self._fetch()
+            try:
+                start = self._fetch()
+            except FileNotFoundError:
+                self._on_missing()
+                raise
         self._blocks.move_to_end(start)
         data = memoryview(self._blocks[start])[self._position - start :][: len(buffer)]
         buffer[: len(data)] = data

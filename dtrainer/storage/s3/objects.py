@@ -1,0 +1,51 @@
+"""Ordinary objects, whose keys are their names. Each says who wrote it, and only that writer replaces it."""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dtrainer.storage.s3.bucket import Bucket, ConditionError, Head
+from dtrainer.storage.s3.transfers import Upload, uploading
+
+ANY_LAUNCH = "dtrainer"
+"""The writer of the files that each launch may write again, such as images and the report."""
+_WRITER = "written-by"
+
+
+def writer_of(head: Head) -> str | None:
+    return next((value for key, value in head.metadata.items() if key.lower() == _WRITER), None)
+
+
+@contextmanager
+def replacing(
+    bucket: Bucket, name: str, writer: str, check_owner: Callable[[], None] = lambda: None
+) -> Iterator[Upload]:
+    """Yield a file to write. Another writer's object of that name is renamed first.
+
+    The owner is checked after the look at the object. So if this job freezes and another takes over, the upload fails
+    where it would replace that job's file.
+    """
+    head = bucket.head(name)
+    check_owner()
+    if head is not None and writer_of(head) != writer:
+        stem, suffix = posixpath.splitext(name)
+        new_names = (f"{stem}.old-{number}{suffix}" for number in itertools.count(1))
+        rename(bucket, name, head, next(each for each in new_names if bucket.head(each) is None))
+        head = None
+    condition = {"IfMatch": head.etag} if head else {"IfNoneMatch": "*"}
+    try:
+        with uploading(bucket, name, condition, {_WRITER: writer}) as upload:
+            yield upload
+    except ConditionError:
+        check_owner()  # Or else an answer was lost, and the object is that of an earlier try.
+        if (head := bucket.head(name)) is None or (head.size, writer_of(head)) != (upload.size, writer):
+            raise
+
+
+def rename(bucket: Bucket, name: str, head: Head, new_name: str) -> None:
+    bucket.move(name, new_name, head.etag)
+    warnings.warn(f"Renamed {bucket.url / name} to {new_name}, because this launch did not write it.", stacklevel=1)

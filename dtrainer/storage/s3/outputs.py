@@ -1,0 +1,58 @@
+"""What a command such as `export` writes to a URL. It is written to the local disk, and then uploaded."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from dtrainer.errors import UsageError, advice_for
+from dtrainer.storage.s3 import index as indexes
+from dtrainer.storage.s3 import objects
+from dtrainer.storage.s3.bucket import Bucket, Head, require_boto3
+from dtrainer.storage.url import Url
+
+
+@contextmanager
+def uploading_output(url: Url, command: str) -> Iterator[Path]:
+    """See `storage.output_at`."""
+    require_boto3()
+    bucket, writer = Bucket(url.parent, lambda: None), f"dtrainer {command} {quote(url.name)}"
+    earlier = _earlier_output(bucket, url, command, writer)
+    folder = Path(tempfile.mkdtemp(prefix="dtrainer-"))
+    try:
+        yield folder / url.name
+    except BaseException as error:
+        shutil.rmtree(folder)
+        if isinstance(error, UsageError):
+            raise UsageError(str(error).replace(str(folder), url.parent)) from None
+        raise
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    try:
+        for name in earlier.keys() - paths.keys() if paths else ():
+            bucket.delete(name)
+        # An index of several files comes last.
+        for name in sorted(paths, key=lambda name: name.endswith(".json")):
+            with paths[name].open("rb") as file, objects.replacing(bucket, name, writer) as upload:
+                shutil.copyfileobj(file, upload)
+    except OSError as error:
+        raise UsageError(f"Cannot upload {url}: {error}. {advice_for(error)}. The files are in {folder}.") from None
+    shutil.rmtree(folder)
+
+
+def _earlier_output(bucket: Bucket, url: Url, command: str, writer: str) -> dict[str, Head]:
+    """Return the objects that the command wrote the last time. Refuse a URL that has anything else."""
+    stem = url.name.removesuffix(url.suffix)
+    names = [name for name in bucket.list("") if name.startswith(stem)]
+    names += [f"{url.name}/{name}" for name in bucket.list(url.name, is_deep=True)]
+    heads = {name: head for name in names if (head := bucket.head(name))}
+    earlier = {name: head for name, head in heads.items() if objects.writer_of(head) == writer}
+    is_taken = any(name.partition("/")[0] == url.name for name in heads.keys() - earlier.keys())
+    if is_taken or (indexes.is_indexed(url.name) and indexes.read(bucket)):
+        raise UsageError(
+            f"{url} exists, and dtrainer {command} did not write it. Move it, or choose another with --output."
+        )
+    return earlier
