@@ -80,7 +80,7 @@ class EvaluateCall(Call):
 
     def _upload_local_files(self) -> None:
         try:
-            # If another job has the folder, they stay on this machine, and a message at the exit says so.
+            # If another job has the folder, they stay on this machine.
             if self.world.is_main and not self._is_folder_unusable:
                 self.storage.upload_local_files()
         except OSError as error:

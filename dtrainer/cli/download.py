@@ -71,7 +71,7 @@ def _walk(storage: Storage, name: str) -> Iterator[str]:
     entries = [] if storage.read_link(name) else storage.list(name)
     if not entries:
         yield name
-    for entry in sorted(entries[::-1], key=lambda entry: storage.read_link(f"{name}/{entry}") is not None):
+    for entry in sorted(entries, key=lambda entry: (not storage.read_link(f"{name}/{entry}"), entry), reverse=True):
         yield from _walk(storage, f"{name}/{entry}")
 
 

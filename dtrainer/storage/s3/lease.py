@@ -66,12 +66,12 @@ class Lease(Claim):
         while not self._try_to_take(self._wait_for_last_owner(while_waiting)):
             time.sleep(secrets.randbelow(200) / 1000)
         self._check_store()
+        quiet = self._bucket.without_heartbeat()
+        self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
         contents = Contents(self._bucket)
         if names := self._forget(contents.lost_keys(self.index)):
             warnings.warn(f"Objects of {listing(names)} have been deleted from {self._bucket.url}.", stacklevel=1)
         self._delete_remains(contents)
-        quiet = self._bucket.without_heartbeat()
-        self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
         self._repeat(lambda: self.upload_local_files(quiet, is_last=False), self._lease_s)
 
     @contextmanager
