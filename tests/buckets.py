@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from typing import NamedTuple
+from urllib.parse import parse_qs
 
 BUCKET, KEY, SECRET = "bucket", "dummy-key", "dummy-secret"
 NO_LOOKUPS = {
@@ -20,7 +21,11 @@ NO_LOOKUPS = {
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }
-_STATUSES = {"503": ("503 Slow Down", "SlowDown"), "403": ("403 Forbidden", "InvalidAccessKeyId")}
+_STATUSES = {
+    "503": ("503 Slow Down", "SlowDown"),
+    "403": ("403 Forbidden", "InvalidAccessKeyId"),
+    "404": ("404 Not Found", "NoSuchUpload"),
+}
 
 
 class Request(NamedTuple):
@@ -106,9 +111,16 @@ class Store:
             with contextlib.suppress(OSError):
                 environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         if fault in ("drop", *_STATUSES):
-            status, code = _STATUSES.get(fault, _STATUSES["503"])
-            start_response(status, [("Content-Type", "application/xml")])
-            return [f"<Error><Code>{code}</Code><Message>Refused for {KEY}</Message></Error>".encode()]
+            return _refuse(fault, start_response)
         time.sleep(self.stall_s * (fault == "stall"))
         with self._lock:  # moto checks a condition and then writes, which S3 does in one step.
+            upload_ids = set(parse_qs(request.query).get("uploadId", ()))
+            if upload_ids - self._backend().buckets[BUCKET].multiparts.keys():  # moto would crash.
+                return _refuse("404", start_response)
             return list(self._app(environ, start_response))
+
+
+def _refuse(fault, start_response):
+    status, code = _STATUSES.get(fault, _STATUSES["503"])
+    start_response(status, [("Content-Type", "application/xml")])
+    return [f"<Error><Code>{code}</Code><Message>Refused for {KEY}</Message></Error>".encode()]
