@@ -10,6 +10,7 @@ import re
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -89,13 +90,19 @@ def checkpoint(folder: Path, url: str = "") -> dict[str, float]:
     class SaveWhenWritten(Timeline):
         def __init__(self) -> None:
             super().__init__()
-            self.saved_steps, self.is_written = [], False
+            self.saved_steps, self.last = [], None
+            threading.Thread(target=self.watch_link, daemon=True).start()
+
+        def watch_link(self) -> None:
+            """The training thread must not wait for the server's answer."""
+            while len(self.saved_steps) <= 5:
+                time.sleep(0.2)
+                self.last = reader.read_link("checkpoints/last.pt") if self.saved_steps else None
 
         def on_step_end(self, trainer) -> None:
             super().on_step_end(trainer)
-            if trainer.step % 1000 == 500 and self.saved_steps:
-                self.is_written = reader.read_link("checkpoints/last.pt") == f"step-{self.saved_steps[-1]:08d}.pt"
-            if trainer.step == 5000 or (self.is_written and trainer.step % 1000 == 0):
+            is_written = self.saved_steps and self.last == f"step-{self.saved_steps[-1]:08d}.pt"
+            if trainer.step == 5000 or (is_written and trainer.step % 1000 == 0):
                 self.saved_steps.append(trainer.step)
                 trainer.request_save() if len(self.saved_steps) <= 5 else trainer.stop()
 
