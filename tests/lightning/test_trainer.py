@@ -428,6 +428,11 @@ def batches_as_stream(batches):
     return DataLoader(type("Batches", (IterableDataset,), {"__iter__": lambda self: iter(batches)})(), batch_size=None)
 
 
+def test_a_module_may_have_dropped_its_reference_to_a_trainer():
+    del (module := Plain())._trainer
+    assert "val_loss" in make(Trainer).validate(module, loader(4, 0))[0]
+
+
 def test_the_timeout_is_the_strategys():
     assert make(Trainer, strategy=DDPStrategy(timeout=timedelta(hours=5)))._core.timeout == "18000.000000 s"
 

@@ -162,8 +162,8 @@ def call_after_each_step(wrapped_optimizer: Any, function: Callable[[], None]) -
 
 
 def trainer_of(module: Any) -> Any:
-    """Unlike `module.trainer`, this raises no error if there is none."""
-    return module._trainer
+    """Unlike `module.trainer`, this raises no error if there is none. Some packages delete the attribute."""
+    return getattr(module, "_trainer", None)
 
 
 def set_device(module: Any, device: Any) -> None:
