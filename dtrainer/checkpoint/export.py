@@ -19,7 +19,7 @@ from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
 from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint, tie_key
 from dtrainer.errors import UsageError, listing
-from dtrainer.storage import Location, Url, open_storage, output_at, parse_location
+from dtrainer.storage import Location, open_storage, output_at, parse_location
 from dtrainer.storage.local import atomic_paths
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -68,7 +68,7 @@ def export_weights(
 def write_at(output: Location, write: Callable[[Path], Path]) -> Location:
     """Return the result of `write(output)`. For a URL, that gets a local path, and what it writes is uploaded."""
     with output_at(output, "export") as path:
-        return output.parent / write(path).name if isinstance(output, Url) else write(path)
+        return output.parent / write(path).name
 
 
 def require_safetensors() -> None:

@@ -77,9 +77,7 @@ class NextTokenModule(dt.Module):
             checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
                 that FSDP has sharded needs this, since no rank has its weights.
         """
-        saving.save_net(self, Path(folder), checkpoint)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+        saving.save_net_and_tokenizer(self, Path(folder), checkpoint)
 
 
 class CausalLM(NextTokenModule):

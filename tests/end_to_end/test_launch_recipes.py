@@ -17,6 +17,7 @@ import pytest
 import torch
 import yaml
 from ranks import free_port
+from slurm import run_until_time_limit
 
 from dtrainer.launch import main
 
@@ -204,17 +205,8 @@ def test_slurm_requeues_only_after_a_new_complete_checkpoint_of_either_format(tm
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/step-00000005.pt").touch()
     path = tmp_path / "checkpoints" / saved
-    commands = {
-        "srun": f'echo "$@"; mkdir -p "{path.parent}"; touch "{path}"; kill -USR1 $PPID; sleep 0.2; exit 1',
-        "scancel": "",
-        "scontrol": 'echo "$@"',
-    }
-    for name, command in commands.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2"}
-    variables["LIGHTNING_SCRIPT"] = script
-    ended = subprocess.run([ROOT / "launch/slurm.sh", tmp_path], env=variables, text=True, capture_output=True)
+    job = f'echo "$@"; mkdir -p "{path.parent}"; touch "{path}"'
+    ended = run_until_time_limit(tmp_path, tmp_path, job, {"PATH": os.environ["PATH"], "LIGHTNING_SCRIPT": script})
     assert ("train.py" in ended.stdout, "-m dtrainer.launch" in ended.stdout) == (bool(script), not script)
     assert ("requeue 1" in ended.stdout, "is not requeued" in ended.stderr) == (requeues, not requeues)
 

@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import uuid
@@ -20,6 +19,7 @@ import torch
 from buckets import BUCKET, KEY, SECRET, Store
 from jobs import Net, after, hook, loader, outcome, send, train, wait_for
 from safetensors.torch import load
+from slurm import run_until_time_limit
 from toys import At, interrupt
 
 import dtrainer as dt
@@ -272,18 +272,10 @@ def test_the_claim_is_renewed_during_a_long_last_upload(store):
 
 def test_slurm_requeues_after_a_save_to_the_bucket(store, tmp_path):
     job = f"import jobs; jobs.train(run_dir='{store.url}')"
-    commands = {
-        "srun": f'python -c "{job}"; kill -USR1 $PPID; sleep 0.2; exit 1',
-        "scancel": "",
-        "scontrol": 'echo "$@"',
-    }
-    for name, command in commands.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{command}\n")
-        (tmp_path / name).chmod(0o755)
-    root, path = Path(__file__).parents[2], f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    variables = {"PATH": path, "PYTHONPATH": f"{root}:{root}/tests", "SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1"}
-    output = subprocess.check_output([root / "launch/slurm.sh", store.url], env=os.environ | variables, timeout=200)
-    assert b"requeue 1" in output
+    root, path = Path(__file__).parents[2], f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path, "PYTHONPATH": f"{root}:{root}/tests"}
+    ended = run_until_time_limit(tmp_path, store.url, f'python -c "{job}"', variables)
+    assert ended.returncode == 0 and "requeue 1" in ended.stdout
 
 
 def test_under_fsdp_each_rank_uploads_its_own_shards(store, tmp_path, pools):

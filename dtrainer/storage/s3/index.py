@@ -74,7 +74,7 @@ class Index:
         return {piece.key for pieces in self.files.values() for piece in pieces}
 
     def forget(self, keys: set[str]) -> list[str]:
-        """Drop the pieces with these keys, and the checkpoints that have one. Return the names of their files."""
+        """Drop the pieces with these keys, and any file or link that is then empty. Return the files that lost one."""
         names = [name for name, pieces in self.files.items() if any(piece.key in keys for piece in pieces)]
         for name in names:
             if kept := [piece for piece in self.files.pop(name) if piece.key not in keys]:

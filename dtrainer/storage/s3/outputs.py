@@ -12,7 +12,7 @@ from urllib.parse import quote
 from dtrainer.errors import UsageError, advice_for
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import objects
-from dtrainer.storage.s3.bucket import Bucket, Head, require_boto3
+from dtrainer.storage.s3.bucket import Bucket, require_boto3
 from dtrainer.storage.url import Url
 
 
@@ -32,7 +32,7 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
         raise
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     try:
-        for name in earlier.keys() - paths.keys() if paths else ():
+        for name in earlier - paths.keys() if paths else ():
             bucket.delete(name)
         # An index of several files comes last.
         for name in sorted(paths, key=lambda name: name.endswith(".json")):
@@ -43,14 +43,14 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
     shutil.rmtree(folder)
 
 
-def _earlier_output(bucket: Bucket, url: Url, command: str, writer: str) -> dict[str, Head]:
-    """Return the objects that the command wrote the last time. Refuse a URL that has anything else."""
+def _earlier_output(bucket: Bucket, url: Url, command: str, writer: str) -> set[str]:
+    """Return the names of the objects that the command wrote the last time. Refuse a URL that has anything else."""
     stem = url.name.removesuffix(url.suffix)
     names = [name for name in bucket.list("") if name.startswith(stem)]
     names += [f"{url.name}/{name}" for name in bucket.list(url.name, is_deep=True)]
     heads = {name: head for name in names if (head := bucket.head(name))}
-    earlier = {name: head for name, head in heads.items() if objects.writer_of(head) == writer}
-    is_taken = any(name.partition("/")[0] == url.name for name in heads.keys() - earlier.keys())
+    earlier = {name for name, head in heads.items() if objects.writer_of(head) == writer}
+    is_taken = any(name.partition("/")[0] == url.name for name in heads.keys() - earlier)
     if is_taken or (indexes.is_indexed(url.name) and indexes.read(bucket)):
         raise UsageError(
             f"{url} exists, and dtrainer {command} did not write it. Move it, or choose another with --output."

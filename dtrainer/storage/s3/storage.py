@@ -227,15 +227,21 @@ class BucketStorage(Storage):
     def rename(self, name: str, new_name: str) -> None:
         if not is_indexed(name):
             self._move_objects(name, new_name)
-            return
-        if not is_indexed(new_name):  # A record that is set aside becomes an ordinary object, which the user can see.
-            with self.read(name) as file, objects.replacing(self._bucket, new_name, "the user") as upload:
-                shutil.copyfileobj(file, upload)
-            with self.lease.between_commits():
-                self.lease.index.files.pop(name)
-                self.lease.changed.pop(name, None)
-                (self.lease.copies / name).unlink()
-            return
+        elif not is_indexed(new_name):
+            self._move_out_of_index(name, new_name)
+        else:
+            self._rename_in_index(name, new_name)
+
+    def _move_out_of_index(self, name: str, new_name: str) -> None:
+        """A record that is set aside becomes an ordinary object, which the user can see."""
+        with self.read(name) as file, objects.replacing(self._bucket, new_name, "the user") as upload:
+            shutil.copyfileobj(file, upload)
+        with self.lease.between_commits():
+            self.lease.index.files.pop(name)
+            self.lease.changed.pop(name, None)
+            (self.lease.copies / name).unlink()
+
+    def _rename_in_index(self, name: str, new_name: str) -> None:
         lease = self.lease
         with lease.between_commits():
             for table in cast(list[dict[str, object]], [lease.index.files, lease.index.links, lease.changed]):
