@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+import time
 import weakref
 
 import psutil
@@ -18,8 +19,15 @@ import dtrainer as dt
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.slow
 def test_fifty_fits_leave_nothing_behind(pools, tmp_path, size):
+    def count():
+        process = psutil.Process()
+        return threading.active_count(), process.num_threads(), process.num_fds(), len(process.children())
+
+    def has_grown(early, late):
+        return any(after > before for before, after in zip(early, late, strict=True))
+
     def fit_many():
-        process, usage, models = psutil.Process(), [], []
+        counts, used_mib, models = [], [], []
         for fold in range(50):
             model = Net()
             model.register_buffer("ballast", torch.ones(2**18))  # 1 MiB
@@ -29,12 +37,18 @@ def test_fifty_fits_leave_nothing_behind(pools, tmp_path, size):
             models.append(weakref.ref(model))
             if fold in (9, 49):
                 del model, run
-                counts = threading.active_count(), process.num_threads(), process.num_fds(), len(process.children())
-                usage.append((counts, process.memory_info().rss / 2**20))
-        return usage, sum(model() is not None for model in models)
+                counts.append(count())
+                used_mib.append(psutil.Process().memory_info().rss / 2**20)
+        alive = sum(model() is not None for model in models)
+        # The system still lists a thread for a moment after its join() has returned.
+        (early, late), deadline_s = counts, time.monotonic() + 10
+        while has_grown(early, late) and time.monotonic() < deadline_s:
+            time.sleep(0.02)
+            late = count()
+        return early, late, used_mib, alive
 
-    for ((early, early_mib), (late, late_mib)), alive in pools[size].run(fit_many, timeout_s=280):
-        assert all(after <= before for before, after in zip(early, late, strict=True)), (early, late)
+    for early, late, (early_mib, late_mib), alive in pools[size].run(fit_many, timeout_s=280):
+        assert not has_grown(early, late), (early, late)
         assert alive == 0 and late_mib - early_mib < 20
 
 
