@@ -2,8 +2,10 @@
 
 import collections
 import json
+import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -55,6 +57,25 @@ def test_an_interrupted_pass_continues_at_its_last_shard(tmp_path, small_shards,
     ids = [[*tokenizer.encode(text, split_special_tokens=True), tokenizer.eos_token_id] for text in [*DOCUMENTS, book]]
     assert all_tokens(tmp_path / "shards") == [token for document in ids for token in document]
     assert launches > 4
+
+
+def test_the_bar_of_an_interrupted_pass_continues_where_it_was(tmp_path, small_shards, monkeypatch, capsys):
+    (tmp_path / "a.txt").write_text("\n".join(sentences(200, seed=1)))
+    add_shard, size = token_shards.add_shard, (tmp_path / "a.txt").stat().st_size
+
+    def add_until_half(folder, index, *arguments, **changes):
+        add_shard(folder, index, *arguments, **changes)
+        if sum(index["shards"]) > size / 2:
+            raise KeyboardInterrupt
+
+    arguments = [tmp_path / "a.txt"], "text", byte_tokenizer(), tmp_path / "shards"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(token_shards, "add_shard", add_until_half)
+        token_shards.tokenize(*arguments, "first")
+    done = sum(len(np.load(shard)) for shard in (tmp_path / "shards").glob("*.npy"))  # A token is a byte.
+    token_shards.tokenize(*arguments, "second")
+    first, *_, last = map(int, re.findall(r"second: +(\d+)%", capsys.readouterr().err))
+    assert first == pytest.approx(100 * done / size, abs=1) and last == 100
 
 
 def test_a_mixture_keeps_its_weights_and_uses_all_of_a_source_before_it_repeats():

@@ -74,13 +74,13 @@ def tokenize(files: list[Path], field: str, tokenizer: Any, folder: Path, label:
             return
         encoder, pending = _Encoder(tokenizer), list[NDArray[Any]]()
         sizes = [file.stat().st_size for file in files]
-        progress = _Progress(label, sizes, index["files_done"], sum(index["shards"]))
+        progress = _Progress(label, sizes, index["bytes_done"], sum(index["shards"]))
         for batch in _batches(_pieces(files, field, index["files_done"], index["pieces_done"])):
             pending.append(encoder.encode(batch))
             progress.advance(batch, len(pending[-1]))
             if sum(map(len, pending)) >= SHARD_TOKENS:
                 position = {"files_done": batch[-1].file_index, "pieces_done": batch[-1].number}
-                add_shard(folder, index, np.concatenate(pending), **position)
+                add_shard(folder, index, np.concatenate(pending), **position, bytes_done=progress.bytes_done)
                 pending = []
         if not (pending or index["shards"]):
             raise UsageError(f"{label} contains no text; expected at least one document.")
@@ -89,7 +89,7 @@ def tokenize(files: list[Path], field: str, tokenizer: Any, folder: Path, label:
 
 
 def new_index(tokenizer: Any) -> dict[str, Any]:
-    position = {"files_done": 0, "pieces_done": 0, "is_complete": False}
+    position = {"files_done": 0, "pieces_done": 0, "bytes_done": 0, "is_complete": False}
     return {"shards": [], "crc32": 0, "vocabulary": vocabulary_checksum(tokenizer), **position}
 
 
@@ -111,9 +111,8 @@ def _shard_name(number: int) -> str:
 def _read_index(folder: Path) -> dict[str, Any]:
     try:
         index = json.loads((folder / INDEX).read_bytes())
-        return {
-            key: index[key] for key in ("shards", "crc32", "vocabulary", "files_done", "pieces_done", "is_complete")
-        }
+        keys = ("shards", "crc32", "vocabulary", "files_done", "pieces_done", "bytes_done", "is_complete")
+        return {key: index[key] for key in keys}
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{folder / INDEX} is not the index of a folder of tokens ({error!r}).") from None
 
@@ -188,17 +187,18 @@ class _Encoder:
 class _Progress:
     """A bar over the files' bytes. Inside a file it counts the text's, which is only an estimate."""
 
-    def __init__(self, label: str, sizes: list[int], files_done: int, tokens: int) -> None:
-        self._ends, self._tokens = [0, *itertools.accumulate(sizes)], tokens
+    def __init__(self, label: str, sizes: list[int], bytes_done: int, tokens: int) -> None:
+        self._ends, self.bytes_done, self._tokens = [0, *itertools.accumulate(sizes)], bytes_done, tokens
         options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": 1.0}
-        self._bar = tqdm(desc=f"Tokenizing {label}", total=sum(sizes), initial=self._ends[files_done], **options)
+        self._bar = tqdm(desc=f"Tokenizing {label}", total=sum(sizes), initial=bytes_done, **options)
 
     def advance(self, batch: list[_Piece], tokens: int) -> None:
         self._tokens += tokens
         start, end = self._ends[batch[-1].file_index : batch[-1].file_index + 2]
-        position = min(max(self._bar.n + sum(len(piece.text) for piece in batch), start), end)
+        size = sum(len(piece.text.encode(errors="replace")) for piece in batch)
+        self.bytes_done = min(max(self.bytes_done + size, start), end)
         self._bar.set_postfix_str(f"{tqdm.format_sizeof(self._tokens)} tokens", refresh=False)
-        self._bar.update(position - self._bar.n)
+        self._bar.update(self.bytes_done - self._bar.n)
 
     def close(self) -> None:
         self._bar.update(self._ends[-1] - self._bar.n)
