@@ -248,6 +248,35 @@ def test_deleting_a_checkpoint_goes_back_and_deleting_the_index_loses_nothing(st
     assert fit(tmp_path / "new", resume=f"{store.url}/{key}", max_epochs=4).step == 16
 
 
+def test_readers_go_back_as_soon_as_a_checkpoint_is_deleted(store, tmp_path, capsys):
+    local = fit(tmp_path / "local", keep_checkpoints=2).local_dir
+    (local / "checkpoints/step-00000012.pt").unlink()
+    fit(store.url, keep_checkpoints=2)
+    (key,) = [key for key in store.objects(store.folder) if "step-00000012" in key]
+    store.delete(f"{store.folder}/{key}")
+    before = store.objects(store.folder)
+
+    for path in ("", "/checkpoints", "/checkpoints/last.pt"):
+        torch.testing.assert_close(dt.load_weights(store.url + path), dt.load_weights(f"{local}{path}"), rtol=0, atol=0)
+    assert main(["inspect", store.url]) == 0 and "step-00000008.pt" in capsys.readouterr().out
+    assert [path.name for path in downloaded(store, tmp_path).glob("checkpoints/step-*")] == ["step-00000008.pt"]
+    assert store.objects(store.folder) == before
+
+
+def test_a_reader_does_not_take_a_live_runs_deletion_for_the_users(store):
+    fit(store.url, max_epochs=1, keep_checkpoints=1)
+    real_list = Bucket.list
+
+    def train_and_list(*arguments, **options):
+        patch.stop()
+        fit(store.url, max_epochs=2, keep_checkpoints=1)
+        assert not any("step-00000004" in key for key in store.objects(store.folder))
+        return real_list(*arguments, **options)
+
+    (patch := mock.patch.object(Bucket, "list", train_and_list)).start()
+    assert "step-00000008.pt" in open_storage(store.url).list("checkpoints")
+
+
 def test_a_download_is_brought_up_to_date_unless_it_has_work_of_its_own(store, tmp_path, capsys):
     command = ["download", store.url, str(tmp_path), "--weights"]
     for epochs in (1, 2):

@@ -5,8 +5,19 @@ from __future__ import annotations
 from contextlib import suppress
 
 from dtrainer.errors import StoreError
+from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3.bucket import Bucket
 from dtrainer.storage.s3.index import CHECKPOINTS, PIECES, Index, is_unique_key
+
+
+def without_deleted_checkpoints(bucket: Bucket, index: Index) -> Index:
+    """For a reader: leave out what the user has deleted, as the folder's next owner will."""
+    present = {f"{CHECKPOINTS}/{name}" for name in bucket.list(CHECKPOINTS, is_deep=True)}
+    if deleted := {key for key in index.keys() - present if key.startswith(f"{CHECKPOINTS}/")}:
+        # A live run may have just replaced them. Its index then has the newer ones.
+        index, _ = indexes.read(bucket) or (index, "")
+        index.forget(deleted)
+    return index
 
 
 class Contents:

@@ -20,6 +20,7 @@ from dtrainer.storage.local import LocalStorage
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import objects, records
 from dtrainer.storage.s3.bucket import Bucket, require_boto3
+from dtrainer.storage.s3.contents import without_deleted_checkpoints
 from dtrainer.storage.s3.index import Index, Piece, is_indexed, is_record, is_unique_key
 from dtrainer.storage.s3.lease import Lease
 from dtrainer.storage.s3.local_files import local_files_of
@@ -133,14 +134,14 @@ class BucketStorage(Storage):
 
     def _look(self) -> tuple[Bucket, str, Index]:
         if found := indexes.read(self._bucket):
-            return self._bucket, "", found[0]
+            return self._bucket, "", without_deleted_checkpoints(self._bucket, found[0])
         url = root = self._bucket.url
         while root.key:
             root = root.parent
             if _INSIDE_RUN.fullmatch(path := url.removeprefix(f"{root}/")):
                 with suppress(StoreError):  # The credentials may be only for this folder.
                     if (found := indexes.read(run := self._bucket.at(root))) and found[0].entries(path):
-                        return run, f"{path}/", found[0]
+                        return run, f"{path}/", without_deleted_checkpoints(run, found[0])
         return self._bucket, "", indexes.of_plain_objects(self._bucket)
 
     # Records
