@@ -8,20 +8,30 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dtrainer.checkpoint.links import FOLDER as CHECKPOINTS
 from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
-from dtrainer.loggers.launches import CONFIG, LAUNCHES, RunRecords
+from dtrainer.loggers.launches import RunRecords
 from dtrainer.metrics import media_files
 from dtrainer.storage import Storage
+from dtrainer.storage.names import (
+    CHECKPOINTS,
+    CONFIG,
+    CSV,
+    EARLIER,
+    LAUNCHES,
+    METRICS,
+    PREDICTIONS,
+    PRETRAINED,
+    REMOVED_METRICS,
+    RUN_ID,
+    TENSORBOARD,
+)
 
-_EARLIER = "earlier"
+_OWN_FILES = "|".join(map(re.escape, (METRICS, REMOVED_METRICS, CSV, RUN_ID, TENSORBOARD, PREDICTIONS)))
 _OWN_NAMES = {
     CHECKPOINTS: re.compile(r"(best|last)\.pt|step-\d{8,}(\.pt)?"),
     media_files.FOLDER: media_files.SERIES,
-    "": re.compile(
-        r"metrics(\.removed)?\.jsonl|metrics\.csv|\.run_id|tensorboard|predictions\.jsonl|profile-step-\d+\.json"
-    ),
+    "": re.compile(rf"{_OWN_FILES}|profile-step-\d+\.json"),
 }
 """What dtrainer writes for a run, by subfolder. Those of MLflow and W&B stay, since each holds any number of runs."""
 
@@ -50,11 +60,11 @@ def set_aside(storage: Storage, records: RunRecords) -> str | None:
     ]
     if not (storage.exists(LAUNCHES) or any(name.startswith(f"{CHECKPOINTS}/step-") for name in names)):
         return None
-    if storage.is_folder("pretrained") and any(name.startswith(".dtrainer") for name in storage.list("pretrained")):
-        names.append("pretrained")  # A recipe has written it.
+    if storage.is_folder(PRETRAINED) and any(name.startswith(".dtrainer") for name in storage.list(PRETRAINED)):
+        names.append(PRETRAINED)  # A recipe has written it.
     # The launches come last. If this is cut short, the next attempt then finishes it, in the same subfolder.
     names += [CONFIG] * records.has_written_config() + [LAUNCHES] * storage.exists(LAUNCHES)
-    subfolders = (f"{_EARLIER}/{number}" for number in itertools.count(1))
+    subfolders = (f"{EARLIER}/{number}" for number in itertools.count(1))
     subfolder = next(
         each for each in subfolders if not any(storage.exists(f"{each}/{name}") for name in (*names, LAUNCHES))
     )

@@ -19,11 +19,12 @@ from dtrainer.checkpoint.format import (
 )
 from dtrainer.checkpoint.format2 import MANIFEST
 from dtrainer.checkpoint.formats import SHARDED, SINGLE_FILE
-from dtrainer.checkpoint.links import BEST, FOLDER, LAST, Links, is_empty_folder
+from dtrainer.checkpoint.links import BEST, LAST, Links, is_empty_folder
 from dtrainer.checkpoint.manifest import DATA_FILE
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage, open_file, open_storage
+from dtrainer.storage.names import CHECKPOINTS
 
 _READ_ATTEMPTS = 5
 
@@ -74,7 +75,7 @@ class CheckpointFolder:
     """
 
     def __init__(self, storage: Storage, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self.storage, self.location = storage, storage.location(FOLDER)
+        self.storage, self.location = storage, storage.location(CHECKPOINTS)
         self._heartbeat, self._links = heartbeat, Links(storage, heartbeat)
         self._verify_files: VerifyFiles = checked_files.verify_files
         self._damaged: list[str] = []
@@ -159,7 +160,9 @@ class CheckpointFolder:
         """Return the checkpoints' names in the order of their steps. Of two at one step, that of format 2 is later."""
 
         def list_saved() -> list[str]:
-            names = [f"{FOLDER}/{name}" for name in self.storage.list(FOLDER) if formats.step_of(name) is not None]
+            names = [
+                f"{CHECKPOINTS}/{name}" for name in self.storage.list(CHECKPOINTS) if formats.step_of(name) is not None
+            ]
             return [name for name in names if _format(name).is_saved(self.storage, name)]
 
         names = (name for name in retry(list_saved, self._heartbeat) if name not in self._damaged)
@@ -210,7 +213,7 @@ class CheckpointFolder:
 
     def check_can_fit(self) -> None:
         """Raise an error if the folder has saved work that `fit` would not find."""
-        if (target := self.storage.read_link(FOLDER)) is not None and not self.storage.exists(FOLDER):
+        if (target := self.storage.read_link(CHECKPOINTS)) is not None and not self.storage.exists(CHECKPOINTS):
             raise UsageError(
                 f"{self.location} is a link to {target}, which does not exist. Mount or create that folder, or remove "
                 "the link to start from step 0."
@@ -226,10 +229,11 @@ class CheckpointFolder:
         self._damaged = []
         self._own = dict.fromkeys(self._names())
         self.storage.delete_partial_files(
-            FOLDER, is_ours=lambda name: f"{FOLDER}/{name}" in (LAST, BEST) or SINGLE_FILE.step_of(name) is not None
+            CHECKPOINTS,
+            is_ours=lambda name: f"{CHECKPOINTS}/{name}" in (LAST, BEST) or SINGLE_FILE.step_of(name) is not None,
         )
-        for entry in self.storage.list(FOLDER):
-            name = f"{FOLDER}/{entry}"
+        for entry in self.storage.list(CHECKPOINTS):
+            name = f"{CHECKPOINTS}/{entry}"
             is_copy = name in (LAST, BEST) and SHARDED.has_own_files(self.storage, name)
             if is_copy or SHARDED.step_of(entry) is not None:
                 SHARDED.clean_up_after_kill(self.storage, name)
@@ -303,7 +307,7 @@ def _best_steps(best: BestCheckpoints, saved: Collection[int]) -> list[int]:
 
 
 def _name(step: int, checkpoint_format: CheckpointFormat) -> str:
-    return f"{FOLDER}/{checkpoint_format.name_for(step)}"
+    return f"{CHECKPOINTS}/{checkpoint_format.name_for(step)}"
 
 
 def _step(name: str) -> int:

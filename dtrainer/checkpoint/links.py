@@ -10,9 +10,9 @@ from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
+from dtrainer.storage.names import CHECKPOINTS
 
-FOLDER = "checkpoints"
-LAST, BEST = f"{FOLDER}/last.pt", f"{FOLDER}/best.pt"
+LAST, BEST = f"{CHECKPOINTS}/last.pt", f"{CHECKPOINTS}/best.pt"
 _CHUNK_BYTES = 2**24
 
 
@@ -54,12 +54,12 @@ class Links:
                 continue
             if step in best_steps or step > max(saved_steps, default=-1):
                 new_name = formats.format_at(self._storage, link).name_for(step)
-                new_location = self._storage.location(f"{FOLDER}/{new_name}")
+                new_location = self._storage.location(f"{CHECKPOINTS}/{new_name}")
                 renames.append(shlex.join(["mv", location, new_location]))
         if renames:
             raise UsageError(
-                f"{self._storage.location(FOLDER)} has checkpoints in the place of the links last.pt or best.pt, as "
-                "after a copy. To resume from them, give them the names of their steps, and run again:\n  "
+                f"{self._storage.location(CHECKPOINTS)} has checkpoints in the place of the links last.pt or best.pt, "
+                "as after a copy. To resume from them, give them the names of their steps, and run again:\n  "
                 + "\n  ".join(renames)
                 + "\nTo leave them as they are, choose another run_dir, and pass one of them as resume."
             )
@@ -84,17 +84,17 @@ class Links:
                 return
             if self._storage.is_folder(link):
                 formats.SHARDED.delete(self._storage, link)
-        target = name.removeprefix(f"{FOLDER}/")
+        target = name.removeprefix(f"{CHECKPOINTS}/")
         if self._storage.read_link(link) != target and not self._storage.link(link, target):
             self._storage.delete(link)
             self._warn_once(
-                f"{self._storage.location(FOLDER)} cannot have symbolic links, so it gets no last.pt and best.pt. "
+                f"{self._storage.location(CHECKPOINTS)} cannot have symbolic links, so it gets no last.pt and best.pt. "
                 'Resuming, checkpoint="last" and checkpoint="best" work without them.'
             )
 
     def _is_other_file(self, link: str) -> bool:
-        names = retry(lambda: self._storage.list(FOLDER), self._heartbeat)
-        is_present = link.removeprefix(f"{FOLDER}/") in names and not is_empty_folder(self._storage, link)
+        names = retry(lambda: self._storage.list(CHECKPOINTS), self._heartbeat)
+        is_present = link.removeprefix(f"{CHECKPOINTS}/") in names and not is_empty_folder(self._storage, link)
         return is_present and self.step_of(link) is None
 
     def _are_duplicates(self, name: str, other: str) -> bool:

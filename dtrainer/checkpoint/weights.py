@@ -13,10 +13,11 @@ from dtrainer import _compat, deferred, fingerprints, shards
 from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.links import BEST, FOLDER, LAST
+from dtrainer.checkpoint.links import BEST, LAST
 from dtrainer.checkpoint.loader import read_all_tensors
 from dtrainer.errors import UsageError, listing
 from dtrainer.storage import Location, is_folder, open_file, open_storage, parse_location
+from dtrainer.storage.names import CHECKPOINTS
 
 
 def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def folder_at(path: Location) -> CheckpointFolder | None:
         return None
     if formats.format_at(*open_file(path)) is formats.SHARDED:
         return None
-    is_inner_folder = path.name == FOLDER and not open_storage(path).exists(FOLDER)
+    is_inner_folder = path.name == CHECKPOINTS and not open_storage(path).exists(CHECKPOINTS)
     return CheckpointFolder(open_storage(path.parent if is_inner_folder else path))
 
 

@@ -9,13 +9,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from dtrainer.checkpoint.links import FOLDER as CHECKPOINTS
 from dtrainer.errors import UsageError, advice_for, listing
 from dtrainer.storage import Location, Storage, Url, open_storage
+from dtrainer.storage.names import CHECKPOINTS, EARLIER, PRETRAINED, RUN_ID
 
-_RUN_ID, _RECORD = ".run_id", ".downloaded"
+_RECORD = ".downloaded"
 """The second has the size and the time of each file as it was downloaded."""
-_LARGE = (CHECKPOINTS, "pretrained", "earlier")
+_LARGE = (CHECKPOINTS, PRETRAINED, EARLIER)
 _ATTEMPTS = 5
 
 
@@ -24,9 +24,9 @@ def download(source: Location, folder: Path, with_weights: bool) -> Path:
         raise UsageError(f"{source} is not in a bucket; expected a URL such as s3://bucket/runs/gpt.")
     run, copy = open_storage(source), open_storage(folder)
     try:
-        if not (run_id := run.read_bytes(_RUN_ID)):
+        if not (run_id := run.read_bytes(RUN_ID)):
             raise UsageError(f"{source} has no run. Give the run_dir of a trainer.")
-        if copy.list("") and not (copy.read_bytes(_RUN_ID) == run_id and copy.exists(_RECORD)):
+        if copy.list("") and not (copy.read_bytes(RUN_ID) == run_id and copy.exists(_RECORD)):
             raise UsageError(f"{folder} has files, and is not an earlier download of this run. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         versions = json.loads(copy.read_bytes(_RECORD) or "{}")
@@ -49,7 +49,7 @@ def _copy_run(run: Storage, copy: Storage, with_weights: bool, versions: dict[st
     for attempts_left in reversed(range(_ATTEMPTS)):
         tops = [top for top in run.list("") if not top.startswith(".owner-") and (with_weights or top not in _LARGE)]
         # The checkpoints come before the rows, so that those reach at least as far.
-        tops.sort(key=lambda top: (top != _RUN_ID, top != CHECKPOINTS))
+        tops.sort(key=lambda top: (top != RUN_ID, top != CHECKPOINTS))
         names = [name for top in tops for name in _walk(run, top) if name not in done and _is_inside(name)]
         if changed := [name for name in names if _version(copy, name) not in (None, versions.get(name))]:
             raise UsageError(

@@ -23,6 +23,7 @@ from dtrainer.deferred import defer_init_without_values
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.module import sample_budget_of
 from dtrainer.storage import Location, Url, open_storage, output_at, parse_location
+from dtrainer.storage.names import PREDICTIONS
 
 
 def run(command: str, arguments: Sequence[str]) -> None:
@@ -65,7 +66,7 @@ def run(command: str, arguments: Sequence[str]) -> None:
 
 
 def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None, output: str | None) -> None:
-    location: Location = trainer.local_dir / "predictions.jsonl"
+    location: Location = trainer.local_dir / PREDICTIONS
     if output and not trainer.fast_dev_run:
         location = parse_location(output)
     elif isinstance(run_dir := parse_location(trainer.run_dir), Url) and not trainer.fast_dev_run:

@@ -16,8 +16,7 @@ from importlib import metadata
 from typing import Any
 
 from dtrainer.storage import Storage
-
-LAUNCHES, _RUN_ID, CONFIG = "launches.jsonl", ".run_id", "config.yaml"
+from dtrainer.storage.names import CONFIG, LAUNCHES, RUN_ID
 
 
 class RunRecords:
@@ -29,10 +28,10 @@ class RunRecords:
 
     def run_id(self) -> str:
         """Return the id by which loggers know this run. The first call for a run folder creates it."""
-        self._contents[_RUN_ID] = self._storage.read_bytes(_RUN_ID).strip()
-        if not self._contents[_RUN_ID]:
-            self._write(_RUN_ID, uuid.uuid4().hex.encode())
-        return self._contents[_RUN_ID].decode(errors="replace")
+        self._contents[RUN_ID] = self._storage.read_bytes(RUN_ID).strip()
+        if not self._contents[RUN_ID]:
+            self._write(RUN_ID, uuid.uuid4().hex.encode())
+        return self._contents[RUN_ID].decode(errors="replace")
 
     def has_another_run(self) -> bool:
         """Return whether `fit` has run in the folder under another id than `run_id` returned."""
@@ -74,14 +73,14 @@ class RunRecords:
     def write_missing(self) -> None:
         """An evaluation may have given a lost folder a new id. The run's own replaces that."""
         for name, data in self._contents.items():
-            if not self._storage.exists(name) or (name == _RUN_ID and self._has_another_id()):
+            if not self._storage.exists(name) or (name == RUN_ID and self._has_another_id()):
                 self._storage.write_bytes(name, data)
 
     def delete_partial_files(self) -> None:
-        self._storage.delete_partial_files("", is_ours=lambda name: name in (LAUNCHES, _RUN_ID, CONFIG))
+        self._storage.delete_partial_files("", is_ours=lambda name: name in (LAUNCHES, RUN_ID, CONFIG))
 
     def _has_another_id(self) -> bool:
-        return self._storage.read_bytes(_RUN_ID).strip() not in (b"", self._contents[_RUN_ID])
+        return self._storage.read_bytes(RUN_ID).strip() not in (b"", self._contents[RUN_ID])
 
     def _write_config(self, config: bytes) -> list[str]:
         notices = []

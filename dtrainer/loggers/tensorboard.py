@@ -11,6 +11,7 @@ import numpy as np
 
 from dtrainer.loggers.base import RunInfo
 from dtrainer.loggers.library import LibraryLogger
+from dtrainer.storage.names import TENSORBOARD
 
 FLUSH_EVERY_S = 5
 
@@ -32,7 +33,7 @@ class TensorBoardLogger(LibraryLogger):
         from torch.utils.tensorboard.summary import hparams
 
         if self.log_dir is None:
-            folder = str(run.run_dir / "tensorboard")
+            folder = str(run.run_dir / TENSORBOARD)
         else:
             folder = os.path.join(self.log_dir, f"{run.run_dir.resolve().name}-{run.run_id[:8]}")
         if run.resumed_step is None:

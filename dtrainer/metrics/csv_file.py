@@ -12,8 +12,8 @@ from typing import Any
 
 from dtrainer.metrics.rows import ROW_LABELS, Row
 from dtrainer.storage import Storage
+from dtrainer.storage.names import CSV
 
-CSV = "metrics.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _FREE_REWRITE_S = 0.25
 _REWRITE_FRACTION = 0.02

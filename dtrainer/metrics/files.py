@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dtrainer.errors import FolderTakenError
-from dtrainer.metrics.csv_file import CSV, CsvFile
+from dtrainer.metrics.csv_file import CsvFile
 from dtrainer.metrics.rows import Row
 from dtrainer.storage import Storage
-
-_JSONL, _REMOVED = "metrics.jsonl", "metrics.removed.jsonl"
+from dtrainer.storage.names import CSV, METRICS, REMOVED_METRICS
 
 
 class MetricsFiles:
@@ -46,9 +45,9 @@ class MetricsFiles:
             Notices of what was moved where. Nothing is deleted.
         """
         notices, removed = [], []
-        if self._storage.size(_JSONL) and next(self.rows(), None) is None:
-            notices.append(_set_aside(self._storage, _JSONL))
-        if self._storage.exists(CSV) and not self._storage.exists(_JSONL):
+        if self._storage.size(METRICS) and next(self.rows(), None) is None:
+            notices.append(_set_aside(self._storage, METRICS))
+        if self._storage.exists(CSV) and not self._storage.exists(METRICS):
             notices.append(_set_aside(self._storage, CSV))
         for line, row in _read_lines(self._storage, self._heartbeat):
             if row is not None and keep(row):
@@ -61,11 +60,11 @@ class MetricsFiles:
             self._add_to_removed(removed)
             count = "1 line" if len(removed) == 1 else f"{len(removed):,} lines"
             notices.append(
-                f"Moved {count} of {_JSONL} to {self._storage.location(_REMOVED)}, "
+                f"Moved {count} of {METRICS} to {self._storage.location(REMOVED_METRICS)}, "
                 "because no checkpoint continues from there."
             )
-        if self._storage.exists(_JSONL):
-            if self._storage.size(_JSONL) != self._copy.size:
+        if self._storage.exists(METRICS):
+            if self._storage.size(METRICS) != self._copy.size:
                 self._write_from_copy()
             self._csv.rewrite()
         self.is_open = True
@@ -87,14 +86,14 @@ class MetricsFiles:
         """Write the rows that are still in memory, or raise `OSError`."""
         if not self._unwritten and not self._copy.size:
             return
-        size = self._storage.size(_JSONL)
+        size = self._storage.size(METRICS)
         if size != self._copy.size:
             if size:  # Somebody else has changed or replaced it.
-                warnings.warn(_set_aside(self._storage, _JSONL), stacklevel=2)
+                warnings.warn(_set_aside(self._storage, METRICS), stacklevel=2)
             self._write_from_copy()
         rows = self._unwritten
         data = "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
-        self._storage.append(_JSONL, data)
+        self._storage.append(METRICS, data)
         self._copy.add(data)
         self._unwritten = []
         self._csv.append(rows, csv_may_lag)
@@ -102,7 +101,7 @@ class MetricsFiles:
     def sync(self) -> None:
         """Make the flushed rows durable. Another thread may call this."""
         if self._copy.size:
-            self._storage.sync(_JSONL)
+            self._storage.sync(METRICS)
 
     def close(self) -> None:
         """Write what is still to be written, or warn of the rows that are lost."""
@@ -112,22 +111,22 @@ class MetricsFiles:
             self.flush(csv_may_lag=False)
         except OSError as error:
             if self._unwritten and not isinstance(error, FolderTakenError):
-                location = self._storage.location(_JSONL)
+                location = self._storage.location(METRICS)
                 warnings.warn(
                     f"No row from step {self._unwritten[0]['step']} on is in {location}: {error}.", stacklevel=2
                 )
 
     def delete_partial_files(self) -> None:
-        self._storage.delete_partial_files("", is_ours=lambda name: name in (_JSONL, _REMOVED, CSV))
+        self._storage.delete_partial_files("", is_ours=lambda name: name in (METRICS, REMOVED_METRICS, CSV))
 
     def _write_from_copy(self) -> None:
-        with self._storage.write(_JSONL) as file:
+        with self._storage.write(METRICS) as file:
             file.writelines(self._copy.pieces())
 
     def _add_to_removed(self, lines: list[bytes]) -> None:
-        with self._storage.write(_REMOVED) as file:
-            if self._storage.exists(_REMOVED):
-                with self._storage.read(_REMOVED) as earlier:
+        with self._storage.write(REMOVED_METRICS) as file:
+            if self._storage.exists(REMOVED_METRICS):
+                with self._storage.read(REMOVED_METRICS) as earlier:
                     shutil.copyfileobj(earlier, file)
             file.writelines(lines)
 
@@ -159,9 +158,9 @@ def _read_rows(storage: Storage, heartbeat: Callable[[], None]) -> Iterator[Row]
 
 def _read_lines(storage: Storage, heartbeat: Callable[[], None]) -> Iterator[tuple[bytes, Row | None]]:
     """Yield each line of `metrics.jsonl`, with a line end, and its row, which is None if the line is damaged."""
-    if not storage.exists(_JSONL):
+    if not storage.exists(METRICS):
         return
-    with storage.read(_JSONL) as file:
+    with storage.read(METRICS) as file:
         for line in file:
             heartbeat()
             yield line if line.endswith(b"\n") else line + b"\n", _parse(line)

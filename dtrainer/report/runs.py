@@ -19,11 +19,10 @@ from dtrainer.metrics import media_files
 from dtrainer.metrics.media import Media
 from dtrainer.report.curves import Curve, make_curve
 from dtrainer.storage import Location, Storage, Url, is_folder, open_storage
+from dtrainer.storage.names import LAUNCHES, METRICS
 
 PHASES = ("train", "val", "test")
 _MEDIA_PER_NAME = 6
-_METRICS = "metrics.jsonl"
-_LAUNCHES = "launches.jsonl"
 
 MetricKey = tuple[str, str]
 """A phase and a metric's name, such as ("val", "val_loss")."""
@@ -66,12 +65,12 @@ def read_runs(run_dirs: Sequence[Location]) -> list[RunHistory]:
 
 
 def _check_is_run_folder(run_dir: Location) -> None:
-    if open_storage(run_dir).exists(_METRICS):
+    if open_storage(run_dir).exists(METRICS):
         return
-    problem = f"has no {_METRICS}" if is_folder(run_dir) else "is not a folder"
+    problem = f"has no {METRICS}" if is_folder(run_dir) else "is not a folder"
     # A common mistake is to give the folder above the runs.
     inside = [run_dir / name for name in open_storage(run_dir).list("")[:100]] if is_folder(run_dir) else []
-    runs_inside = [str(each) for each in inside if is_folder(each) and open_storage(each).exists(_METRICS)]
+    runs_inside = [str(each) for each in inside if is_folder(each) and open_storage(each).exists(METRICS)]
     hint = f"It contains these runs: {' '.join(runs_inside[:5])}" if runs_inside else "Give the run_dir of a trainer."
     raise ValueError(f"{run_dir} {problem}; expected a run folder. {hint}")
 
@@ -90,15 +89,15 @@ def _read_curves(storage: Storage, best_step: int | None) -> dict[MetricKey, Cur
     # A million rows as dicts would take gigabytes. So the rows that have the same phase and column names are
     # appended to one flat array, at eight bytes a value.
     tables: dict[tuple[str, tuple[str, ...]], array[float]] = defaultdict(lambda: array("d"))
-    for line_number, row in _read_jsonl(storage, _METRICS):
+    for line_number, row in _read_jsonl(storage, METRICS):
         phase = row.pop("phase", None)
         row.pop("time", None)
         if phase not in PHASES:
-            raise _damaged_line(storage, _METRICS, line_number, "a phase of train, val or test")
+            raise _damaged_line(storage, METRICS, line_number, "a phase of train, val or test")
         try:
             tables[phase, tuple(row)].fromlist([math.nan if value is None else value for value in row.values()])
         except (TypeError, OverflowError):
-            raise _damaged_line(storage, _METRICS, line_number, "metrics that are numbers or null") from None
+            raise _damaged_line(storage, METRICS, line_number, "metrics that are numbers or null") from None
 
     # A metric may be a column of several tables. Collect its steps and values from each of them.
     pieces = defaultdict(list)
@@ -115,12 +114,12 @@ def _read_curves(storage: Storage, best_step: int | None) -> dict[MetricKey, Cur
 
 
 def _read_launches(storage: Storage) -> list[dict[str, Any]]:
-    if not storage.exists(_LAUNCHES):
+    if not storage.exists(LAUNCHES):
         return []
     launches = []
-    for line_number, launch in _read_jsonl(storage, _LAUNCHES):
+    for line_number, launch in _read_jsonl(storage, LAUNCHES):
         if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions")):
-            raise _damaged_line(storage, _LAUNCHES, line_number, "config and versions to be JSON objects")
+            raise _damaged_line(storage, LAUNCHES, line_number, "config and versions to be JSON objects")
         launches.append(launch)
     return launches
 

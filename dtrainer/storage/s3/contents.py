@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 
 from dtrainer.errors import StoreError
+from dtrainer.storage.names import CHECKPOINTS, PRETRAINED, TENSORBOARD
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3.bucket import Bucket
-from dtrainer.storage.s3.index import CHECKPOINTS, PIECES, Index, is_unique_key
+from dtrainer.storage.s3.index import PIECES, Index, is_unique_key
 
 
 def without_deleted_checkpoints(bucket: Bucket, index: Index) -> Index:
@@ -42,6 +43,6 @@ class Contents:
         for key in self.keys - keys_in_use:
             self._bucket.delete(key)
         for upload_id, key in self._uploads.items():
-            if is_unique_key(key) or key.startswith(("pretrained/", "tensorboard/")):
+            if is_unique_key(key) or key.startswith((f"{PRETRAINED}/", f"{TENSORBOARD}/")):
                 with suppress(FileNotFoundError):
                     self._bucket.request("abort_multipart_upload", key, UploadId=upload_id)

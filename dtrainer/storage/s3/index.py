@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dtrainer.errors import UsageError
+from dtrainer.storage.names import CHECKPOINTS, CONFIG, CSV, EARLIER, LAUNCHES, METRICS, REMOVED_METRICS, RUN_ID
 from dtrainer.storage.s3.bucket import Bucket
 
 KEY, FORMAT = ".dtrainer-index.json", 1
 WITHOUT_INDEX = 'Choose a new run_dir, and pass the URL of an object in checkpoints/ with ".pt" in its key as resume.'
-CHECKPOINTS, PIECES, CONFIG = "checkpoints", ".dtrainer-pieces", "config.yaml"
-_EARLIER = r"(earlier/\d+/)?"
-_RECORD = r"(metrics(\.removed)?\.jsonl|metrics\.csv|config\.yaml|launches\.jsonl|\.run_id|\.owner-\w+)"
+PIECES = ".dtrainer-pieces"
+_EARLIER = rf"({EARLIER}/\d+/)?"
+_RECORD_NAMES = "|".join(map(re.escape, (METRICS, REMOVED_METRICS, CSV, CONFIG, LAUNCHES, RUN_ID)))
+_RECORD = rf"({_RECORD_NAMES}|\.owner-\w+)"
 _CHECKPOINT = r"(step-\d{8,}(\.\d+)?(\.damaged|\.old)?(\.pt)?|last\.pt|best\.pt)(/[^/]+)?"
 """A file, a link or a folder, or a file in that."""
 _IS_RECORD = re.compile(_EARLIER + _RECORD)

@@ -23,6 +23,7 @@ import psutil
 
 from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError, UsageError, advice_for, listing
 from dtrainer.storage.base import Claim
+from dtrainer.storage.names import CHECKPOINTS, CONFIG
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import records
 from dtrainer.storage.s3.bucket import Bucket, ConditionError, lease_s
@@ -108,8 +109,8 @@ class Lease(Claim):
         """Return False if another job was faster."""
         index, self._etag = found or (self._make_first_index(), None)
         self._stored_keys = index.keys()
-        if config := self._bucket.head(indexes.CONFIG):  # The user has put it in the place of the last launch's.
-            index.files[indexes.CONFIG] = [Piece(indexes.CONFIG, config.size)]
+        if config := self._bucket.head(CONFIG):  # The user has put it in the place of the last launch's.
+            index.files[CONFIG] = [Piece(CONFIG, config.size)]
         index.owner = {"id": self._id, "process": f"process {os.getpid()} on {socket.gethostname()}"}
         index.owner |= {"pid": os.getpid(), "machine": _machine(), "lease_s": self._lease_s}
         index.files = {name: pieces for name, pieces in index.files.items() if not name.startswith(".owner-")}
@@ -125,7 +126,7 @@ class Lease(Claim):
         return True
 
     def _make_first_index(self) -> Index:
-        has_checkpoints = any(key.startswith(indexes.CHECKPOINTS) for key in Contents(self._bucket).keys)
+        has_checkpoints = any(key.startswith(CHECKPOINTS) for key in Contents(self._bucket).keys)
         if has_checkpoints and indexes.read(self._bucket) is None:
             raise UsageError(
                 f"{self._bucket.url} has checkpoints, but not their index, {indexes.KEY}. If the folder is a copy, "

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dtrainer.errors import listing
+from dtrainer.storage.names import CHECKSUM_FILE
 from dtrainer.storage.s3 import objects
 from dtrainer.storage.s3.bucket import Bucket
 from dtrainer.storage.s3.index import is_indexed
@@ -25,8 +26,6 @@ _STAY_LOCAL = ("mlflow", "wandb")
 """These libraries' folders are databases, and caches of what they have sent to their servers."""
 _MIN_GROWTH = 1.05
 """A file that grows is uploaded whole each time. Waiting for this much growth keeps the bytes in proportion."""
-_WHOLE_FOLDER_MARK = ".dtrainer-sha256"
-"""A recipe writes this into a folder such as `pretrained`, whose files must not mix with an earlier launch's."""
 
 
 @functools.cache
@@ -79,7 +78,7 @@ class LocalFiles:
         """
         with holding(self._lock, bucket.heartbeat):
             names = list(filter(_can_upload, self.changed()))
-            marks = [name for name in names if name.endswith(f"/{_WHOLE_FOLDER_MARK}")]
+            marks = [name for name in names if name.endswith(f"/{CHECKSUM_FILE}")]
             for mark in marks:
                 self._make_room_for_folder(bucket, mark.rpartition("/")[0], check_owner)
             for name in sorted(names, key=lambda name: name in marks):
@@ -101,7 +100,7 @@ class LocalFiles:
         old_folder = next(each for each in old_folders if not bucket.list(each))
         for name in bucket.list(folder, is_deep=True):
             key = f"{folder}/{name}"
-            if (key in own and key in self._uploaded and name != _WHOLE_FOLDER_MARK) or not (head := bucket.head(key)):
+            if (key in own and key in self._uploaded and name != CHECKSUM_FILE) or not (head := bucket.head(key)):
                 continue
             check_owner()
             if objects.writer_of(head) == objects.ANY_LAUNCH:

@@ -17,6 +17,7 @@ from typing import BinaryIO, cast
 from dtrainer.errors import StoreError
 from dtrainer.storage.base import Storage
 from dtrainer.storage.local import LocalStorage
+from dtrainer.storage.names import CHECKPOINTS, CONFIG, EARLIER
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import objects, records
 from dtrainer.storage.s3.bucket import Bucket, require_boto3
@@ -30,7 +31,7 @@ from dtrainer.storage.url import Url
 _FRESH_S = 1.0
 """For how long a reader uses an index before it gets that again."""
 _READ_ATTEMPTS = 5
-_INSIDE_RUN = re.compile(r"earlier/\d+|(earlier/\d+/)?checkpoints(/[^/]+)?")
+_INSIDE_RUN = re.compile(rf"{EARLIER}/\d+|({EARLIER}/\d+/)?{CHECKPOINTS}(/[^/]+)?")
 
 
 class BucketStorage(Storage):
@@ -115,7 +116,7 @@ class BucketStorage(Storage):
         if self.lease.is_held:
             may_be_plain = not is_indexed(in_run)
         else:  # The user may have put a checkpoint beside the run's, or a config in the place of its own.
-            may_be_plain = in_run == indexes.CONFIG or (pieces is None and not is_record(in_run))
+            may_be_plain = in_run == CONFIG or (pieces is None and not is_record(in_run))
         if name and may_be_plain and (head := bucket.head(in_run)):
             pieces = [Piece(in_run, head.size)]
         return bucket, pieces
