@@ -26,7 +26,7 @@ import dtrainer as dt
 from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError
 from dtrainer.launch import main
 from dtrainer.recipes.hf.saving import write_folder
-from dtrainer.storage import Url, open_storage
+from dtrainer.storage import Url, open_storage, output_at
 from dtrainer.storage.s3 import local_files, transfers
 from dtrainer.storage.s3.bucket import Bucket
 
@@ -181,16 +181,77 @@ def test_local_files_are_uploaded_and_a_restart_sets_them_aside(store, tmp_path)
     assert dt.load_weights(f"{store.url}/earlier/1")["net.0.bias"].tolist() == first["weights"]["net.0.bias"]
 
 
+def copy_to(store, folder):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            store.put(f"{store.folder}/{path.relative_to(folder)}", path.read_bytes())
+
+
 def test_a_copy_of_a_local_folder_resumes(store, tmp_path):
     with pytest.raises(InterruptedError):
         fit(tmp_path / "run", At(7, interrupt))
-    for path in (tmp_path / "run").rglob("*"):
-        if path.is_file():
-            store.put(f"{store.folder}/{path.relative_to(tmp_path / 'run')}", path.read_bytes())
+    copy_to(store, tmp_path / "run")
     assert dt.load_weights(store.url).keys() == Net().state_dict().keys()
     fit(store.url)
     as_on_a_disk(store, tmp_path)
     assert store.get(f"{store.folder}/metrics.jsonl") is None
+
+
+def test_a_restart_of_a_copied_folder_leaves_nothing_of_it_under_the_new_runs_names(store, tmp_path, monkeypatch):
+    (tmp_path / "copied_models.py").write_text(
+        "import dtrainer as dt, jobs\n"
+        "class Net(jobs.Net):\n    def __init__(self): super().__init__()\n"
+        "class Data(dt.DataModule):\n    train_dataloader = lambda self: jobs.loader()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    options, old = ["--model", "copied_models.Net", "--data", "copied_models.Data"], tmp_path / "old"
+    assert main([*options, "--trainer.max_steps=9", f"--trainer.run_dir={old}"]) == 0
+    copy_to(store, old)
+    assert main([*options, "--trainer.max_steps=2", f"--trainer.run_dir={store.url}", "--trainer.resume=restart"]) == 0
+
+    assert b"max_steps: 2\n" in open_storage(store.url).read_bytes("config.yaml")
+    assert not open_storage(store.url).exists("checkpoints/step-00000009.pt")
+    store.put(f"{store.folder}/config.yaml", b"mine")
+    earlier = downloaded(store, tmp_path) / "earlier/1"
+    for name in ("config.yaml", "metrics.jsonl", "checkpoints/step-00000009.pt"):
+        assert (earlier / name).read_bytes() == (old / name).read_bytes()
+    assert_no_remains(store)
+
+
+def test_only_a_file_that_was_appended_to_waits_until_it_has_grown_further(store):
+    def write_and_upload(text, ending):
+        (folder / "appended").write_text("a" * 1000 + ending)
+        (folder / "rewritten.partial").write_text(text * 1000 + ending)
+        (folder / ".unfinished.0123abcd.partial").touch()
+        files.upload(Bucket(Url(store.url), lambda: None), is_last=False)
+
+    files = local_files.local_files_of(Url(store.url))
+    folder = files.folder
+    write_and_upload("a", "")
+    write_and_upload("b", "!")
+    assert store.objects(store.folder) == {"appended": b"a" * 1000, "rewritten.partial": b"b" * 1000 + b"!"}
+    write_and_upload("b", "!" * 50)
+    assert len(store.objects(store.folder)["appended"]) == 1050
+
+
+@pytest.mark.parametrize("uploads", range(4))
+def test_a_broken_upload_of_an_output_is_no_mix_of_two(store, impatient, uploads):
+    def export(text):
+        with output_at(Url(f"{store.url}/merged"), "export") as folder:
+            folder.mkdir()
+            for name in (".dtrainer-sha256", "index.json", "1.safetensors", "2.safetensors"):
+                (folder / name).write_text(text)
+
+    def new_files():
+        return {name for name, data in store.objects(f"{store.folder}/merged").items() if data == b"new"}
+
+    export("old")
+    store.fault = lambda request: "503" if request.method == "PUT" and len(new_files()) == uploads else None
+    with pytest.raises(ValueError, match="Cannot upload") as caught:
+        export("new")
+    shutil.rmtree(re.search(r"The files are in (\S+)\.", str(caught.value))[1])
+    in_order = ["1.safetensors", "2.safetensors", "index.json"]
+    assert store.objects(f"{store.folder}/merged") == dict.fromkeys(in_order[:uploads], b"new")
 
 
 def test_a_launch_replaces_its_model_folder_and_keeps_all_other_files(store, capsys):
@@ -286,6 +347,53 @@ def test_a_download_is_brought_up_to_date_unless_it_has_work_of_its_own(store, t
     before = outcome(tmp_path)
     assert main(command) == 2 and "has changes of its own" in capsys.readouterr().err
     assert outcome(tmp_path) == before
+
+
+def test_a_download_that_is_ahead_of_a_run_that_went_back_is_refused(store, tmp_path, capsys):
+    fit(store.url, keep_checkpoints=3)
+    command = ["download", store.url, str(tmp_path), "--weights"]
+    assert main(command) == 0
+    before = outcome(tmp_path)
+    (key,) = [key for key in store.objects(store.folder) if "step-00000012" in key]
+    store.delete(f"{store.folder}/{key}")
+    assert main(command) == 2 and "has the checkpoint of step 12, but" in capsys.readouterr().err
+    assert outcome(tmp_path) == before
+    (tmp_path / "checkpoints/step-00000012.pt").unlink()
+    assert main(command) == 0
+
+
+@pytest.mark.parametrize("renames", [1, 2, 4])
+@pytest.mark.parametrize("is_update", [False, True])
+def test_a_download_that_was_killed_can_be_run_again(store, jobs, tmp_path, renames, is_update):
+    command = ["download", store.url, str(copy := tmp_path / "copy"), "--weights"]
+
+    def killed_download(environment=store.environment):
+        def replace(path, target, real_replace=Path.replace, calls=iter(range(1, 100))):  # noqa: B008
+            real_replace(path, target)
+            if next(calls) == renames:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.environ.update(environment)
+        Path.replace = replace
+        main(command)
+
+    fit(store.url, max_epochs=1)
+    assert not is_update or main(command) == 0
+    fit(store.url)
+    jobs.fork(killed_download, None).ends_with(-signal.SIGKILL)
+    (copy / "checkpoints").mkdir(exist_ok=True)
+    (half := copy / "checkpoints/.step-00000012.pt.0123abcd.partial").touch()
+    assert main(command) == 0 and not half.exists()
+    assert outcome(copy) == outcome(downloaded(store, tmp_path))
+
+
+def test_a_download_that_failed_at_once_can_be_run_again(store, tmp_path, impatient):
+    fit(store.url, max_epochs=1)
+    command = ["download", store.url, str(tmp_path)]
+    store.fault = lambda request: "503" if "delimiter" in request.query else None
+    assert main(command) == 2
+    store.fault = lambda request: None
+    assert main(command) == 0 and (tmp_path / "metrics.csv").exists()
 
 
 def test_the_claim_is_renewed_during_a_long_last_upload(store):
@@ -405,7 +513,8 @@ def test_a_frozen_job_that_wakes_after_a_takeover_harms_nothing(store, jobs, tmp
     assert outcome(downloaded(store, tmp_path)) == outcome(tmp_path / "local")
 
 
-def test_a_job_that_is_frozen_between_its_check_and_its_upload_replaces_no_file(store):
+def test_a_job_that_is_frozen_between_its_check_and_its_upload_replaces_no_file(store, monkeypatch):
+    monkeypatch.setenv("DTRAINER_LEASE", "300 s")  # The whole takeover happens within one request of the old job.
     old, new = open_storage(store.url), open_storage(store.url)
     (old.local_dir / "a.txt").write_text("old")
 
@@ -462,15 +571,17 @@ def test_training_continues_while_the_store_is_down(store, tmp_path, monkeypatch
 
 def test_after_a_request_has_timed_out_each_gets_one_try_until_the_store_answers(store, monkeypatch):
     def count_tries(fault):
-        store.fault, store.requests = lambda request: fault, []
-        with contextlib.suppress(StoreError):
+        store.fault = lambda request: fault
+        # The client's tries are counted, since a busy server may see a request after the client has given it up.
+        with mock.patch.object(bucket, "_try", wraps=bucket._try) as one_try, contextlib.suppress(StoreError):
             bucket.head("a")
-        return len(store.requests)
+        return one_try.call_count
 
     monkeypatch.setenv("DTRAINER_LEASE", "1.5 s")
-    bucket, store.stall_s = Bucket(Url(store.url), lambda: None), 2
-    tries = [count_tries(fault) for fault in ("stall", "stall", None, None, "503")]
-    assert tries[:2] == [5, 1] and tries[-1] == 5
+    bucket, store.stall_s = Bucket(Url(store.url), lambda: None), 5
+    assert [count_tries("stall"), count_tries("stall")] == [5, 1]
+    wait_for(lambda: count_tries(None) and not bucket._is_silent.is_set())
+    assert count_tries("503") == 5
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -481,7 +592,11 @@ def test_a_failed_last_save_is_left_on_the_local_disk(store, tmp_path, pools, si
     def run():
         parallel = dt.FSDP(wrap=["Linear"]) if size > 1 else dt.DDP()
         fit(tmp_path / "local", parallel=parallel)
-        with mock.patch.dict(os.environ, environment), pytest.raises(SaveError, match="answered 503") as caught:
+        with (
+            mock.patch.dict(os.environ, environment),
+            mock.patch("dtrainer.storage.s3.bucket._TIMEOUT", 20),
+            pytest.raises(SaveError, match="answered 503") as caught,
+        ):
             fit(url, parallel=parallel)
         return re.search(r"on the local disk, as (\S+)\. ", str(caught.value))[1]
 

@@ -119,9 +119,12 @@ class Bucket:
         uploads = self.request("list_multipart_uploads", None, Prefix=prefix).get("Uploads", ())
         return {each["UploadId"]: each["Key"].removeprefix(prefix) for each in uploads}
 
-    def move(self, key: str, new_key: str, etag: str) -> None:
+    def copy(self, key: str, new_key: str, **options: Any) -> None:
         source = {"Bucket": self.url.bucket, "Key": (self.url / key).key}
-        self.request("copy", new_key, CopySource=source, ExtraArgs={"CopySourceIfMatch": etag})
+        self.request("copy", new_key, CopySource=source, ExtraArgs=options)
+
+    def move(self, key: str, new_key: str, etag: str) -> None:
+        self.copy(key, new_key, CopySourceIfMatch=etag)
         self.delete(key, IfMatch=etag)
 
     def request(self, method: str, key: str | None, **options: Any) -> Any:

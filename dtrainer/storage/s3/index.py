@@ -75,6 +75,10 @@ class Index:
     def keys(self) -> set[str]:
         return {piece.key for pieces in self.files.values() for piece in pieces}
 
+    def replace_keys(self, new_keys: dict[str, str]) -> None:
+        for name, pieces in self.files.items():
+            self.files[name] = [piece._replace(key=new_keys.get(piece.key, piece.key)) for piece in pieces]
+
     def forget(self, keys: set[str]) -> list[str]:
         """Drop the pieces with these keys, and any file or link that is then empty. Return the files that lost one."""
         names = [name for name, pieces in self.files.items() if any(piece.key in keys for piece in pieces)]

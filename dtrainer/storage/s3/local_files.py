@@ -14,12 +14,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from dtrainer.errors import listing
 from dtrainer.storage.names import CHECKSUM_FILE
 from dtrainer.storage.s3 import objects
 from dtrainer.storage.s3.bucket import Bucket
 from dtrainer.storage.s3.index import is_indexed
+from dtrainer.storage.s3.transfers import crc32_of
 from dtrainer.storage.url import Url
 
 _STAY_LOCAL = ("mlflow", "wandb")
@@ -50,6 +52,7 @@ class LocalFiles:
         self._writer = f"dtrainer {secrets.token_hex(8)}"
         self._uploaded: dict[str, tuple[int, int]] = {}
         """The size and the modification time that each file had."""
+        self._crc32s: dict[str, int] = {}
         self._lock = threading.Lock()
         atexit.register(self._remove, os.getpid())
 
@@ -62,7 +65,7 @@ class LocalFiles:
         names = []
         for path in sorted(self.folder.rglob("*")):
             name = path.relative_to(self.folder).as_posix()
-            is_unfinished = any(part.endswith(".partial") for part in name.split("/"))
+            is_unfinished = any(part.startswith(".") and part.endswith(".partial") for part in name.split("/"))
             with suppress(FileNotFoundError):
                 if path.is_file() and not is_unfinished and self._uploaded.get(name) != _version(path.stat()):
                     names.append(name)
@@ -83,13 +86,18 @@ class LocalFiles:
                 self._make_room_for_folder(bucket, mark.rpartition("/")[0], check_owner)
             for name in sorted(names, key=lambda name: name in marks):
                 with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
-                    status, (size, _) = os.fstat(file.fileno()), self._uploaded.get(name, (0, 0))
-                    if not is_last and size < status.st_size < _MIN_GROWTH * size:
+                    status = os.fstat(file.fileno())
+                    if not is_last and self._has_only_grown_a_little(name, file, status.st_size):
                         continue
+                    file.seek(0)
                     writer = objects.ANY_LAUNCH if name in self.repeatable else self._writer
                     with objects.replacing(bucket, name, writer, check_owner) as upload:
-                        upload.copy_from(file, status.st_size)
-                    self._uploaded[name] = _version(status)
+                        crc32 = upload.copy_from(file, status.st_size)
+                    self._uploaded[name], self._crc32s[name] = _version(status), crc32
+
+    def _has_only_grown_a_little(self, name: str, file: BinaryIO, size: int) -> bool:
+        old_size, _ = self._uploaded.get(name, (0, 0))
+        return old_size < size < _MIN_GROWTH * old_size and crc32_of(file, old_size) == self._crc32s[name]
 
     def _make_room_for_folder(self, bucket: Bucket, folder: str, check_owner: Callable[[], None]) -> None:
         """Delete the files of an earlier launch, and move the user's to another folder."""

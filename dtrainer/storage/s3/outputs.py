@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from dtrainer.errors import UsageError, advice_for
+from dtrainer.storage.names import CHECKSUM_FILE
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import objects
 from dtrainer.storage.s3.bucket import Bucket, require_boto3
@@ -32,15 +33,21 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
         raise
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     try:
-        for name in earlier - paths.keys() if paths else ():
+        # One file replaces another in one step. Several would be a mix of two outputs for a while.
+        outdated = earlier - paths.keys() if len(paths) == 1 else earlier
+        for name in sorted(outdated if paths else (), key=_upload_order, reverse=True):
             bucket.delete(name)
-        # An index of several files comes last.
-        for name in sorted(paths, key=lambda name: name.endswith(".json")):
+        for name in sorted(paths, key=_upload_order):
             with paths[name].open("rb") as file, objects.replacing(bucket, name, writer) as upload:
                 shutil.copyfileobj(file, upload)
     except OSError as error:
         raise UsageError(f"Cannot upload {url}: {error}. {advice_for(error)}. The files are in {folder}.") from None
     shutil.rmtree(folder)
+
+
+def _upload_order(name: str) -> tuple[bool, bool, str]:
+    """An index or a config exists only while all weights do, and a folder's checksum only while all its files do."""
+    return name.endswith(CHECKSUM_FILE), name.endswith(".json"), name
 
 
 def _earlier_output(bucket: Bucket, url: Url, command: str, writer: str) -> set[str]:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from dtrainer.errors import StoreError
 from dtrainer.storage.s3.bucket import Bucket
 from dtrainer.storage.s3.index import Piece, new_key
-from dtrainer.storage.s3.transfers import uploading
+from dtrainer.storage.s3.transfers import crc32_of, uploading
 
 _PIECES_PER_MERGE, _MAX_MERGES = 16, 3
 """So a byte is uploaded at most 4 times, and the index gains one piece for every 4,096 uploads."""
@@ -48,23 +48,15 @@ def upload_changes(
     start, key = sum(piece.size for piece in kept), new_key(name)
     with uploading(bucket, key) as upload:
         file.seek(start)
-        upload.copy_from(file, size - start)
-    return [*kept, Piece(key, size - start, _crc32(file, start, size - start), merges)]
+        crc32 = upload.copy_from(file, size - start)
+    return [*kept, Piece(key, size - start, crc32, merges)]
 
 
 def _unchanged(file: BinaryIO, size: int, pieces: list[Piece]) -> list[Piece]:
     """Return the pieces with which the file still begins."""
-    start = 0
+    start = file.seek(0)
     for count, piece in enumerate(pieces):
-        if start + piece.size > size or _crc32(file, start, piece.size) != piece.crc32:
+        if start + piece.size > size or crc32_of(file, piece.size) != piece.crc32:
             return pieces[:count]
         start += piece.size
     return list(pieces)
-
-
-def _crc32(file: BinaryIO, start: int, size: int) -> int:
-    file.seek(start)
-    crc32 = 0
-    for offset in range(0, size, 2**20):
-        crc32 = zlib.crc32(file.read(min(2**20, size - offset)), crc32)
-    return crc32

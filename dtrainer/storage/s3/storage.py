@@ -244,10 +244,20 @@ class BucketStorage(Storage):
             (self.lease.copies / name).unlink()
 
     def _rename_in_index(self, name: str, new_name: str) -> None:
+        def is_renamed(each: str) -> bool:
+            return each == name or each.startswith(f"{name}/")
+
         lease = self.lease
+        with lease.lock:
+            plain = [key for key in filter(is_renamed, lease.index.keys()) if not is_unique_key(key)]
+        # An ordinary object, from a copy of a local run, would keep the old name as its key. The commit deletes it.
+        new_keys = {key: indexes.new_key(key) for key in plain}
+        for key, new_key in new_keys.items():
+            self._bucket.copy(key, new_key)
         with lease.between_commits():
+            lease.index.replace_keys(new_keys)
             for table in cast(list[dict[str, object]], [lease.index.files, lease.index.links, lease.changed]):
-                for each in [each for each in table if each == name or each.startswith(f"{name}/")]:
+                for each in [*filter(is_renamed, table)]:
                     table[new_name + each.removeprefix(name)] = table.pop(each)
             if self._local_copy(name):
                 LocalStorage(lease.copies).rename(name, new_name)

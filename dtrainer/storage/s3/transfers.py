@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import functools
 import io
 import os
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -43,10 +45,13 @@ class Upload:
     def flush(self) -> None:
         pass
 
-    def copy_from(self, file: BinaryIO, size: int) -> None:
-        """Add the file's next `size` bytes. It may be growing."""
-        while size and (chunk := file.read(min(size, 2**20))):
-            size -= self.write(chunk)
+    def copy_from(self, file: BinaryIO, size: int) -> int:
+        """Add the file's next `size` bytes, and return their CRC-32. It may be growing."""
+        crc32 = 0
+        for chunk in _chunks(file, size):
+            self.write(chunk)
+            crc32 = zlib.crc32(chunk, crc32)
+        return crc32
 
     def finish(self, condition: dict[str, str]) -> None:
         bucket, key = self._bucket, self._key
@@ -77,6 +82,17 @@ class Upload:
         self._parts.append(
             bucket.start("upload_part", key, UploadId=self._upload_id, PartNumber=len(self._parts) + 1, **body)
         )
+
+
+def crc32_of(file: BinaryIO, size: int) -> int:
+    """Return the CRC-32 of the file's next `size` bytes."""
+    return functools.reduce(lambda crc32, chunk: zlib.crc32(chunk, crc32), _chunks(file, size), 0)
+
+
+def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    while size and (chunk := file.read(min(size, 2**20))):
+        size -= len(chunk)
+        yield chunk
 
 
 @contextmanager
