@@ -190,3 +190,12 @@ def test_packing_uses_each_conversation_once_and_wastes_little():
     assert sorted(index for group in groups for index in group) == list(range(1000))
     assert max(sum(lengths[index] for index in group) for group in groups) == 100
     assert len(groups) < 1.03 * sum(lengths) / 100
+
+
+@pytest.mark.parametrize("names", [("train", "eval"), ("training", "validation"), ("training_1", "testing_1")])
+def test_a_folder_with_the_files_of_two_splits_is_refused(llama, tmp_path, names):
+    (folder := tmp_path / "data").mkdir()
+    for name in names:
+        write_jsonl(folder / f"{name}.jsonl", RECORDS)
+    with pytest.raises(ValueError, match="has files of the splits"):
+        load(llama, tmp_path, folder)

@@ -1,5 +1,6 @@
 """Chat fine-tuning, in whole and with LoRA, against a plain loop over one conversation at a time."""
 
+import contextlib
 import copy
 import json
 
@@ -23,6 +24,18 @@ def chat_data(name, tmp_path, **options):
         write_jsonl(path, [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS])
     defaults = {"val_share": 0, "batch_size": 2, "max_length": 200, "cache_dir": tmp_path / "cache"}
     return ChatData(name, str(path), **defaults | options)
+
+
+@pytest.mark.parametrize("is_in_template", [False, True])
+def test_a_special_token_that_the_model_lacks_is_refused_only_if_the_template_has_it(llama, tmp_path, is_in_template):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokenizer.add_tokens("<image>", special_tokens=True)  # As Gemma 3's text-only models have one.
+    tokenizer.chat_template = "<image>" * is_in_template + tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    run, data = trainer(tmp_path / "run", max_steps=1), chat_data(str(tmp_path / "tokenizer"), tmp_path)
+    with pytest.raises(ValueError, match="the tokenizer needs 259") if is_in_template else contextlib.nullcontext():
+        run.fit(CausalLM(llama), datamodule=data)
+    assert run.step == (not is_in_template)
 
 
 def plain_loss(net, tokenizer, pairs):

@@ -30,7 +30,12 @@ def check_max_length(max_length: int, tokenizer: Any) -> None:
 
 
 def check_vocabulary(net: Any, tokenizer: Any) -> None:
-    rows, needed = net.get_input_embeddings().weight.shape[0], max(tokenizer.get_vocab().values()) + 1
+    """Leave out the special tokens that the recipes never add. Gemma 3's text models lack their tokenizer's last."""
+    added = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    unused = {token for token in special if token not in added and token not in str(tokenizer.chat_template)}
+    needed = max(number for token, number in tokenizer.get_vocab().items() if token not in unused) + 1
+    rows = net.get_input_embeddings().weight.shape[0]
     if rows < needed:
         raise UsageError(
             f"The model's vocab_size is {rows}, and the tokenizer needs {needed}. Use the model's own tokenizer or, "

@@ -20,7 +20,7 @@ TEXT_SUFFIXES = (".txt", ".md")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, ".parquet", ".arrow")
 _NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
-_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev)(?=[/._-])")
+_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev|evaluation|eval)(?:ing)?(?=[/._-])")
 _DATASET_NAME = re.compile(r"[^:]+(:[\w.-]+){1,2}|[\w-]+(/[\w.-]+)?")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
