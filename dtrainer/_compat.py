@@ -8,6 +8,7 @@ such a change fails one test with a clear name.
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -527,6 +528,24 @@ def metric_sync_disabled(metric: Any) -> Iterator[None]:
 def metric_batch_value(metric: Any) -> Any:
     """Return the result of the metric's last `forward`, or None if it was only updated."""
     return getattr(metric, "_forward_cache", None)
+
+
+@contextmanager
+def announcing_metric_syncs(announce: Callable[[], Any]) -> Iterator[None]:
+    """In the `with` block, a metric calls `announce` before it syncs with all ranks, as its `compute()` does."""
+    library: Any = sys.modules["torchmetrics.metric"]
+    own_gather = library.gather_all_tensors
+
+    def gather(tensor: Tensor, group: Any = None) -> Any:
+        if group is None:
+            announce()
+        return own_gather(tensor, group)
+
+    library.gather_all_tensors = gather
+    try:
+        yield
+    finally:
+        library.gather_all_tensors = own_gather
 
 
 # Lightning

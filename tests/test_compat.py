@@ -542,6 +542,17 @@ def test_set_metric_update_count_and_metric_batch_value():
     assert (metric.update_count, metric.compute()) == (5, 7)
 
 
+def test_announcing_metric_syncs(two_ranks):
+    def compute():
+        metric, announced = torchmetrics.SumMetric(compute_with_cache=False), []
+        metric.update(join() + 1.0)
+        with _compat.announcing_metric_syncs(lambda: announced.append("sync")):
+            total = metric.compute().item()
+        return total, metric.compute().item(), announced
+
+    assert two_ranks.run(compute) == [(3, 3, ["sync"])] * 2
+
+
 def test_metric_sync_disabled(two_ranks):
     def compute():
         metric = torchmetrics.SumMetric(compute_with_cache=False)

@@ -124,8 +124,11 @@ class HostedFitCall(_HostedCall, FitCall):
         self._loaders_cleanup.close()
         self._data.replace_source(self._open_train_source(train_loader))
         self.host.set_lengths("train", [self._data.whole_epoch_length()])
+        sources = self._open_val_sources(val_loaders)
         if self._validation:
-            self._validation.use_sources(self._open_val_sources(val_loaders))
+            self._validation.use_sources(sources)
+        elif sources:  # The data was empty until now.
+            self._validation = self._loop.validation = self._make_evaluation("val", sources)
 
     def _check_has_limit(self) -> None:
         """The host may end the run with `stop`."""
@@ -168,9 +171,9 @@ class HostedFitCall(_HostedCall, FitCall):
         super()._train()
 
     def _build_loop(self, sanity_names: set[str] | None) -> FitLoop:
-        loop = super()._build_loop(sanity_names)
-        loop.should_validate = self.host.should_validate
-        return loop
+        self._loop = super()._build_loop(sanity_names)
+        self._loop.should_validate = self.host.should_validate
+        return self._loop
 
     def _prepare_run_folder(self) -> None:
         pass

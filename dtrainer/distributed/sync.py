@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,8 @@ class Synchronizer:
         """Rank 0's time since the call began. All ranks use it, so that they agree on intervals such as "30 min"."""
         self.stopwatch: Stopwatch | None = None
         """If it is set, it gets this rank's time in all-reduces."""
+        self.before_point: Callable[[], None] | None = None
+        """If it is set, each sync point begins with it. It must unset this while it runs sync points of its own."""
         self._group = groups.control if groups and groups.control.size() > 1 else None
         self._signals, self._state = signals, state
         self._is_every_step = every_step or self._group is None
@@ -90,6 +92,8 @@ class Synchronizer:
         Returns:
             The totals of `sums`.
         """
+        if self.before_point:
+            self.before_point()
         save_requested, self.save_requested = self.save_requested, False
         elapsed_s = time.monotonic() - self._start_s
         if self._group is None:

@@ -139,6 +139,8 @@ def redirecting_logs(modules: Collection[Any], log: Any) -> Iterator[None]:
     """
     base: Any = base_class(next(iter(modules)), "LightningModule")
     with _lock:  # Optuna, for one, runs trainers in threads.
+        # A hook may pass a module that is training to another trainer, as a part of a probe.
+        outer_logs = {id(module): _logs_by_module[id(module)] for module in modules if id(module) in _logs_by_module}
         _logs_by_module.update(dict.fromkeys(map(id, modules), log))
         if base not in _own_methods:
             _own_methods[base] = base.log, base.log_dict
@@ -149,6 +151,7 @@ def redirecting_logs(modules: Collection[Any], log: Any) -> Iterator[None]:
         with _lock:
             for module in modules:
                 _logs_by_module.pop(id(module), None)
+            _logs_by_module.update(outer_logs)
             while _own_methods and not _logs_by_module:
                 base, methods = _own_methods.popitem()
                 base.log, base.log_dict = methods

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -29,24 +29,6 @@ States = dict[str, dict[str, Any]]
 def is_metric(value: Any) -> bool:
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(value, library.Metric | library.MetricCollection)
-
-
-@contextmanager
-def announcing_syncs(metrics: Iterable[Any], announce: Callable[[], Any]) -> Iterator[None]:
-    """In the `with` block, a metric calls `announce` before torchmetrics' own sync, which `compute()` starts."""
-
-    def gather(tensor: Tensor, group: Any = None) -> Any:
-        announce()
-        return sys.modules["torchmetrics.utilities.distributed"].gather_all_tensors(tensor, group)
-
-    changed = [each for each in metrics if each.dist_sync_fn is None and each.process_group is None]
-    for metric in changed:
-        metric.dist_sync_fn = gather
-    try:
-        yield
-    finally:
-        for metric in changed:
-            metric.dist_sync_fn = None
 
 
 def capture(owner: nn.Module, device: torch.device | str | None = "cpu") -> States:

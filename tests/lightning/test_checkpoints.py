@@ -233,9 +233,9 @@ def test_a_signal_saves_and_slurms_next_attempt_resumes(jobs):
         and "version_0/checkpoints/dtrainer-resume.ckpt" in output
     )
     assert "global step 12" in jobs.fork(lambda: as_attempt(1), None).succeeds().output
-    assert "Resuming" not in jobs.fork(lambda: as_attempt(1), None).succeeds().output
+    assert_same_weights(torch.load(jobs.folder / "result.pt")[0], weights, atol=0)
     assert (jobs.folder / "lightning_logs/version_0/checkpoints" / best).exists()
-    assert_same_weights(take_result(jobs)[0], weights, atol=0)
+    assert "Resuming" not in jobs.fork(lambda: as_attempt(1), None).succeeds().output
 
 
 def test_a_new_job_trains_on_from_a_stopped_runs_file_and_deletes_it_at_the_end(tmp_path, monkeypatch):

@@ -1,8 +1,12 @@
 """`dtrainer.lightning.Trainer` on several ranks. The oracle is Lightning in one process, with the same global batch."""
 
+import os
+import pickle
+
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks as C
 from lightning_modules import Full, Gan, Plain, assert_same_weights, loader, make, variant
 from torch.utils.data import DataLoader, IterableDataset
@@ -163,6 +167,61 @@ def test_hooks_read_the_value_of_all_ranks_with_sync_dist(two_ranks):
         return *module.seen, trainer.callback_metrics["of one rank"].item()
 
     assert two_ranks.run(run) == [(0.5, 2.5, 7)] * 2
+
+
+@pytest.mark.parametrize("then", ["compute", "barrier", "all_gather"])
+def test_a_collective_may_follow_a_log_with_sync_dist_that_only_some_ranks_make(two_ranks, then):
+    class Guarded(Plain):
+        outputs = ()
+
+        def validation_step(self, batch):
+            self.outputs = [3.0]
+
+        def on_validation_epoch_end(self):
+            if self.outputs:
+                self.log("mean", sum(self.outputs), sync_dist=True)
+            (ranks := torchmetrics.SumMetric()).update(1.0)
+            collectives = {
+                "compute": ranks.compute,
+                "barrier": lambda: self.trainer.strategy.barrier() or 2,
+                "all_gather": lambda: self.all_gather(torch.ones(())).sum(),
+            }
+            self.log("ranks", collectives[then]())
+
+    def run():
+        return make(Trainer, timeout="30 s").validate(Guarded(), loader(4, 0), verbose=False)
+
+    assert two_ranks.run(run) == [[{"mean": 3, "ranks": 2}]] * 2
+
+
+@pytest.mark.parametrize(
+    ("reading", "logging", "expected"), [({0, 1}, {0, 1}, 0.5), ({0}, {0, 1}, 0.5), ({0, 1}, {1}, 1), ({0}, {1}, 1)]
+)
+def test_each_batchs_hook_reads_a_synced_value_whichever_ranks_log_and_read(two_ranks, reading, logging, expected):
+    def training_step(self, batch):
+        if self.global_rank in logging:
+            self.log("rank", float(self.global_rank), sync_dist=True)
+        return Plain.training_step(self, batch)
+
+    def run():
+        seen = []
+        read = C.LambdaCallback(on_train_batch_end=lambda trainer, *_: seen.append(trainer.callback_metrics["rank"]))
+        callbacks = [read] if int(os.environ["RANK"]) in reading else []
+        trainer = make(Trainer, callbacks=callbacks, max_epochs=1)
+        trainer.fit(variant(training_step=training_step), loader(32, 0))
+        return list(map(float, seen))
+
+    assert two_ranks.run(run) == [[expected] * 4 * (rank in reading) for rank in (0, 1)]
+
+
+def test_a_metric_can_be_pickled_during_a_validation(two_ranks):
+    def run():
+        module = variant(Full, on_validation_batch_end=lambda self, *_: copies.append(pickle.dumps(self.train_acc)))
+        make(Trainer).validate(module, loader(8, 0), verbose=False)
+        return [pickle.loads(each).dist_sync_fn for each in copies]
+
+    copies = []
+    assert two_ranks.run(run) == [[None]] * 2
 
 
 def test_compute_in_an_uneven_validation_step_is_an_error_with_the_way_out(jobs):

@@ -419,6 +419,36 @@ def test_empty_validation_data_means_no_validation(empty):
     assert not fit_both(Plain, lambda: (loader(8, 0), empty))[1].enable_validation
 
 
+@pytest.mark.parametrize("samples", [(0, 4, 8), (4, 0, 8)])
+def test_reloaded_validation_data_may_be_empty_in_some_epochs(samples):
+    class Growing(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader(8, 0)
+
+        def val_dataloader(self):
+            return loader(samples[self.trainer.current_epoch], 1)
+
+    trainers = fit_both(Plain, lambda: (Growing(),), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    theirs, ours = (each.callback_metrics["val_loss"].item() for each in trainers)
+    assert ours == pytest.approx(theirs)
+
+
+def test_a_module_logs_again_after_a_hook_has_used_it_inside_another_trainers():
+    class Probe(L.LightningModule):
+        def __init__(self, backbone):
+            super().__init__()
+            self.backbones = torch.nn.ModuleList([backbone])
+
+        def validation_step(self, batch):
+            self.log("probe", self.backbones[0](batch[0]).mean())
+
+    def probe(self):
+        make(type(self.trainer)).validate(Probe(self), loader(4, 3), verbose=False)
+
+    theirs, ours = fit_both(lambda: variant(on_train_epoch_end=probe))
+    assert numbers(ours.callback_metrics) == pytest.approx(numbers(theirs.callback_metrics))
+
+
 def test_an_iterable_loaders_batches_count_equally():
     batches = [next(iter(loader(size, size))) for size in (4, 1, 2, 3)]
     fit_both(Plain, lambda: (batches_as_stream(batches),), accumulate_grad_batches=2)

@@ -46,6 +46,7 @@ class FitHooks(Callback):
         self._start()
         if self.run.state.in_epoch:
             self._start_training()
+            self._agree_on_batch_end_hook()
         if self.run.state.validation_due:
             self._trainer._is_ending_step = self.needs_validation = True
             self._unsaved_batch = {}, None, self._trainer._batch_idx
@@ -63,6 +64,7 @@ class FitHooks(Callback):
             self.run.replace_loaders(*loaders)
         self._trainer._counters.is_last_batch, self._trainer._batch_idx = False, -1
         self._hooks.call("on_train_epoch_start")
+        self._agree_on_batch_end_hook()
         self._pass_on_stop()
 
     def on_before_update(self, trainer: TrainerView) -> None:
@@ -87,8 +89,7 @@ class FitHooks(Callback):
         if state.data_exhausted:
             self._step_schedulers("epoch", are_plateaus=False)
         self._unsaved_batch = (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
-        if self.results.has_synced_step_values and self._has_batch_end_hook:
-            self.results.reduce_step()
+        self.results.sync_for_batch_end()
         self._hooks.end_training_batch()
         self.results.in_step = False
         if host._should_log_step:
@@ -96,11 +97,11 @@ class FitHooks(Callback):
         if not self.needs_validation:
             self._end_step()
 
-    @property
-    def _has_batch_end_hook(self) -> bool:
+    def _agree_on_batch_end_hook(self) -> None:
         """Only rank 0 needs a progress bar, and a `ModelCheckpoint` gets the values of all ranks when it ranks."""
         listeners = self._hooks.listeners("on_train_batch_end", ("Checkpoint", "ProgressBar", "Timer"))
-        return bool(listeners) or defines(self._module, "on_train_batch_end")
+        has_hook, world = bool(listeners) or defines(self._module, "on_train_batch_end"), self.results.world
+        self.results.has_batch_end_hook = world.size > 1 and world.sync.point("the start of batches", [has_hook])[0] > 0
 
     def _end_step(self) -> None:
         """This follows the step's validation, if it has one."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from dtrainer.lightning.support import STEPS, base_class, defines
 from dtrainer.lightning.trainer import internals
 from dtrainer.lightning.trainer.attributes import TrainerAttributes
 from dtrainer.lightning.trainer.results import Results
-from dtrainer.metrics import torchmetrics_state
 from dtrainer.module import needs_closure
 
 _OPTIMIZATION_HOOKS = ("backward", "optimizer_step", "optimizer_zero_grad")
@@ -48,7 +46,6 @@ class HostedModule(LightningSteps):
         """Ranks may call an evaluation's step method different numbers of times."""
         self._host = trainer
         self._configured_optimizers: list[Any] = []
-        self._metrics: list[Any] = []
         self._steps = {name: (compiler or (lambda step: step))(getattr(original, name)) for name in STEPS}
         self._is_plain_precision = trainer.precision == "32-true"
         self.evaluation_results: list[dict[str, float]] = []
@@ -181,17 +178,12 @@ class HostedModule(LightningSteps):
 
     # Evaluation
 
-    def _on_evaluation_start(self) -> None:
-        super()._on_evaluation_start()
-        self._metrics = list(torchmetrics_state.metrics_in(self._original).values()) if self.may_be_uneven else []
-
     def validation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None
     ) -> None:
         self._host._evaluated_batches += not self._host.sanity_checking
         # A rank without this batch would never join the sync. With a sync point before it, that is an error at once.
-        announce = functools.partial(self.trainer.world.sync.point, "compute() of a torchmetrics object")
-        with torchmetrics_state.announcing_syncs(self._metrics, announce):
+        with self._results.announcing_metric_syncs() if self.may_be_uneven else nullcontext():
             super().validation_step(batch, batch_idx, dataloader_idx, _micro_batch)
         self._results.write_evaluated_batch(dataloader_idx)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -44,8 +44,10 @@ class Results(LogReceiver):
         self._in_end_hook = False
         self._step_values: dict[str, tuple[Tensor, Any, str]] = {}
         """By their keys, with weights and reductions: the values that the loggers have not had."""
-        self.has_synced_step_values = False
+        self._has_synced_step_values = False
         """Some of them were logged with `sync_dist`, and are still this rank's own."""
+        self.has_batch_end_hook = False
+        """Some rank has an `on_train_batch_end` that may read them."""
         self._step_recorder = Recorder(model, self.world)
         self._logged_at: dict[str, tuple[int, Tensor]] = {}
         """For each name in `callback_metrics`: the step that its value belongs to, and that value."""
@@ -65,7 +67,7 @@ class Results(LogReceiver):
             both=options.on_step and options.on_epoch,
             indexed=options.add_dataloader_idx and self.batch is not None and not self.in_step,
         )
-        self.has_synced_step_values |= options.is_synced and options.on_step and self.in_step
+        self._has_synced_step_values |= options.is_synced and options.on_step and self.in_step
         if is_metric(value):
             self._take_metric(prefix, name, value, options)
             return
@@ -78,17 +80,29 @@ class Results(LogReceiver):
         if options.on_step:
             self._take_step_value(key, tensor, weight, options.reduce)
         elif self._in_end_hook and options.is_synced:
-            self._sync_hook_value([(key, tensor, weight, options.reduce, False)])
+            self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook:  # The next hook may read it.
             self._publish(key, tensor, "_epoch")
 
-    def _sync_hook_value(self, entries: list[Any]) -> bool:
-        """Show all ranks what some have just logged. Return False if none has, since all have finished their hooks."""
-        (count,) = self.world.sync.point("the end of the hooks, or a log with sync_dist", [len(entries)])
+    def _sync_hook_values(self, entries: list[Any]) -> bool:
+        """Show all ranks what some have just logged in an end hook. Return False if none has."""
+        sync = self.world.sync
+        sync.before_point = None
+        (count,) = sync.point("a log with sync_dist, on this rank or another", [len(entries)])
         if count:
             self._step_recorder.record(entries)
             self._publish_all(self._step_recorder.finish_row("a log with sync_dist"), "_epoch")
+        sync.before_point = self._join_other_ranks_logs
         return bool(count)
+
+    def _join_other_ranks_logs(self) -> None:
+        """Other ranks may log more than this one, as when it has had no batch. They wait for it in `log`."""
+        while self._sync_hook_values([]):
+            pass
+
+    def announcing_metric_syncs(self) -> AbstractContextManager[None]:
+        """In the `with` block, a sync point precedes torchmetrics' own collectives."""
+        return _compat.announcing_metric_syncs(lambda: self.world.sync.point("compute() of a torchmetrics object"))
 
     def _take_metric(self, prefix: str, name: str, metric: Any, options: LogOptions) -> None:
         members = {name: metric} if name else dict(metric.items(copy_state=False))
@@ -151,9 +165,17 @@ class Results(LogReceiver):
         """Replace this rank's newest `on_step` values by those of all ranks, and return what the loggers get."""
         if self.world.size == 1:
             return self._own_step_row()
-        self.has_synced_step_values = False
+        self._has_synced_step_values = False
         self._step_recorder.record([(key, *entry, False) for key, entry in self._step_values.items()])
         return self._publish_all(self._step_recorder.finish_row("the values of a step"), "_step", is_new=False)
+
+    def sync_for_batch_end(self) -> None:
+        """Reduce the step's values if a rank has logged one with `sync_dist`, and a hook may now read it.
+
+        This is for a step's last batch only, since a rank may have none of the others.
+        """
+        if self.has_batch_end_hook and self.world.sync.point("the end of a step", [self._has_synced_step_values])[0]:
+            self.reduce_step()
 
     def _own_step_row(self) -> dict[str, Tensor]:
         row: dict[str, Tensor] = {}
@@ -177,12 +199,22 @@ class Results(LogReceiver):
         before, self._recorder, self._in_end_hook = self._recorder, Recorder(self._model, self.world), True
         self._finished.append(self._recorder)
         try:
-            yield
-            while self.world.size > 1 and self._sync_hook_value([]):  # Other ranks may log more than this one.
-                pass
+            with self._letting_ranks_log_unevenly() if self.world.size > 1 else nullcontext():
+                yield
             row |= self._publish_all(self._recorder.reduce("the end of the hooks"), "_epoch")
         finally:
             self._recorder, self._in_end_hook = before, False
+
+    @contextmanager
+    def _letting_ranks_log_unevenly(self) -> Iterator[None]:
+        """This rank joins the others' logs with `sync_dist` before any other collective, and at the block's end."""
+        self.world.sync.before_point = self._join_other_ranks_logs
+        try:
+            with self.announcing_metric_syncs():
+                yield
+            self._join_other_ranks_logs()
+        finally:
+            self.world.sync.before_point = None
 
     def reset_finished(self) -> None:
         while self._finished:
