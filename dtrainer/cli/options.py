@@ -25,6 +25,7 @@ import dtrainer.loggers  # jsonargparse finds a class by its bare name, such as 
 from dtrainer.cli import configs, default_recipe, messages, typed_parser
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.storage import Location, Url, open_storage, parse_location
+from dtrainer.storage.names import CONFIG, LAUNCHES
 
 COMMANDS = {
     "fit": "Train, or resume training. This is the default command.",
@@ -106,7 +107,7 @@ class _Parser(typed_parser.TypedParser):
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
         # The config.yaml in a run folder refers to that folder, even if the folder has been moved.
-        if path.name == "config.yaml" and open_storage(path.parent).exists("launches.jsonl"):
+        if path.name == CONFIG and open_storage(path.parent).exists(LAUNCHES):
             config["trainer.run_dir"] = str(path.parent)
         return config
 

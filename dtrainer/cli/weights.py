@@ -17,6 +17,7 @@ from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
 from dtrainer.fingerprints import LeftOut
 from dtrainer.storage import Location, Url
+from dtrainer.storage.names import CHECKPOINTS
 
 
 def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
@@ -114,7 +115,7 @@ def _export_lora(
 def _beside(checkpoint: Location) -> Location:
     """A checkpoint that is a folder may have been given as "." or "..", which cannot take a suffix."""
     if isinstance(checkpoint, Url):  # Only the run writes to its checkpoints folder.
-        is_in_run = checkpoint.parent.name == "checkpoints"
+        is_in_run = checkpoint.parent.name == CHECKPOINTS
         return (checkpoint.parent.parent / checkpoint.name if is_in_run else checkpoint).with_suffix(".safetensors")
     return (checkpoint.resolve() if checkpoint.name in ("", "..") else checkpoint).with_suffix(".safetensors")
 
