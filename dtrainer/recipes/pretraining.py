@@ -82,7 +82,8 @@ class LanguageModel(NextTokenModule):
         return self.settings.build(self, matrices(self))
 
     def _check_fits(self, corpus: Corpus) -> None:
-        loading.check_vocabulary(self.net, corpus.tokenizer)
+        tokenizer = corpus.tokenizer
+        loading.check_vocabulary(self.net, tokenizer, [tokenizer.bos_token_id, tokenizer.eos_token_id])
         limit = getattr(self.net.config.get_text_config(), "max_position_embeddings", None) or math.inf
         if corpus.sequence_length > limit:
             raise UsageError(

@@ -11,7 +11,7 @@ from language_models import CHAT_ML, END, byte_tokenizer, write_jsonl
 from dtrainer.recipes.causal_lm import ChatData
 from dtrainer.recipes.hf.chat_template import ChatEncoder
 from dtrainer.recipes.hf.packing import pack
-from dtrainer.recipes.hf.records import Record
+from dtrainer.recipes.hf.records import Record, find_files
 
 
 def chat(*texts):
@@ -192,10 +192,27 @@ def test_packing_uses_each_conversation_once_and_wastes_little():
     assert len(groups) < 1.03 * sum(lengths) / 100
 
 
-@pytest.mark.parametrize("names", [("train", "eval"), ("training", "validation"), ("training_1", "testing_1")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train", "eval"),
+        ("training", "validation"),
+        ("training_1", "testing_1"),
+        ("training/train", "training/test"),
+        ("training/train", "training/eval"),
+        ("eval_harness/train", "eval_harness/test"),
+        ("self-training-train", "self-training-test"),
+    ],
+)
 def test_a_folder_with_the_files_of_two_splits_is_refused(llama, tmp_path, names):
-    (folder := tmp_path / "data").mkdir()
+    ((folder := tmp_path / "data") / names[0]).parent.mkdir(parents=True)
     for name in names:
         write_jsonl(folder / f"{name}.jsonl", RECORDS)
     with pytest.raises(ValueError, match="has files of the splits"):
         load(llama, tmp_path, folder)
+
+
+def test_documents_about_training_and_testing_are_no_splits(tmp_path):
+    for name in ("testing.md", "training.md"):
+        (tmp_path / name).write_text("text")
+    assert [path.name for path in find_files(str(tmp_path))] == ["testing.md", "training.md"]

@@ -27,10 +27,10 @@ def chat_data(name, tmp_path, **options):
 
 
 @pytest.mark.parametrize("is_in_template", [False, True])
-def test_a_special_token_that_the_model_lacks_is_refused_only_if_the_template_has_it(llama, tmp_path, is_in_template):
+def test_a_special_token_that_the_model_lacks_is_refused_only_if_the_chats_have_it(llama, tmp_path, is_in_template):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     tokenizer.add_tokens("<image>", special_tokens=True)  # As Gemma 3's text-only models have one.
-    tokenizer.chat_template = "<image>" * is_in_template + tokenizer.chat_template
+    tokenizer.chat_template = "{{ '<' + 'image>' }}" * is_in_template + tokenizer.chat_template
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     run, data = trainer(tmp_path / "run", max_steps=1), chat_data(str(tmp_path / "tokenizer"), tmp_path)
     with pytest.raises(ValueError, match="the tokenizer needs 259") if is_in_template else contextlib.nullcontext():

@@ -78,6 +78,13 @@ def test_the_bar_of_an_interrupted_pass_continues_where_it_was(tmp_path, small_s
     assert first == pytest.approx(100 * done / size, abs=1) and last == 100
 
 
+def test_the_index_of_a_folder_of_tokens_needs_nothing_for_the_bar(tmp_path):
+    np.save(tmp_path / "00000.npy", np.arange(3))
+    index = {"shards": [3], "crc32": 0, "vocabulary": 0, "files_done": 0, "pieces_done": 0, "is_complete": True}
+    (tmp_path / "tokens.json").write_text(json.dumps(index))
+    assert all_tokens(tmp_path) == [0, 1, 2]
+
+
 def test_a_mixture_keeps_its_weights_and_uses_all_of_a_source_before_it_repeats():
     sources = [[("web", n) for n in range(1000)], [("code", n) for n in range(7)], [("unused", 0)]]
     mixture = Mixture(sources, [3, 1, 0], "seed")

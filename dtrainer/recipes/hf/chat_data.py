@@ -47,6 +47,9 @@ class ChatData(dt.DataModule):
         cache_dir: Where the tokens are kept. By default in Hugging Face's cache.
     """
 
+    _largest_id = 0
+    """Of the tokens in the data, once `setup` has run."""
+
     def __init__(
         self,
         tokenizer: str,
@@ -90,6 +93,7 @@ class ChatData(dt.DataModule):
                 f"{self.train} has only {len(train)} record, and val_share leaves none to train on. "
                 "Add records, or set val_share to 0."
             )
+        self._largest_id = int(max(each.tokens.max() for each in {train, val}))
         self.train_set, self.val_set = self._sequences(train, train_indices), self._sequences(val, val_indices)
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -29,12 +30,10 @@ def check_max_length(max_length: int, tokenizer: Any) -> None:
         raise UsageError(f"max_length is {max_length}; expected from 2 to {limit}, the limit of {name}.")
 
 
-def check_vocabulary(net: Any, tokenizer: Any) -> None:
-    """Leave out the special tokens that the recipes never add. Gemma 3's text models lack their tokenizer's last."""
-    added = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    unused = {token for token in special if token not in added and token not in str(tokenizer.chat_template)}
-    needed = max(number for token, number in tokenizer.get_vocab().items() if token not in unused) + 1
+def check_vocabulary(net: Any, tokenizer: Any, used_ids: Collection[int | None]) -> None:
+    """A special token counts only if it is among `used_ids`. Gemma 3's text models lack their tokenizer's last."""
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    needed = max(number for number in tokenizer.get_vocab().values() if number not in special or number in used_ids) + 1
     rows = net.get_input_embeddings().weight.shape[0]
     if rows < needed:
         raise UsageError(

@@ -20,7 +20,9 @@ TEXT_SUFFIXES = (".txt", ".md")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, ".parquet", ".arrow")
 _NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
-_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev|evaluation|eval)(?:ing)?(?=[/._-])")
+_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev)(?=[/._-])")
+_SPLIT_OF_RECORDS = re.compile(r"(train|test|eval)(ing|uation)?[._-]")
+"""These words are common, so they mean a split only at the start of a name, and not that of a text file."""
 _DATASET_NAME = re.compile(r"[^:]+(:[\w.-]+){1,2}|[\w-]+(/[\w.-]+)?")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -68,9 +70,15 @@ def _is_data_file(path: Path) -> bool:
     return suffix_of(path) in _SUFFIXES and not (is_hidden or is_cache) and path.name.lower() not in _NOT_DATA
 
 
+def _split_of(path: Path) -> str | None:
+    match = _SPLIT.search(path.as_posix().lower())
+    if not match and suffix_of(path) not in TEXT_SUFFIXES:
+        match = _SPLIT_OF_RECORDS.match(path.name.lower())
+    return match[1] if match else None
+
+
 def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
-    found = (_SPLIT.search(each.relative_to(folder).as_posix().lower()) for each in files)
-    splits = {match[1] for match in found if match}
+    splits = set(filter(None, (_split_of(each.relative_to(folder)) for each in files)))
     if "train" in splits and len(splits) > 1:
         example = folder / "train" if (folder / "train").is_dir() else f"{folder}:train"
         raise UsageError(

@@ -111,8 +111,8 @@ def _shard_name(number: int) -> str:
 def _read_index(folder: Path) -> dict[str, Any]:
     try:
         index = json.loads((folder / INDEX).read_bytes())
-        keys = ("shards", "crc32", "vocabulary", "files_done", "pieces_done", "bytes_done", "is_complete")
-        return {key: index[key] for key in keys}
+        keys = ("shards", "crc32", "vocabulary", "files_done", "pieces_done", "is_complete")
+        return {key: index[key] for key in keys} | {"bytes_done": index.get("bytes_done", 0)}  # Only the bar needs it.
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{folder / INDEX} is not the index of a folder of tokens ({error!r}).") from None
 
