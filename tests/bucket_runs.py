@@ -16,3 +16,9 @@ def downloaded(store, tmp_path):
     folder = tmp_path / uuid.uuid4().hex
     assert main(["download", store.url, str(folder), "--weights"]) == 0
     return folder
+
+
+def copy_to(store, folder):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            store.put(f"{store.folder}/{path.relative_to(folder)}", path.read_bytes())

@@ -50,8 +50,7 @@ class _Copy:
         if storage.list("") and lines[:1] != [run_id]:
             raise UsageError(f"{folder} has files, and is not an earlier download of this run. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        present = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-        self._lines = set(lines) & set(map(self._line_of, present))
+        self._lines = {line for line in lines[1:] if not self._is_outdated(line)}
         storage.write_bytes(_RECORD, b"\n".join([run_id, *self._lines, b""]))
 
     def is_changed(self, name: str) -> bool:
@@ -74,6 +73,14 @@ class _Copy:
             self._record(_line(name, os.fstat(file.fileno())))
         self._record(self._line_of(name))  # A network file system may set the time again when the file is closed.
 
+    def _is_outdated(self, line: bytes) -> bool:
+        try:
+            return line != self._line_of(json.loads(line)[0])
+        except FileNotFoundError:  # It may be on a disk that is not mounted now.
+            return False
+        except ValueError:  # The line was cut short.
+            return True
+
     def _line_of(self, name: str) -> bytes:
         return _line(name, self.storage.read_link(name) or (self.storage.local_dir / name).stat())
 
@@ -91,8 +98,9 @@ def _line(name: str, version: str | os.stat_result) -> bytes:
 def _copy_run(run: Storage, copy: _Copy, with_weights: bool) -> None:
     """A live run may delete a checkpoint meanwhile. The next attempt then takes what is new."""
     done: set[str] = set()
+    left_out = (_RECORD,) if with_weights else (_RECORD, *_LARGE)
     for attempts_left in reversed(range(_ATTEMPTS)):
-        tops = [top for top in run.list("") if not top.startswith(".owner-") and (with_weights or top not in _LARGE)]
+        tops = [top for top in run.list("") if not top.startswith(".owner-") and top not in left_out]
         # The checkpoints come before the rows, so that those reach at least as far.
         tops.sort(key=lambda top: (top != RUN_ID, top != CHECKPOINTS))
         names = [name for top in tops for name in _walk(run, top) if name not in done and _is_inside(name)]
@@ -117,7 +125,7 @@ def _check_can_update(run: Storage, copy: _Copy, names: list[str]) -> None:
     if changed := list(filter(copy.is_changed, names)):
         raise UsageError(f"{folder} has changes of its own, in {listing(changed, 3)}. Choose another folder.")
     own_step, runs_step = (max(CheckpointFolder(each).steps(), default=0) for each in (copy.storage, run))
-    if own_step > runs_step:
+    if own_step > runs_step > 0:
         raise UsageError(
             f"{folder} has the checkpoint of step {own_step}, but the run has gone back to step {runs_step}. Move the "
             "newer checkpoints out of the folder, or choose another folder."

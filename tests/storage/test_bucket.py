@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from bucket_runs import downloaded, fit
+from bucket_runs import copy_to, downloaded, fit
 from buckets import KEY, SECRET
 from jobs import Net, after, hook, loader, outcome, send, wait_for
 from safetensors.torch import load
@@ -140,12 +140,6 @@ def test_local_files_are_uploaded_and_a_restart_sets_them_aside(store, tmp_path)
             True
         ]
     assert dt.load_weights(f"{store.url}/earlier/1")["net.0.bias"].tolist() == first["weights"]["net.0.bias"]
-
-
-def copy_to(store, folder):
-    for path in folder.rglob("*"):
-        if path.is_file():
-            store.put(f"{store.folder}/{path.relative_to(folder)}", path.read_bytes())
 
 
 def test_a_copy_of_a_local_folder_resumes(store, tmp_path):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from bucket_runs import downloaded, fit
+from bucket_runs import copy_to, downloaded, fit
 from jobs import outcome
 
 import dtrainer as dt
@@ -116,6 +116,25 @@ def test_a_download_that_was_killed_can_be_run_again(store, jobs, tmp_path, rena
     (half := copy / "checkpoints/.step-00000012.pt.0123abcd.partial").touch()
     assert main(command) == 0 and not half.exists()
     assert outcome(copy) == outcome(downloaded(store, tmp_path))
+
+
+def test_a_download_that_was_copied_to_a_bucket_can_be_downloaded(store, tmp_path):
+    fit(store.url, max_epochs=1)
+    first = downloaded(store, tmp_path)
+    store.folder, store.url = f"{store.folder}-copy", f"{store.url}-copy"
+    copy_to(store, first)
+    assert outcome(downloaded(store, tmp_path)) == outcome(first)
+
+
+def test_a_download_keeps_checkpoints_that_are_on_another_disk_or_gone_from_the_bucket(store, tmp_path):
+    fit(store.url, max_epochs=1)
+    copy = downloaded(store, tmp_path)
+    (copy / "checkpoints").symlink_to((copy / "checkpoints").rename(tmp_path / "other disk"))
+    command, before = ["download", store.url, str(copy), "--weights"], outcome(copy)
+    assert main(command) == 0
+    for key in store.objects(f"{store.folder}/checkpoints"):
+        store.delete(f"{store.folder}/checkpoints/{key}")
+    assert main(command) == 0 and outcome(copy) == before
 
 
 def test_a_download_that_failed_at_once_can_be_run_again(store, tmp_path, impatient):
