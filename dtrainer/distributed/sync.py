@@ -81,6 +81,13 @@ class Synchronizer:
         self._next_step = self._state.step + 2
         return totals
 
+    def extra_point(self, name: str, sums: Sequence[float]) -> list[float]:
+        """Like `point`, but the one after the step stays due. So a request that follows this one is not delayed."""
+        schedule = self._next_step, self._steps_apart, self._last_step, self._last_elapsed_s
+        totals = self.point(name, sums)
+        self._next_step, self._steps_apart, self._last_step, self._last_elapsed_s = schedule
+        return totals
+
     def point(self, name: str, sums: Sequence[float] = (), must_match: Mapping[str, Any] | None = None) -> list[float]:
         """Wait for all ranks, and exchange requests and signals with them.
 

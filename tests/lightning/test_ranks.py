@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 
 import lightning as L
 import pytest
@@ -212,6 +213,32 @@ def test_each_batchs_hook_reads_a_synced_value_whichever_ranks_log_and_read(two_
         return list(map(float, seen))
 
     assert two_ranks.run(run) == [[expected] * 4 * (rank in reading) for rank in (0, 1)]
+
+
+def test_fsdp_may_save_after_a_log_with_sync_dist_that_only_one_rank_makes(two_ranks, tmp_path):
+    def log_and_save(self):
+        if self.global_rank:
+            self.log("of one rank", 7.0, sync_dist=True)
+        self.trainer.save_checkpoint(tmp_path / "a.ckpt")
+
+    def run():
+        trainer = make(Trainer, strategy=dt.FSDP(wrap=[torch.nn.Linear]), max_epochs=1, timeout="30 s")
+        trainer.fit(variant(on_validation_epoch_end=log_and_save), loader(8, 0), loader(8, 1))
+        return trainer.callback_metrics["of one rank"].item()
+
+    assert two_ranks.run(run) == [7, 7] and torch.load(tmp_path / "a.ckpt")["global_step"] == 1
+
+
+def test_a_stop_after_a_slow_step_takes_no_further_step(two_ranks):
+    def stop_at_3(self, *_):
+        time.sleep(0.3)  # Sync points are a quarter of a second apart, so one follows each step.
+        self.trainer.should_stop = self.global_step == 3
+
+    def run():
+        (trainer := make(Trainer)).fit(variant(on_train_batch_end=stop_at_3), loader(96, 0))
+        return trainer.global_step
+
+    assert two_ranks.run(run) == [3, 3]
 
 
 def test_a_metric_can_be_pickled_during_a_validation(two_ranks):

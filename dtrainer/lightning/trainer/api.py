@@ -339,6 +339,8 @@ class Trainer(TrainerAttributes):
         if self._is_handling_exception and self._is_sharded:
             warnings.warn(f"{path} is not saved, since FSDP's other ranks may be gone after an error.", stacklevel=2)
             return
+        if self._is_sharded:
+            world.barrier()  # A rank that waits elsewhere, as in `log`, would never join the gathering of the shards.
         own = {} if weights_only else {**self._saved_by_fit, **({"exact": exact} if exact else {})}
         loops = self._counters.as_loops(has_ended_epoch=call is not None and call.fit_hooks.has_ended_epoch)
         checkpoint = checkpoints.dump(self, loops, own, weights_only)

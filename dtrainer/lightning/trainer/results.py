@@ -174,7 +174,8 @@ class Results(LogReceiver):
 
         This is for a step's last batch only, since a rank may have none of the others.
         """
-        if self.has_batch_end_hook and self.world.sync.point("the end of a step", [self._has_synced_step_values])[0]:
+        sync = self.world.sync
+        if self.has_batch_end_hook and sync.extra_point("the end of a step", [self._has_synced_step_values])[0]:
             self.reduce_step()
 
     def _own_step_row(self) -> dict[str, Tensor]:
