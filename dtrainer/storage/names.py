@@ -1,4 +1,7 @@
-"""The names in a run folder that several parts of dtrainer must agree on. Stored runs have them, so none may change."""
+"""The names in a run folder that several parts of dtrainer must agree on. Stored runs have them, so none may change.
+
+The recipes use only the public API, so `recipes/hf/saving.py` spells out the two that it needs.
+"""
 
 CHECKPOINTS = "checkpoints"
 METRICS, REMOVED_METRICS, CSV = "metrics.jsonl", "metrics.removed.jsonl", "metrics.csv"

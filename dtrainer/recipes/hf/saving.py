@@ -13,7 +13,8 @@ from typing import Any
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.storage.names import CHECKSUM_FILE, PRETRAINED
+
+_CHECKSUM_FILE = ".dtrainer-sha256"
 
 
 def save_net_and_tokenizer(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
@@ -112,7 +113,7 @@ class SavePretrained(dt.Callback):
         if not (trainer.finished and trainer.world.is_main) or trainer.fast_dev_run:
             return
         arguments = [checkpoint] if (checkpoint := self._choose_checkpoint(trainer)) else []
-        write_folder(trainer.local_dir / PRETRAINED, lambda folder: trainer.model.save_pretrained(folder, *arguments))
+        write_folder(trainer.local_dir / "pretrained", lambda folder: trainer.model.save_pretrained(folder, *arguments))
 
     def _choose_checkpoint(self, trainer: Any) -> Any:
         """Return None if the model itself has the weights to save."""
@@ -135,7 +136,7 @@ def write_folder(folder: Path, write: Callable[[Path], None]) -> None:
     partial = folder.with_name(f".dtrainer-{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     write(partial)
-    (partial / CHECKSUM_FILE).write_bytes(_checksum(partial))
+    (partial / _CHECKSUM_FILE).write_bytes(_checksum(partial))
     if is_replaceable(folder):
         shutil.rmtree(folder, ignore_errors=True)
     else:
@@ -149,14 +150,14 @@ def is_replaceable(folder: Path) -> bool:
     """Return whether the folder is missing, empty, or exactly as `write_folder` left it."""
     if folder.is_symlink() or folder.is_file():
         return False
-    saved = folder / CHECKSUM_FILE
+    saved = folder / _CHECKSUM_FILE
     return not any(folder.glob("*")) or (saved.is_file() and saved.read_bytes() == _checksum(folder))
 
 
 def _checksum(folder: Path) -> bytes:
     """Return a checksum of the names and the contents of the files in a folder."""
     digest = hashlib.sha256()
-    for path in sorted(set(folder.rglob("*")) - {folder / CHECKSUM_FILE}):
+    for path in sorted(set(folder.rglob("*")) - {folder / _CHECKSUM_FILE}):
         digest.update(bytes(path.relative_to(folder)))
         if path.is_file():
             with path.open("rb") as file:
