@@ -266,7 +266,7 @@ class Trainer:
     def local_dir(self) -> Path:
         """The run folder's absolute path on this machine, for files that a callback writes itself.
 
-        With `fast_dev_run` it is a temporary folder. So it is for a run in a bucket, to which rank 0's is uploaded.
+        It is a temporary folder with `fast_dev_run`, and for a run in a bucket. Rank 0 uploads its files to the bucket.
         """
         return Path(scratch_dir()) if self.fast_dev_run else self._storage().local_dir
 

@@ -192,10 +192,12 @@ class Checkpointer:
         if failure := local._try_last_save():
             return f" It could not be saved in {path} either: {failure.reason}."
         location = self._world.run_on_main(lambda: folder.storage.location(folder.name_of(self._state.step)))
-        on_each = " Each machine has the shards of its own ranks there, so copy them together." * bool(self._make_shard)
+        on_each = " Each machine has the shards of its own ranks there, so copy them into one folder." * bool(
+            self._make_shard
+        )
         return (
-            f" That repeats the steps since the last save. They are on the local disk, as {location}.{on_each} To keep "
-            "them, pass that as resume, with a new run_dir."
+            " That trains the steps since the last save again. But the checkpoint has been saved on the local disk, "
+            f"as {location}.{on_each} To continue from it instead, pass that path as resume, with a new run_dir."
         )
 
     def _try_last_save(self) -> WriteFailure | None:

@@ -66,7 +66,7 @@ def export_weights(
 
 
 def write_at(output: Location, write: Callable[[Path], Path]) -> Location:
-    """Return the result of `write(output)`. For a URL, that gets a local path, and what it writes is uploaded."""
+    """Call `write(output)`, and return where its result is. For a URL, it writes to a local path that is uploaded."""
     with output_at(output, "export") as path:
         return output.parent / write(path).name
 

@@ -62,7 +62,7 @@ class Synchronizer:
         self.stopwatch: Stopwatch | None = None
         """If it is set, it gets this rank's time in all-reduces."""
         self.before_point: Callable[[], None] | None = None
-        """If it is set, each sync point begins with it. It must unset this while it runs sync points of its own."""
+        """Called at the start of each sync point. A function that runs sync points itself must unset this meanwhile."""
         self._group = groups.control if groups and groups.control.size() > 1 else None
         self._signals, self._state = signals, state
         self._is_every_step = every_step or self._group is None
@@ -82,7 +82,7 @@ class Synchronizer:
         return totals
 
     def extra_point(self, name: str, sums: Sequence[float]) -> list[float]:
-        """Like `point`, but the one after the step stays due. So a request that follows this one is not delayed."""
+        """Like `point`, but it does not postpone the next `point_if_due`, which would delay a request to stop."""
         schedule = self._next_step, self._steps_apart, self._last_step, self._last_elapsed_s
         totals = self.point(name, sums)
         self._next_step, self._steps_apart, self._last_step, self._last_elapsed_s = schedule

@@ -123,10 +123,10 @@ class LogReceiver(ABC):
             return None
         if own := getattr(self._model._state_owner(), "batch_weight", None):
             return own(self.batch)
-        return first_length(self.batch)
+        return _first_length(self.batch)
 
 
-def first_length(batch: Any) -> int:
+def _first_length(batch: Any) -> int:
     """Return what Lightning takes for the batch size: the length of the first tensor."""
     return next((len(array) for array in arrays(batch) if array.ndim), 1)
 

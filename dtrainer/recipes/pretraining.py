@@ -83,7 +83,7 @@ class LanguageModel(NextTokenModule):
 
     def _check_fits(self, corpus: Corpus) -> None:
         tokenizer = corpus.tokenizer
-        loading.check_vocabulary(self.net, tokenizer, [tokenizer.bos_token_id, tokenizer.eos_token_id])
+        loading.check_vocabulary(self.net, tokenizer, lambda: [tokenizer.bos_token_id, tokenizer.eos_token_id])
         limit = getattr(self.net.config.get_text_config(), "max_position_embeddings", None) or math.inf
         if corpus.sequence_length > limit:
             raise UsageError(

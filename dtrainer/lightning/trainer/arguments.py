@@ -84,7 +84,7 @@ def check_ranks(wanted: Any, num_nodes: int, world: World) -> None:
     if count == 1 and started > 1:
         raise UsageError(
             f'devices is {wanted!r}, but the job has {started} ranks on this machine. Pass devices="auto", and use the '
-            "trainer on all ranks. A test needs no single device to be exact, since dtrainer repeats no sample."
+            "trainer on all ranks. trainer.test is exact on any number of them, since dtrainer repeats no sample."
         )
     if count != started or num_nodes not in (1, world.size // started):
         raise UsageError(

@@ -98,7 +98,10 @@ class FitHooks(Callback):
             self._end_step()
 
     def _agree_on_batch_end_hook(self) -> None:
-        """Only rank 0 needs a progress bar, and a `ModelCheckpoint` gets the values of all ranks when it ranks."""
+        """Tell all ranks whether any has an `on_train_batch_end` that may read a value logged with `sync_dist`.
+
+        Progress bars and timers need no such value, and a `ModelCheckpoint` gets it when it compares scores.
+        """
         listeners = self._hooks.listeners("on_train_batch_end", ("Checkpoint", "ProgressBar", "Timer"))
         has_hook, world = bool(listeners) or defines(self._module, "on_train_batch_end"), self.results.world
         self.results.has_batch_end_hook = world.size > 1 and world.sync.point("the start of batches", [has_hook])[0] > 0

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,7 @@ class ChatData(dt.DataModule):
         cache_dir: Where the tokens are kept. By default in Hugging Face's cache.
     """
 
-    _largest_id = 0
-    """Of the tokens in the data, once `setup` has run."""
+    _sources: Collection[_Tokens] = ()
 
     def __init__(
         self,
@@ -93,7 +92,7 @@ class ChatData(dt.DataModule):
                 f"{self.train} has only {len(train)} record, and val_share leaves none to train on. "
                 "Add records, or set val_share to 0."
             )
-        self._largest_id = int(max(each.tokens.max() for each in {train, val}))
+        self._sources = {train, val}
         self.train_set, self.val_set = self._sequences(train, train_indices), self._sequences(val, val_indices)
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -101,6 +100,10 @@ class ChatData(dt.DataModule):
 
     def val_dataloader(self) -> DataLoader[Any] | None:
         return DataLoader(self.val_set, self.batch_size, collate_fn=collate) if len(self.val_set) else None
+
+    def _largest_ids(self) -> list[int]:
+        """Return the largest token id of each source. This reads all tokens."""
+        return [int(source.tokens.max()) for source in self._sources]
 
     def _locate(self, source: str) -> tuple[list[Path], Path]:
         files, settings = find_files(source), (self.tokenizer.chat_template, self.max_length)

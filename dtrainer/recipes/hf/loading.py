@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -30,11 +30,17 @@ def check_max_length(max_length: int, tokenizer: Any) -> None:
         raise UsageError(f"max_length is {max_length}; expected from 2 to {limit}, the limit of {name}.")
 
 
-def check_vocabulary(net: Any, tokenizer: Any, used_ids: Collection[int | None]) -> None:
-    """A special token counts only if it is among `used_ids`. Gemma 3's text models lack their tokenizer's last."""
+def check_vocabulary(net: Any, tokenizer: Any, get_used_ids: Callable[[], Collection[int | None]]) -> None:
+    """Raise an error if the model has no embedding for a token that it may get.
+
+    A special token counts only if the data uses it, since a text-only model may come with a tokenizer that has one for
+    images. `get_used_ids` may read all the data, so it is called only if the tokenizer is larger than the model.
+    """
+    rows, ids = net.get_input_embeddings().weight.shape[0], set(tokenizer.get_vocab().values())
+    if max(ids) < rows:
+        return
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    needed = max(number for number in tokenizer.get_vocab().values() if number not in special or number in used_ids) + 1
-    rows = net.get_input_embeddings().weight.shape[0]
+    needed = max(ids - special.difference(get_used_ids())) + 1
     if rows < needed:
         raise UsageError(
             f"The model's vocab_size is {rows}, and the tokenizer needs {needed}. Use the model's own tokenizer or, "

@@ -18,12 +18,12 @@ _CHECKSUM_FILE = ".dtrainer-sha256"
 
 
 def save_net_and_tokenizer(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
-    save_net(model, folder, checkpoint)
+    _save_net(model, folder, checkpoint)
     if model.tokenizer is not None:
         model.tokenizer.save_pretrained(folder)
 
 
-def save_net(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
+def _save_net(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
     """Write `model.net`, which is a transformers or a peft model, with its own weights or those of a checkpoint."""
     net, options = model.net, {}
     is_adapter = hasattr(net, "get_base_model")

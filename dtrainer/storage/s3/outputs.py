@@ -33,7 +33,7 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
         raise
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     try:
-        # One file replaces another in one step. Several would be a mix of two outputs for a while.
+        # One file replaces another atomically. Of several, the old ones are deleted first, so that they never mix.
         outdated = earlier - paths.keys() if len(paths) == 1 else earlier
         for name in sorted(outdated if paths else (), key=_upload_order, reverse=True):
             bucket.delete(name)
@@ -46,7 +46,7 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
 
 
 def _upload_order(name: str) -> tuple[bool, bool, str]:
-    """An index or a config exists only while all weights do, and a folder's checksum only while all its files do."""
+    """Weights come first, then indexes and configs, and a folder's checksum last. Files are deleted in reverse."""
     return name.endswith(CHECKSUM_FILE), name.endswith(".json"), name
 
 
