@@ -69,7 +69,7 @@ class Module(nn.Module):
     _optimizes_itself = False
     """`training_step` runs the backward passes, steps the optimizers and returns None. See `ManualReducer`."""
     _repeats_batches = False
-    """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/repeats.py`."""
+    """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
     _after_backward: Callable[[], None] | None = None
     """Called after each training batch's backward pass. After a step's last one, the gradients are reduced."""
 

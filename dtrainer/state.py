@@ -11,7 +11,7 @@ from typing import Any
 class TrainingState:
     """A run's position, its seed and its newest metrics. All ranks have the same state.
 
-    Checkpoints save it under these fields' names, which `checkpoint/format1.py` translates where they have changed.
+    Checkpoints save it under these fields' names. `checkpoint/single_file/format.py` translates those that changed.
     """
 
     step: int = 0

@@ -1,8 +1,8 @@
 import os
 
 import pytest
-from buckets import NO_LOOKUPS
-from ranks import QUIET_ENVIRONMENT, Ranks
+from rank_pool import QUIET_ENVIRONMENT, Ranks
+from s3_server import NO_LOOKUPS
 
 os.environ.update(QUIET_ENVIRONMENT)
 # A test that names a bucket without starting a store must still stay on this machine.

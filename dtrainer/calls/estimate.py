@@ -27,8 +27,8 @@ from dtrainer.estimate.fake_tensors import FakeTensors
 from dtrainer.estimate.memory_log import MemoryLog
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.parallel import FSDP, activation_checkpointing_for
-from dtrainer.train.optimizer_config import parameters_of
-from dtrainer.train.optimizers import Optimizers
+from dtrainer.train.optim.configured import parameters_of
+from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.step_method import require_method
 
 _STEPS = 2

@@ -28,20 +28,18 @@ from dtrainer.parallel import activation_checkpointing_for
 from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
 from dtrainer.seeding import fork_rng
 from dtrainer.train import lazy_modules, resume, run_length
-from dtrainer.train.drift import DriftCheck
+from dtrainer.train.checks import DriftCheck, MonitoredMetrics, UnoptimizedParameters
+from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
-from dtrainer.train.fillers import make_fillers
-from dtrainer.train.finite import FiniteGuard
+from dtrainer.train.finite import FiniteCheck
 from dtrainer.train.fit import FitLoop
+from dtrainer.train.idle_ranks import make_fillers
 from dtrainer.train.loss_weights import LossWeights
-from dtrainer.train.monitored import MonitoredMetrics
 from dtrainer.train.objective import check_closures, make_objectives
-from dtrainer.train.optimizers import Optimizers
+from dtrainer.train.optim.optimizers import Optimizers
+from dtrainer.train.rows import TrainingRows
 from dtrainer.train.step import TrainStep
 from dtrainer.train.step_method import StepMethod, require_method
-from dtrainer.train.training_data import TrainingData
-from dtrainer.train.training_rows import TrainingRows
-from dtrainer.train.unoptimized import UnoptimizedParameters
 from dtrainer.train.update import WeightUpdate
 from dtrainer.train.validation_setup import ValidationSetup
 
@@ -228,7 +226,7 @@ class FitCall(Call):
 
     def _build_train_step(self) -> None:
         model, config, strategy, optimizers = self.model, self.config, self.strategy, self._optimizers
-        self._guard = FiniteGuard(model, config, self.state, self.world)
+        self._finite = FiniteCheck(model, config, self.state, self.world)
         self._timer = StepTimer(self.world, strategy.take_reduce_wait_s)
         training_step = StepMethod(model, "training_step", config, self.world.device)
         alternates = "optimizer_idx" in training_step.keywords
@@ -239,7 +237,7 @@ class FitCall(Call):
             optimizers=optimizers,
             strategy=strategy,
             loss_weights=loss_weights,
-            guard=self._guard,
+            finite=self._finite,
             callbacks=self.callbacks,
             max_norm=config.gradient_clip_norm,
             state=self.state,
@@ -404,7 +402,7 @@ class FitCall(Call):
                 self.model, self.world, recorder, self._timer, optimizers, self.callbacks, self.row_writer
             ),
             checkpointer=self._checkpointer,
-            guard=self._guard,
+            finite=self._finite,
             drift=DriftCheck(self.strategy, self.world),
             monitored=monitored,
             unoptimized=UnoptimizedParameters(self.model, optimizers.all, self.world),

@@ -16,9 +16,9 @@ from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.hosting import Host, RoughPosition
 from dtrainer.train import run_length
+from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fit import FitLoop
-from dtrainer.train.training_data import TrainingData
 
 _POSITION = ("state", "data", "metrics")
 """The objects of a checkpoint that the host cannot save by itself."""
@@ -110,7 +110,7 @@ class HostedFitCall(_HostedCall, FitCall):
         return self._optimizers.scaler
 
     def position(self, needs_validation: bool, has_ended_epoch: bool) -> dict[str, Any]:
-        self._guard.raise_if_weights_nonfinite(self.state.step)
+        self._finite.raise_if_weights_nonfinite(self.state.step)
         states = self._checkpointer.collect_states()
         # The host decides anew whether the run is over, and what a change of the validation data means.
         states["state"] |= {"finished": False, "stopped": False, "validation_setup": None}

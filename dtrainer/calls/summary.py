@@ -10,7 +10,7 @@ from dtrainer.config import TrainerConfig
 from dtrainer.devices import describe_arithmetic, device_name
 from dtrainer.distributed import World
 from dtrainer.metrics.timer import TimeSummary
-from dtrainer.train.training_data import TrainingData
+from dtrainer.train.data import TrainingData
 
 DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SLOW_RATIO = 1.2

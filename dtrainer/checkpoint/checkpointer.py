@@ -14,8 +14,8 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, MakeShard
 from dtrainer.checkpoint.loader import CheckpointLoader, LoadTargets
 from dtrainer.checkpoint.rescue import NoRunFolder, RescueStorage
+from dtrainer.checkpoint.sharded.state import check_ranks_match
 from dtrainer.checkpoint.sharded_save import Destination, ShardedSaver
-from dtrainer.checkpoint.sharded_state import check_ranks_match
 from dtrainer.checkpoint.snapshot import SnapshotBuffers, check_saveable
 from dtrainer.checkpoint.writer import BackgroundWriter, WriteFailure
 from dtrainer.distributed import World

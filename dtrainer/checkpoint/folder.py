@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from dtrainer.checkpoint import checked_files, formats
+from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.format import (
     BestCheckpoints,
     Checkpoint,
@@ -17,11 +17,12 @@ from dtrainer.checkpoint.format import (
     MissingCheckpointError,
     VerifyFiles,
 )
-from dtrainer.checkpoint.format2 import MANIFEST
 from dtrainer.checkpoint.formats import SHARDED, SINGLE_FILE
 from dtrainer.checkpoint.links import BEST, LAST, Links, is_empty_folder
-from dtrainer.checkpoint.manifest import DATA_FILE
 from dtrainer.checkpoint.retrying_file import retry
+from dtrainer.checkpoint.sharded import checked_files
+from dtrainer.checkpoint.sharded.format import MANIFEST
+from dtrainer.checkpoint.sharded.manifest import DATA_FILE
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage, open_file, open_storage
 from dtrainer.storage.names import CHECKPOINTS

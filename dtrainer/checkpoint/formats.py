@@ -5,9 +5,9 @@ from __future__ import annotations
 import posixpath
 
 from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat
-from dtrainer.checkpoint.format1 import SingleFileFormat
-from dtrainer.checkpoint.format2 import ShardedFormat
 from dtrainer.checkpoint.retrying_file import explain, retry
+from dtrainer.checkpoint.sharded.format import ShardedFormat
+from dtrainer.checkpoint.single_file.format import SingleFileFormat
 from dtrainer.storage import Storage
 
 SINGLE_FILE, SHARDED = SingleFileFormat(), ShardedFormat()

@@ -20,7 +20,7 @@ from dtrainer import shards
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import Checkpoint, MakeShard, ReadError, TensorReader
 from dtrainer.checkpoint.nested import replace_tensors
-from dtrainer.checkpoint.shard_file import ShardReader, row_bytes
+from dtrainer.checkpoint.sharded.shard_file import ShardReader, row_bytes
 from dtrainer.checkpoint.shared_reading import SharedReading
 from dtrainer.distributed import World
 

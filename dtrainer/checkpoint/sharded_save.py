@@ -14,8 +14,8 @@ from dtrainer import shards
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import Checkpoint, FileRecord, MakeShard
 from dtrainer.checkpoint.formats import SHARDED
-from dtrainer.checkpoint.manifest import Manifest
-from dtrainer.checkpoint.sharded_state import SplitState, split_state
+from dtrainer.checkpoint.sharded.manifest import Manifest
+from dtrainer.checkpoint.sharded.state import SplitState, split_state
 from dtrainer.checkpoint.snapshot import SnapshotBuffers
 from dtrainer.checkpoint.writer import ReportedError, WriteFailure
 from dtrainer.distributed import World

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from dtrainer.checkpoint.checked_files import verify_files
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import FileRecord, ShardFiles
-from dtrainer.checkpoint.shard_file import ShardReader
+from dtrainer.checkpoint.sharded.checked_files import verify_files
+from dtrainer.checkpoint.sharded.shard_file import ShardReader
 from dtrainer.distributed import World
 from dtrainer.errors import Mistake, UsageError, name_ranks
 from dtrainer.storage import Storage, open_storage

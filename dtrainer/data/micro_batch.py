@@ -48,7 +48,7 @@ class MicroBatch:
     weight: float = 0.0
     """The module's `batch_weight` for it."""
     is_repeat: bool = False
-    """It is here only so that all ranks have the same number of batches. See `train/repeats.py`."""
+    """It is here only so that all ranks have the same number of batches. See `train/idle_ranks.py`."""
 
 
 def describe_batch(batch_idx: int | None, indices: Any) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 
 from dtrainer.errors import UsageTypeError
 from dtrainer.lightning import support
-from dtrainer.lightning.data import AdaptedData
-from dtrainer.lightning.module import AdaptedModule
+from dtrainer.lightning.adapter.data import AdaptedData
+from dtrainer.lightning.adapter.module import AdaptedModule
 from dtrainer.lightning.trainer import Trainer
 
 __all__ = ["Trainer", "adapt"]

@@ -9,9 +9,8 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError
 from dtrainer.module import Module
 from dtrainer.parallel.activation_checkpointing import checkpointing_activations
-from dtrainer.parallel.ddp import DDP, DDPStrategy
-from dtrainer.parallel.deterministic import DeterministicStrategy
-from dtrainer.parallel.fsdp_options import FSDP
+from dtrainer.parallel.ddp.strategy import DDP, DDPStrategy, DeterministicStrategy
+from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 
@@ -21,7 +20,7 @@ __all__ = ["DDP", "FSDP", "Strategy", "activation_checkpointing_for", "make_stra
 def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: TrainerConfig) -> Strategy:
     """Return the strategy for the trainer's `parallel` argument. One rank has nothing to reduce, and needs no DDP."""
     if isinstance(parallel, FSDP) and world.has_group:
-        from dtrainer.parallel.fsdp import FSDPStrategy
+        from dtrainer.parallel.fsdp.strategy import FSDPStrategy
 
         return FSDPStrategy(model, world, parallel, config)
     if SHARDING_ATTRIBUTE in vars(model._state_owner()):

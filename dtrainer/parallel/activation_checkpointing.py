@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dtrainer.errors import UsageError
 from dtrainer.parallel.blocks import Classes, check_classes, find_blocks
-from dtrainer.parallel.buffer_copies import copy_buffers, using_buffers
+from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
 _ARGUMENT = "activation_checkpointing"
 

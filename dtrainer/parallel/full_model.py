@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dtrainer import _compat, deferred, devices
 from dtrainer.devices import Number
-from dtrainer.parallel.load_targets import find_load_targets
+from dtrainer.parallel.model_state import find_load_targets
 from dtrainer.parallel.strategy import GradientReducer, StepStats, Strategy
 
 

@@ -66,7 +66,7 @@ class GradientReducer(ABC):
 class LockstepReducer(GradientReducer):
     """A reducer whose passes run collectives in the model's blocks, so that every rank must run the same blocks.
 
-    `train/fillers.py` uses these members, from inside `forward`, to give a rank without a batch something to run.
+    `train/idle_ranks.py` uses these members, from inside `forward`, to give a rank without a batch something to run.
     """
 
     has_blocks: bool

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dtrainer.metrics import torchmetrics_state
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
-from dtrainer.parallel.buffer_copies import copy_buffers, using_buffers
+from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
 _NOT_THE_USERS = {*vars(nn.Module()), "_log_entries"}
 _MAX_COPIED_ELEMENTS = 2**20

@@ -24,7 +24,7 @@ BatchLoss = tuple[Number, float, int | None, Any]
 """What `training_step` returned for one batch, and that batch's weight, `batch_idx` and dataset indices."""
 
 
-class FiniteGuard:
+class FiniteCheck:
     """Applies `on_nonfinite`. Its inputs are equal on all ranks, so all ranks raise or skip together."""
 
     def __init__(self, model: nn.Module, config: TrainerConfig, state: TrainingState, world: World) -> None:

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.config import TrainerConfig
 from dtrainer.data.micro_batch import StepInfo
 from dtrainer.distributed import World
+from dtrainer.distributed.sync import Synchronizer
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import Row
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.state import TrainingState
-from dtrainer.train.drift import DriftCheck
-from dtrainer.train.due import DueIntervals
+from dtrainer.train.checks import DriftCheck, MonitoredMetrics, UnoptimizedParameters
+from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
-from dtrainer.train.finite import FiniteGuard
-from dtrainer.train.monitored import MonitoredMetrics
-from dtrainer.train.optimizer_modes import OptimizerModes
-from dtrainer.train.schedulers import Schedulers
+from dtrainer.train.finite import FiniteCheck
+from dtrainer.train.optim.modes import OptimizerModes
+from dtrainer.train.optim.schedulers import Schedulers
+from dtrainer.train.rows import TrainingRows
 from dtrainer.train.step import TrainStep
-from dtrainer.train.training_data import TrainingData
-from dtrainer.train.training_rows import TrainingRows
-from dtrainer.train.unoptimized import UnoptimizedParameters
 from dtrainer.train.validation_setup import ValidationSetup
 
 
@@ -48,7 +47,7 @@ class FitLoop:
     callbacks: CallbackRunner
     rows: TrainingRows
     checkpointer: Checkpointer
-    guard: FiniteGuard
+    finite: FiniteCheck
     drift: DriftCheck
     monitored: MonitoredMetrics
     unoptimized: UnoptimizedParameters
@@ -137,7 +136,7 @@ class FitLoop:
         state = self.state
         ends_epoch = state.data_exhausted or self._run_is_finishing()
         if state.logged_step != state.step and (ends_epoch or self._due.is_due("log")):
-            self.guard.raise_if_nonfinite()
+            self.finite.raise_if_nonfinite()
             self.unoptimized.check()
             rows = [self.rows.write_training_row(ends_epoch)]
             state.logged_step = state.step
@@ -163,7 +162,7 @@ class FitLoop:
         # After a signal the validation stays due. The checkpoint records that, and the next launch begins with it.
         if not state.validation_due or self._sync.signal:
             return
-        self.guard.raise_if_nonfinite()
+        self.finite.raise_if_nonfinite()
         with self.timer.measure("validation"), self.rows.recorder.torchmetrics_set_aside():
             self.drift.warn_if_ranks_differ(state.step)
             with self.optimizer_modes.evaluating():
@@ -202,7 +201,7 @@ class FitLoop:
             self.drift.warn_if_ranks_differ(self.state.step)
             # A checkpoint's weights are those that were validated, so that it scores what it was kept for.
             with self.optimizer_modes.evaluating():
-                self.guard.raise_if_weights_nonfinite(self.state.step)
+                self.finite.raise_if_weights_nonfinite(self.state.step)
                 if wait:
                     self.checkpointer.save_and_wait()
                 else:
@@ -213,3 +212,28 @@ class FitLoop:
         self.monitored.warn_of_wrong_modes()
         self.schedulers.after_row(row)
         self.callbacks.call("on_metrics", row)
+
+
+Action = Literal["log", "validate", "save"]
+
+
+class DueIntervals:
+    """Applies the three intervals to the current step. Times are rank 0's, so all ranks get the same answers."""
+
+    def __init__(self, config: TrainerConfig, state: TrainingState, sync: Synchronizer) -> None:
+        self.step_batches = 0
+        """The number of batches in the last step, over all ranks. The loop keeps this and `epoch_length` up to date."""
+        self.epoch_length: int | None = None
+        self._intervals = {"log": config.log_every, "validate": config.validate_every, "save": config.checkpoint_every}
+        self._state, self._sync = state, sync
+        self._offset_s = state.elapsed_s - sync.elapsed_s
+        """Turns the time since this call began into the run's training time over all launches."""
+
+    def is_due(self, action: Action) -> bool:
+        state = self._state
+        waited_s = self._offset_s + self._sync.elapsed_s - state.last_done_s[action]
+        return self._intervals[action].is_due(state, self.step_batches, self.epoch_length, waited_s)
+
+    def mark_done(self, action: Action) -> None:
+        """Restart the action's interval in time."""
+        self._state.last_done_s[action] = self._state.elapsed_s = self._offset_s + self._sync.elapsed_s

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from dtrainer import shards
 from dtrainer.devices import Number
-from dtrainer.train.optimizer_config import parameters_of
+from dtrainer.train.optim.configured import parameters_of
 
 _TINY = 1e-30
 

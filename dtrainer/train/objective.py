@@ -12,7 +12,7 @@ from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageError
 from dtrainer.module import Module, needs_closure
 from dtrainer.parallel import Strategy
-from dtrainer.train.optimizer_config import parameters_of
+from dtrainer.train.optim.configured import parameters_of
 
 _SEEDS_BETWEEN_OBJECTIVES = 0x9E3779B1
 _NOTHING_FROZEN = nullcontext()

@@ -26,14 +26,13 @@ from dtrainer.parallel.strategy import StepStats
 from dtrainer.seeding import reseed
 from dtrainer.state import TrainingState
 from dtrainer.train.filler_traces import discarding_metrics
-from dtrainer.train.fillers import Fillers, pad
 from dtrainer.train.finite import BatchLoss
+from dtrainer.train.idle_ranks import Fillers, pad, with_repeats
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
-from dtrainer.train.repeats import with_repeats
-from dtrainer.train.schedulers import Schedulers
+from dtrainer.train.optim.schedulers import Schedulers
+from dtrainer.train.rows import UNLESS_LOGGED
 from dtrainer.train.step_method import StepMethod
-from dtrainer.train.training_rows import UNLESS_LOGGED
 from dtrainer.train.update import WeightUpdate
 
 

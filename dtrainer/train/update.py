@@ -14,10 +14,10 @@ from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import derive_seed, reseed
 from dtrainer.state import TrainingState
-from dtrainer.train.finite import BatchLoss, FiniteGuard
+from dtrainer.train.finite import BatchLoss, FiniteCheck
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
-from dtrainer.train.optimizers import Optimizers
+from dtrainer.train.optim.optimizers import Optimizers
 
 
 @dataclass(kw_only=True)
@@ -28,7 +28,7 @@ class WeightUpdate:
     optimizers: Optimizers
     strategy: Strategy
     loss_weights: LossWeights
-    guard: FiniteGuard
+    finite: FiniteCheck
     callbacks: CallbackRunner
     max_norm: float | None
     state: TrainingState
@@ -43,7 +43,7 @@ class WeightUpdate:
     def prepare(self) -> None:
         if not self.model._optimizes_itself:
             self.clear_gradients()
-        self.guard.before_forward()
+        self.finite.before_forward()
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -69,7 +69,7 @@ class WeightUpdate:
         loss_sum, norm = self.strategy.loss_and_gradient_norm(loss_sum, gradients)
         if self.strategy.is_sharded:
             self.loss_weights.note_overflow_of_any_rank(norm)
-        if not self.guard.allows_update(self.state.step + 1, loss_sum, norm, own):
+        if not self.finite.allows_update(self.state.step + 1, loss_sum, norm, own):
             return None
         self._adjust(objective, gradients, norm)
         for optimizer in objective.optimizers:

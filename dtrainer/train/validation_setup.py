@@ -12,7 +12,7 @@ from dtrainer.data.source import BatchSource
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import ROW_LABELS, Row, readable
 from dtrainer.state import TrainingState
-from dtrainer.train.schedulers import Schedulers
+from dtrainer.train.optim.schedulers import Schedulers
 
 Description = dict[str, dict[str, Any]]
 """What can be seen of each loader's data, by the suffix of its metrics. All ranks have the same."""

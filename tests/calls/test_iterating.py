@@ -9,7 +9,7 @@ from pathlib import Path
 import jobs as job_tools
 import pytest
 import torch
-from ranks import free_port
+from rank_pool import free_port
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from toys import (
     At,

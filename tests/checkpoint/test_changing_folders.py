@@ -6,8 +6,8 @@ import os
 import shutil
 
 import pytest
-from disks import SmallDisk, fill_disk
 from jobs import saved_steps, wait_for
+from small_disk import SmallDisk, fill_disk
 from toys import At, Scored, checkpoint, column, csv_rows, numbers, rows, trainer
 
 import dtrainer as dt

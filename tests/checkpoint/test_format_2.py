@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sharded import whole_weights
+from block_model import whole_weights
 from test_format_1 import SETTINGS, Model, callbacks, key_paths, loaders
 from toys import assert_close, fit_until, rows, samples_seen, trainer
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from block_model import Stack
 from safetensors.torch import load_file
-from sharded import Stack
 from torch.utils.data import DataLoader
 from toys import At, Points, checkpoint, contents, fit_until, rows, trainer
 

@@ -17,7 +17,7 @@ from dtrainer.checkpoint import loader, retrying_file
 from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.format import ReadError
 from dtrainer.checkpoint.loader import read_all_tensors
-from dtrainer.checkpoint.torch_reader import TorchReader
+from dtrainer.checkpoint.single_file.torch_reader import TorchReader
 from dtrainer.storage.local import LocalStorage
 
 SETTINGS = {"max_steps": 6, "global_batch_size": 8, "checkpoint_every": "2 steps", "log_every": "1 step", "seed": 1}

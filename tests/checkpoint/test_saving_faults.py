@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from disks import SmallDisk, fill_disk
 from jobs import (
     Net,
     after,
@@ -27,11 +26,12 @@ from jobs import (
     wait_for,
     when,
 )
+from small_disk import SmallDisk, fill_disk
 
 import dtrainer as dt
-from dtrainer.checkpoint import torch_file
 from dtrainer.checkpoint.format import DamagedError
-from dtrainer.checkpoint.torch_reader import TorchReader
+from dtrainer.checkpoint.single_file import torch_file
+from dtrainer.checkpoint.single_file.torch_reader import TorchReader
 from dtrainer.errors import SaveError
 from dtrainer.storage import open_file
 

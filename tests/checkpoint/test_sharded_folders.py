@@ -19,10 +19,11 @@ from torch.utils.data import DataLoader
 from toys import At, Net, Points, contents, fit_until, trainer
 
 import dtrainer as dt
-from dtrainer.checkpoint import checked_files, retrying_file, shared_reading
+from dtrainer.checkpoint import retrying_file, shared_reading
 from dtrainer.checkpoint.format import DamagedError, ReadError
 from dtrainer.checkpoint.formats import SHARDED
-from dtrainer.checkpoint.manifest import parse_manifest
+from dtrainer.checkpoint.sharded import checked_files
+from dtrainer.checkpoint.sharded.manifest import parse_manifest
 from dtrainer.errors import FolderTakenError, SaveError
 from dtrainer.storage.local import LocalStorage
 

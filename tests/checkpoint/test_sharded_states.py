@@ -12,11 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, empty
 
 import dtrainer as dt
-from dtrainer.checkpoint import format1, loader, shard_file
+from dtrainer.checkpoint import loader
 from dtrainer.checkpoint.checkpointer import Checkpointer
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import ReadError
 from dtrainer.checkpoint.loader import CheckpointLoader, read_all_tensors
+from dtrainer.checkpoint.sharded import shard_file
+from dtrainer.checkpoint.single_file import format as format1
 from dtrainer.distributed import World, reports
 from dtrainer.errors import RankError
 from dtrainer.state import TrainingState

@@ -10,12 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
+from block_model import Stack, fit, loader, whole
 from safetensors.torch import load_file, save_file
-from sharded import Stack, fit, loader, whole
 from toys import contents
 
 import dtrainer as dt
-from dtrainer.checkpoint import export, shard_file
+from dtrainer.checkpoint import export
+from dtrainer.checkpoint.sharded import shard_file
 from dtrainer.launch import main
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1/run"

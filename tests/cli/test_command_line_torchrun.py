@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import free_port
+from rank_pool import free_port
 
 pytestmark = pytest.mark.slow
 

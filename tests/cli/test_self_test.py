@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import Ranks
+from rank_pool import Ranks
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 

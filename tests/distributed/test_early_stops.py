@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import rank, wait_for
-from ranks import free_port
+from rank_pool import free_port
 from toys import Scalar, contents, fit_until, samples_seen, trainer
 
 import dtrainer as dt

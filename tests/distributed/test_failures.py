@@ -13,7 +13,7 @@ import torch.distributed as dist
 from jobs import Net, after, hook, loader, once_saved, outcome, rank, saved_steps, send, train, wait_for, when
 
 import dtrainer as dt
-from dtrainer.checkpoint import torch_file
+from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.distributed import launcher
 from dtrainer.distributed.stalls import RankStatus, StatusHistory, find_stall
 from dtrainer.errors import RankError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-CHAOS = Path(__file__).parents[2] / "scripts" / "chaos.py"
+LIBRARY = Path(__file__).parents[2] / "scripts/lib"
 
 
 @pytest.mark.timeout(600)
@@ -14,6 +14,7 @@ CHAOS = Path(__file__).parents[2] / "scripts" / "chaos.py"
 @pytest.mark.slow
 def test_a_job_survives_a_few_faults():
     kinds = ["sigstop-rank", "kill-in-write", "sigkill-worker"]
-    chaos = subprocess.run([sys.executable, CHAOS, "--faults", "3", "--kinds", *kinds], capture_output=True, text=True)
+    command = [sys.executable, "-m", "chaos", "--faults", "3", "--kinds", *kinds]
+    chaos = subprocess.run(command, cwd=LIBRARY, capture_output=True, text=True)
     assert chaos.returncode == 0, chaos.stdout + chaos.stderr
     assert "Survived 3 of 3 faults" in chaos.stdout

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from toys import At, Flow, Net, Points, Scalar, checkpoint, csv_rows, loader_of, numbers, trainer
 
 import dtrainer as dt
-from dtrainer.checkpoint import torch_file
+from dtrainer.checkpoint.single_file import torch_file
 
 
 @pytest.mark.parametrize(

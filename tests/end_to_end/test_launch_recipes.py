@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from ranks import free_port
-from slurm import run_until_time_limit
+from fake_slurm import run_until_time_limit
+from rank_pool import free_port
 
 from dtrainer.launch import main
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import Jobs, after, hold, hook, outcome, saved_steps, send, train, wait_for
-from ranks import free_port
+from rank_pool import free_port
 
 
 def launches(run_dir, field):

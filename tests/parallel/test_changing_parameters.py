@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import TwoLayers, assert_plain, both_precisions, fitted_weights, plain_weights
+from tiny_run import TwoLayers, assert_plain, both_precisions, fitted_weights, plain_weights
 from torch import nn
 from toys import At
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from sharded import Block, Stack, fit, loader, whole_weights
+from block_model import Block, Stack, fit, loader, whole_weights
 from torch import nn
 from toys import At, trainer
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sharded import Stack, assert_all_close, fit, loader, plain_weights, whole_weights
+from block_model import Stack, assert_all_close, fit, loader, plain_weights, whole_weights
 from torch.utils.data import DataLoader
 from toys import At, Points, trainer
 

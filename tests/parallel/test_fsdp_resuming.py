@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from ranks import Ranks
-from sharded import Stack, assert_all_close, fit, loader, whole, whole_weights
+from block_model import Stack, assert_all_close, fit, loader, whole, whole_weights
+from rank_pool import Ranks
 from toys import rows, trainer
 
 import dtrainer as dt

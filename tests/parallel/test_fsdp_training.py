@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 import torchmetrics
-from cases import both_precisions
-from sharded import Block, Stack, assert_all_close, fit, fitted_weights, loader, plain_weights, whole, whole_weights
+from block_model import Block, Stack, assert_all_close, fit, fitted_weights, loader, plain_weights, whole, whole_weights
+from tiny_run import both_precisions
 from torch import nn
 from toys import At, rows, trainer
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from cases import TwoLayers, assert_plain, both_precisions, fitted_weights, loader, plain_weights
+from tiny_run import TwoLayers, assert_plain, both_precisions, fitted_weights, loader, plain_weights
 from torch import nn
 from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
 from torch.utils.checkpoint import checkpoint

@@ -1,5 +1,5 @@
 import pytest
-from language_models import save_llama
+from tiny_transformers import save_llama
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import random
 
 import pyarrow.parquet
 import pytest
-from language_models import CHAT_ML, END, byte_tokenizer, write_jsonl
+from tiny_transformers import CHAT_ML, END, byte_tokenizer, write_jsonl
 
 from dtrainer.recipes.causal_lm import ChatData
 from dtrainer.recipes.hf.chat_template import ChatEncoder

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from language_models import END, SIZES, byte_tokenizer, save_llama, sentences, write_jsonl
+from tiny_transformers import END, SIZES, byte_tokenizer, save_llama, sentences, write_jsonl
 from toys import At, checkpoint, column, interrupt, rows, trainer
 
 import dtrainer as dt

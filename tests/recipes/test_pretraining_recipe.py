@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from language_models import END, SIZES, byte_tokenizer, sentences, write_jsonl
+from tiny_transformers import END, SIZES, byte_tokenizer, sentences, write_jsonl
 from torch.utils.flop_counter import FlopCounterMode
 from toys import At, column, interrupt, rows, trainer
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from language_models import SIZES, byte_tokenizer, sentences, write_jsonl
+from tiny_transformers import SIZES, byte_tokenizer, sentences, write_jsonl
 from toys import column, rows, trainer
 
 import dtrainer as dt

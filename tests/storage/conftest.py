@@ -4,7 +4,7 @@ import uuid
 from unittest import mock
 
 import pytest
-from buckets import BUCKET, Store
+from s3_server import BUCKET, Store
 
 from dtrainer.storage.s3 import local_files
 

@@ -15,11 +15,11 @@ from unittest import mock
 
 import pytest
 import torch
-from bucket_runs import copy_to, downloaded, fit
-from buckets import KEY, SECRET
+from bucket_run import copy_to, downloaded, fit
+from fake_slurm import run_until_time_limit
 from jobs import Net, after, hook, loader, outcome, send, wait_for
+from s3_server import KEY, SECRET
 from safetensors.torch import load
-from slurm import run_until_time_limit
 from toys import At, interrupt
 
 import dtrainer as dt
@@ -258,7 +258,7 @@ def test_the_claim_is_renewed_during_a_long_last_upload(store):
 def test_slurm_requeues_after_a_save_to_the_bucket(store, tmp_path):
     job = f"import jobs; jobs.train(run_dir='{store.url}')"
     root, path = Path(__file__).parents[2], f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    variables = os.environ | {"PATH": path, "PYTHONPATH": f"{root}:{root}/tests"}
+    variables = os.environ | {"PATH": path, "PYTHONPATH": f"{root}:{root}/tests/support"}
     ended = run_until_time_limit(tmp_path, store.url, f'python -c "{job}"', variables)
     assert ended.returncode == 0 and "requeue 1" in ended.stdout
 

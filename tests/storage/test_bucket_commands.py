@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from bucket_runs import copy_to, downloaded, fit
+from bucket_run import copy_to, downloaded, fit
 from jobs import outcome
 
 import dtrainer as dt

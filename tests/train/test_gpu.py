@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from ranks import Ranks
+from rank_pool import Ranks
 from test_closures import Quasi, by_hand
 from test_compile import Logging, compiled_and_eager
 from test_lazy_modules import Lazy

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from cases import TwoLayers, assert_plain, both_precisions, fitted_weights, loader, plain_weights
+from tiny_run import TwoLayers, assert_plain, both_precisions, fitted_weights, loader, plain_weights
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, CosineAnnealingWarmRestarts, ExponentialLR
 from toys import At, checkpoint, column, trainer, weights

@@ -15,9 +15,9 @@ from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.lightning import support
 from dtrainer.lightning.proxy import UnsupportedAttributeError
 from dtrainer.lightning.trainer import arguments, checkpoints, internals, resuming
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
-from dtrainer.lightning.trainer.call import Call
-from dtrainer.lightning.trainer.fit_call import FitCall
+from dtrainer.lightning.trainer.attributes import LightningAttributes
+from dtrainer.lightning.trainer.call import LightningCall
+from dtrainer.lightning.trainer.fit_call import LightningFitCall
 
 _STAGES = {"fit": "train", "validate": "validate", "test": "test", "predict": "predict"}
 _FIXED_DURING_FIT = {
@@ -27,7 +27,7 @@ _FIXED_DURING_FIT = {
 """dt.Trainer has read these when the first hook is called."""
 
 
-class Trainer(TrainerAttributes):
+class Trainer(LightningAttributes):
     """Takes the place of Lightning's `Trainer`, and trains with dtrainer's loop.
 
     The arguments, methods and attributes are Lightning's, and the page "Coming from Lightning" lists the differences.
@@ -202,7 +202,7 @@ class Trainer(TrainerAttributes):
             ckpt_path = "last"
         # The earlier attempt's file is this job's own, so it may have any object that the job put there.
         checkpoint = self._read(earlier_attempt, False) if earlier_attempt else self._read(ckpt_path, weights_only)
-        call = FitCall(self, loaders, checkpoint, compiler, restarts, is_restart=bool(earlier_attempt))
+        call = LightningFitCall(self, loaders, checkpoint, compiler, restarts, is_restart=bool(earlier_attempt))
         del checkpoint
         call.run()
 
@@ -240,9 +240,9 @@ class Trainer(TrainerAttributes):
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Run `predict_step` on each batch, and return the outputs of this rank's batches."""
-        self.predict_loop = loop = internals.PredictLoop(return_predictions is not False)
+        self.predict_loop = loop = internals.PredictLoopProxy(return_predictions is not False)
         self._evaluate("predict", "predict", model, dataloaders, datamodule, ckpt_path, weights_only, verbose=False)
-        self.predict_loop = internals.PredictLoop()
+        self.predict_loop = internals.PredictLoopProxy()
         return loop.predictions if loop.return_predictions else None
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
@@ -250,7 +250,7 @@ class Trainer(TrainerAttributes):
         arguments.refuse(storage_options=storage_options)
         if self.lightning_module is None:
             raise UsageError("The trainer has no model to save yet. Call fit, validate, test or predict first.")
-        exact = self._call.exact_state() if isinstance(self._call, FitCall) and not weights_only else None
+        exact = self._call.exact_state() if isinstance(self._call, LightningFitCall) and not weights_only else None
         self._save(filepath, bool(weights_only), exact)
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
@@ -328,14 +328,14 @@ class Trainer(TrainerAttributes):
         compiler = self._attach(name, self.lightning_module if model is None else model, loaders, datamodule)
         if not getattr(self, f"limit_{phase}_batches"):
             return []
-        call = Call(self, loaders, self._read(ckpt_path, weights_only), compiler)
+        call = LightningCall(self, loaders, self._read(ckpt_path, weights_only), compiler)
         call.run()
         if verbose and self.is_global_zero:
             _print_results(name, call.model.evaluation_results)
         return call.model.evaluation_results
 
     def _save(self, path: Any, weights_only: bool, exact: dict[str, Any] | None) -> None:
-        world, call = self._core.world, self._call if isinstance(self._call, FitCall) else None
+        world, call = self._core.world, self._call if isinstance(self._call, LightningFitCall) else None
         if self._is_handling_exception and self._is_sharded:
             warnings.warn(f"{path} is not saved, since FSDP's other ranks may be gone after an error.", stacklevel=2)
             return

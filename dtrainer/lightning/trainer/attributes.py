@@ -14,8 +14,8 @@ from torch import Tensor
 from dtrainer.lightning.proxy import Proxy
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer.counters import Counters
-from dtrainer.lightning.trainer.internals import Connectors, FitLoop, PredictLoop
-from dtrainer.lightning.trainer.strategy import Strategy
+from dtrainer.lightning.trainer.internals import Connectors, FitLoopProxy, PredictLoopProxy
+from dtrainer.lightning.trainer.strategy import HostedStrategy
 from dtrainer.parallel import FSDP
 from dtrainer.trainer import Trainer as CoreTrainer
 
@@ -32,7 +32,7 @@ def _first_callback_of(class_name: str) -> Any:
     return property(lambda trainer: next((each for each in trainer.callbacks if base_class(each, class_name)), None))
 
 
-class TrainerAttributes(Proxy, Connectors):
+class LightningAttributes(Proxy, Connectors):
     """The base of `Trainer`. Lightning documents the public members, and the other files here use the private ones."""
 
     _path = "trainer"
@@ -56,7 +56,7 @@ class TrainerAttributes(Proxy, Connectors):
     _core_arguments: dict[str, Any]
     _package: str
     _call: Any = None
-    """The `Call` that is running."""
+    """The `LightningCall` that is running."""
 
     def __init__(self) -> None:
         self.lightning_module: Any = None
@@ -67,7 +67,7 @@ class TrainerAttributes(Proxy, Connectors):
         self.logged_metrics: dict[str, Tensor] = {}
         self.should_stop = False
         self.ckpt_path: Any = None
-        self.predict_loop = PredictLoop()
+        self.predict_loop = PredictLoopProxy()
         self._counters = Counters()
         self._bar_metrics: dict[str, Tensor] = {}
         self._wrapped_optimizers: list[Any] = []
@@ -95,8 +95,8 @@ class TrainerAttributes(Proxy, Connectors):
         return importlib.import_module(self._package)
 
     @functools.cached_property
-    def strategy(self) -> Strategy:
-        return Strategy(self)
+    def strategy(self) -> HostedStrategy:
+        return HostedStrategy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's worker may get a copy, through the datamodule."""
@@ -135,7 +135,7 @@ class TrainerAttributes(Proxy, Connectors):
     model = property(lambda self: self.lightning_module, lambda self, module: self.strategy.connect(module))
     precision = property(lambda self: self.precision_plugin.precision)
     scaler = property(lambda self: getattr(self.precision_plugin, "scaler", None))
-    fit_loop = property(FitLoop)
+    fit_loop = property(FitLoopProxy)
     checkpoint_callbacks, checkpoint_callback = _callbacks_of("Checkpoint"), _first_callback_of("Checkpoint")
     early_stopping_callbacks = _callbacks_of("EarlyStopping")
     early_stopping_callback = _first_callback_of("EarlyStopping")

@@ -16,7 +16,7 @@ from dtrainer.errors import add_note
 from dtrainer.hosting import RoughPosition
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import checkpoints, internals
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.data import HostedData, get_random_state
 from dtrainer.lightning.trainer.fit_hooks import FitHooks
 from dtrainer.lightning.trainer.module import HostedModule
@@ -30,8 +30,8 @@ _UNEVEN_NOTE = (
 )
 
 
-class Call:
-    """Runs `validate`, `test` or `predict`. `FitCall` adds what training needs.
+class LightningCall:
+    """Runs `validate`, `test` or `predict`. `LightningFitCall` adds what training needs.
 
     Args:
         trainer: Its module, datamodule and `state.fn` are set.
@@ -44,7 +44,7 @@ class Call:
 
     def __init__(
         self,
-        trainer: TrainerAttributes,
+        trainer: LightningAttributes,
         loaders: Mapping[str, Any],
         checkpoint: dict[str, Any] | None,
         compiler: Callable[[Any], Any] | None,

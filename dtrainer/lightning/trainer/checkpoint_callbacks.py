@@ -7,7 +7,7 @@ from typing import Any
 
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import internals
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.results import Results
 
 
@@ -20,7 +20,7 @@ class CheckpointCallbacks:
         waiting: The `state_key` of each callback that is waiting.
     """
 
-    def __init__(self, trainer: TrainerAttributes, results: Results) -> None:
+    def __init__(self, trainer: LightningAttributes, results: Results) -> None:
         self._trainer, self._results = trainer, results
         self.waiting: set[str] = set()
         self._known_callbacks: list[Any] = []

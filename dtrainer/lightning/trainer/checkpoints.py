@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrainer import _compat, shards
-from dtrainer.checkpoint import torch_file
+from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.errors import SaveError, UsageError, advice_for
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.internals import hparams_entries
 from dtrainer.parallel import optimizer_state
 from dtrainer.storage import open_file
@@ -17,7 +17,9 @@ from dtrainer.storage import open_file
 KEY, VERSION = "dtrainer", 1
 
 
-def dump(trainer: TrainerAttributes, loops: dict[str, Any], own: dict[str, Any], weights_only: bool) -> dict[str, Any]:
+def dump(
+    trainer: LightningAttributes, loops: dict[str, Any], own: dict[str, Any], weights_only: bool
+) -> dict[str, Any]:
     """Return a file's contents, with `own` under `KEY`. Every rank must call this, and only rank 0's is complete."""
     module, datamodule, world = trainer.lightning_module, trainer.datamodule, trainer._core.world
     checkpoint = {
@@ -46,7 +48,7 @@ def dump(trainer: TrainerAttributes, loops: dict[str, Any], own: dict[str, Any],
     return checkpoint
 
 
-def _gather(trainer: TrainerAttributes, state: Any) -> Any:
+def _gather(trainer: LightningAttributes, state: Any) -> Any:
     """Under FSDP, bring each tensor to rank 0's CPU, one at a time."""
 
     def whole(tensor: Any) -> Any:
@@ -59,7 +61,7 @@ def _gather(trainer: TrainerAttributes, state: Any) -> Any:
     return _compat.map_tensors(whole, state) if trainer._is_sharded else state
 
 
-def write(trainer: TrainerAttributes, checkpoint: Mapping[str, Any], path: Any) -> None:
+def write(trainer: LightningAttributes, checkpoint: Mapping[str, Any], path: Any) -> None:
     """On rank 0. Unless a plugin writes it, a local file gets its name only when it is whole and on the disk."""
     plugin = trainer._checkpoint_io
     if is_url(path) or plugin.save_checkpoint.__qualname__ != "TorchCheckpointIO.save_checkpoint":
@@ -80,7 +82,7 @@ def is_url(path: Any) -> bool:
     return "://" in os.fspath(path)
 
 
-def read(trainer: TrainerAttributes, path: Any, weights_only: bool | None) -> dict[str, Any]:
+def read(trainer: LightningAttributes, path: Any, weights_only: bool | None) -> dict[str, Any]:
     """Every rank reads the file. If some machine does not have it, rank 0 sends it."""
     lightning, world = trainer._lightning, trainer._core.world
     is_there = world.gather(is_url(path) or os.path.isfile(os.path.expanduser(path)))
@@ -99,7 +101,7 @@ def read(trainer: TrainerAttributes, path: Any, weights_only: bool | None) -> di
     return lightning.utilities.migration.migrate_checkpoint(checkpoint)[0]
 
 
-def restore_model(trainer: TrainerAttributes, checkpoint: dict[str, Any]) -> None:
+def restore_model(trainer: LightningAttributes, checkpoint: dict[str, Any]) -> None:
     """Restore the module, the datamodule and the callbacks."""
     module, datamodule = trainer.lightning_module, trainer.datamodule
     module.on_load_checkpoint(checkpoint)
@@ -118,7 +120,7 @@ def restore_model(trainer: TrainerAttributes, checkpoint: dict[str, Any]) -> Non
                 callback.load_state_dict(_compat.map_tensors(lambda tensor: tensor.clone(), saved))
 
 
-def restore_optimizers(trainer: TrainerAttributes, checkpoint: Mapping[str, Any]) -> None:
+def restore_optimizers(trainer: LightningAttributes, checkpoint: Mapping[str, Any]) -> None:
     if scaler_state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
         trainer.precision_plugin.load_state_dict(scaler_state)
     for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):

@@ -17,7 +17,7 @@ from dtrainer.data.source import length_of
 from dtrainer.data.streams import Stream
 from dtrainer.errors import UsageError
 from dtrainer.lightning.support import base_class, defines
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.internals import mode_of
 from dtrainer.module import DataModule
 from dtrainer.seeding import derive_seed, reseed
@@ -34,7 +34,7 @@ class HostedData(DataModule):
     """
 
     def __init__(
-        self, trainer: TrainerAttributes, given: Mapping[str, Any], random_state: Any, set_up: Callable[[], None]
+        self, trainer: LightningAttributes, given: Mapping[str, Any], random_state: Any, set_up: Callable[[], None]
     ) -> None:
         self._trainer, self._given, self._random_state, self._set_up = trainer, given, random_state, set_up
         self._owners = [each for each in (trainer.datamodule, trainer.lightning_module) if each is not None]

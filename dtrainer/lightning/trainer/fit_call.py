@@ -16,24 +16,24 @@ from dtrainer.errors import SaveError, UsageError
 from dtrainer.hosting import HostedRun, RoughPosition
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import checkpoints
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
-from dtrainer.lightning.trainer.call import Call
+from dtrainer.lightning.trainer.attributes import LightningAttributes
+from dtrainer.lightning.trainer.call import LightningCall
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.counters import Counters
 from dtrainer.lightning.trainer.resuming import Restarts, resume_path
 
 
-class FitCall(Call):
+class LightningFitCall(LightningCall):
     """Besides what its callbacks save, it writes a file to resume from, every 15 minutes and after a signal.
 
     Args:
         restarts: Learns of each checkpoint.
-        is_restart: `checkpoint` is that of the job's earlier attempt. The other arguments are those of `Call`.
+        is_restart: `checkpoint` is that of the job's earlier attempt. The other arguments are those of `LightningCall`.
     """
 
     def __init__(
         self,
-        trainer: TrainerAttributes,
+        trainer: LightningAttributes,
         loaders: Mapping[str, Any],
         checkpoint: dict[str, Any] | None,
         compiler: Callable[[Any], Any] | None,

@@ -13,7 +13,7 @@ from dtrainer.hosting import HostedRun
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.optimizers import missing_monitor_error
 from dtrainer.lightning.support import defines
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
 from dtrainer.lightning.trainer.results import Results
@@ -33,7 +33,7 @@ class FitHooks(Callback):
     checkpoints: CheckpointCallbacks
 
     def __init__(
-        self, trainer: TrainerAttributes, hooks: HookCaller, data: HostedData, start: Callable[[], None]
+        self, trainer: LightningAttributes, hooks: HookCaller, data: HostedData, start: Callable[[], None]
     ) -> None:
         self._trainer, self._hooks, self._data, self._start = trainer, hooks, data, start
         self._module = hooks.original

@@ -43,7 +43,7 @@ class _Tracker(_Part):
         vars(self).update(ready=started, started=started, processed=completed, completed=completed)
 
 
-class FitLoop(_Part):
+class FitLoopProxy(_Part):
     _path = "trainer.fit_loop"
     _SETTINGS: tuple[str, ...] = ("max_epochs", "min_epochs", "max_steps", "min_steps")
 
@@ -52,8 +52,8 @@ class FitLoop(_Part):
             super().__setattr__(name, value)
 
     @property
-    def epoch_loop(self) -> EpochLoop:
-        return EpochLoop(self._trainer)
+    def epoch_loop(self) -> EpochLoopProxy:
+        return EpochLoopProxy(self._trainer)
 
     @property
     def epoch_progress(self) -> Any:
@@ -84,7 +84,7 @@ class FitLoop(_Part):
         return self._trainer._is_accumulating
 
 
-class EpochLoop(FitLoop):
+class EpochLoopProxy(FitLoopProxy):
     _path, _SETTINGS = "trainer.fit_loop.epoch_loop", ("max_steps", "min_steps", "global_step")
 
     @property
@@ -110,7 +110,7 @@ def _source(loaders: Any) -> Any:
     return SimpleNamespace(is_defined=lambda: loaders is not None, dataloader=lambda: loaders)
 
 
-class PredictLoop:
+class PredictLoopProxy:
     """What `BasePredictionWriter` reads. It has this rank's batches."""
 
     def __init__(self, return_predictions: bool = True) -> None:

@@ -16,7 +16,7 @@ from dtrainer.lightning.optimizers import PacedScheduler, call_configure_optimiz
 from dtrainer.lightning.steps import LightningSteps, as_outputs
 from dtrainer.lightning.support import STEPS, base_class, defines
 from dtrainer.lightning.trainer import internals
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.results import Results
 from dtrainer.module import needs_closure
 
@@ -38,7 +38,7 @@ class HostedModule(LightningSteps):
     _applies_autocast = _repeats_batches = True
     call_context: Callable[[], AbstractContextManager[None]]
 
-    def __init__(self, trainer: TrainerAttributes, compiler: Callable[[Any], Any] | None) -> None:
+    def __init__(self, trainer: LightningAttributes, compiler: Callable[[Any], Any] | None) -> None:
         super().__init__(original := trainer.lightning_module)
         self.training = True  # Lightning leaves the modes as they are.
         self.needs_all_ranks = getattr(original, "needs_all_ranks", False)

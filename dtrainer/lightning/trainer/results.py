@@ -14,7 +14,7 @@ from torch import Tensor
 from dtrainer import _compat
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.lightning.log_calls import LogOptions, LogReceiver
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import gather_row, restore_row
 from dtrainer.metrics.torchmetrics_state import is_metric
@@ -36,7 +36,7 @@ class Results(LogReceiver):
     must call each method that is not about a single batch.
     """
 
-    def __init__(self, model: Module, trainer: TrainerAttributes) -> None:
+    def __init__(self, model: Module, trainer: LightningAttributes) -> None:
         super().__init__(model)
         self._trainer = trainer
         self._recorder = self.epoch

@@ -14,7 +14,7 @@ from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import internals
-from dtrainer.lightning.trainer.attributes import TrainerAttributes
+from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoints import is_url
 from dtrainer.storage import open_storage
 
@@ -24,14 +24,14 @@ _MAX_RECORDED = 16
 _fit_numbers = itertools.count()
 
 
-def resume_path(trainer: TrainerAttributes) -> str | None:
+def resume_path(trainer: LightningAttributes) -> str | None:
     """Return the file for the trainer's own saves, which is beside those of the first checkpoint callback."""
     if trainer.checkpoint_callback is None or trainer.fast_dev_run:
         return None
     return os.path.join(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir, RESUME_NAME)
 
 
-def choose_path(trainer: TrainerAttributes, ckpt_path: Any) -> Any:
+def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:
     """Turn "best" and "last" into paths."""
     if ckpt_path == "best":
         if not (path := getattr(trainer.checkpoint_callback, "best_model_path", None)):
@@ -50,7 +50,7 @@ def choose_path(trainer: TrainerAttributes, ckpt_path: Any) -> Any:
     return ckpt_path
 
 
-def _find_last(trainer: TrainerAttributes) -> str | None:
+def _find_last(trainer: LightningAttributes) -> str | None:
     callbacks = [each for each in trainer.callbacks if base_class(each, "ModelCheckpoint")]
     paths = [path for each in callbacks for path in internals.find_last_checkpoints(each, trainer)]
     paths += [os.path.join(internals.checkpoint_folder(each, trainer), RESUME_NAME) for each in callbacks[:1]]
@@ -67,7 +67,7 @@ class Restarts:
         are_expected: Whether the job runs under SLURM, or under torchrun with --max-restarts.
     """
 
-    def __init__(self, trainer: TrainerAttributes) -> None:
+    def __init__(self, trainer: LightningAttributes) -> None:
         self._world = trainer._core.world
         self._job = attempts.identify_job(self._world)
         self.are_expected = bool(self._job["slurm"]) or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0

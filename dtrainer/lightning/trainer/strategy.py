@@ -13,7 +13,7 @@ from dtrainer.errors import UsageError
 from dtrainer.lightning.proxy import StrategyProxy
 from dtrainer.lightning.support import transfer_hook_owner
 from dtrainer.module import needs_closure
-from dtrainer.parallel.manual_reducer import average_gradients
+from dtrainer.parallel.ddp.manual_reducer import average_gradients
 
 _REDUCTIONS = {"mean": torch.mean, "avg": torch.mean, "sum": torch.sum, "min": torch.amin, "max": torch.amax}
 _OF_THE_TRAINER = (
@@ -22,7 +22,7 @@ _OF_THE_TRAINER = (
 )
 
 
-class Strategy(StrategyProxy):
+class HostedStrategy(StrategyProxy):
     """Has the collectives, and the backward pass and the update of a module that asks for those itself.
 
     After an error the other ranks may be gone, so a collective then gives this rank's own value.

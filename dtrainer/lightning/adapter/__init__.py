@@ -1,0 +1,1 @@
+"""What `adapt` makes of Lightning's objects, for `dt.Trainer`."""

@@ -1,0 +1,222 @@
+"""Fully sharded data parallelism with `fully_shard`: each rank has some rows of every parameter."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor as dtensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from dtrainer import _compat, devices, shards
+from dtrainer.config import TrainerConfig
+from dtrainer.devices import Number
+from dtrainer.distributed import World
+from dtrainer.distributed.mesh import make_mesh
+from dtrainer.errors import UsageError, listing
+from dtrainer.module import Module
+from dtrainer.parallel import model_state
+from dtrainer.parallel.blocks import find_blocks
+from dtrainer.parallel.buffers import broadcast_non_persistent_buffers, broadcast_persistent_buffers
+from dtrainer.parallel.digest import find_differing_weights
+from dtrainer.parallel.fsdp import checks
+from dtrainer.parallel.fsdp.model import ShardedModel
+from dtrainer.parallel.fsdp.options import FSDP
+from dtrainer.parallel.fsdp.reducer import FSDPReducer
+from dtrainer.parallel.fsdp.sharding import move_buffers, shard
+from dtrainer.parallel.model_state import find_state_of_parameters
+from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, GradientReducer, Strategy
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Sharding:
+    """What a model keeps after it has been sharded, for later calls of a trainer."""
+
+    model: ShardedModel
+    mesh: DeviceMesh
+    layout: dict[str, Any]
+    """The options that it was sharded with, and the device."""
+    custom_loading: set[nn.Module]
+    """The modules that had loading code of their own before FSDP added its hooks."""
+
+
+class FSDPStrategy(Strategy):
+    """Shards the model in its first call of a trainer. The model stays sharded, since it may not fit on one rank."""
+
+    gradient_divisor = 1
+    is_sharded = reduces_every_micro_batch = True
+
+    def __init__(self, model: Module, world: World, options: FSDP, config: TrainerConfig) -> None:
+        super().__init__(model, world)
+        self._options, self._is_mixed_precision = options, config.precision != "fp32"
+        self._layout = {**options._layout(), "device": world.device}
+        if options.cpu_offload and config.precision == "fp16" and devices.is_gpu(world.device):
+            raise UsageError('fp16\'s gradient scaler does not work with cpu_offload. Use precision="bf16".')
+        if config.compile in ("reduce-overhead", "max-autotune"):
+            raise UsageError(
+                f'compile="{config.compile}" uses CUDA graphs, which need weights that stay in one place, and FSDP '
+                'gathers them into new memory each time. Use compile=True or "max-autotune-no-cudagraphs".'
+            )
+        if (earlier := self._find_sharding()) is not None:
+            if changed := [name for name, value in self._layout.items() if earlier.layout[name] != value]:
+                raise UsageError(
+                    f"An earlier call has sharded this model with another value of {listing(changed)}. Pass the same "
+                    "options, or build the model again."
+                )
+            earlier.model.world = world
+
+    @property
+    def evaluation_needs_all_ranks(self) -> bool:
+        return True
+
+    def setup(self) -> None:
+        self._shard_once(loaded=())
+        broadcast_persistent_buffers(self._model, self._world)
+        broadcast_non_persistent_buffers(self._model, self._world)
+
+    def close(self) -> None:
+        if sharding := self._find_sharding():
+            sharding.model.reset()
+            sharding.model.record.take()
+            sharding.model.used.clear()
+
+    def describe(self) -> str:
+        counts = Counter(_compat.class_before_fsdp(block).__name__ for block in self._sharding.model.blocks)
+        blocks = listing(f"{count} x {name}" for name, count in counts.items()) or "no blocks"
+        replicas = f" in each of {self._options.replicas} replicas" if self._options.replicas > 1 else ""
+        return f"FSDP, {self._sharding.mesh.shape[-1]} shards{replicas}; {blocks}"
+
+    def _find_sharding(self) -> _Sharding | None:
+        return vars(self._model._state_owner()).get(SHARDING_ATTRIBUTE)
+
+    @property
+    def _sharding(self) -> _Sharding:
+        return vars(self._model._state_owner())[SHARDING_ATTRIBUTE]
+
+    def _shard_once(self, loaded: Collection[Tensor]) -> None:
+        if self._find_sharding():
+            return
+        model, world = self._model, self._world
+        self._refuse_lazy_modules()
+        checks.check_parameters(model, loaded)
+        blocks = find_blocks(model, "wrap", self._options.wrap)
+        if not blocks and self._options.wrap is None and world.is_main:
+            warnings.warn(
+                "FSDP found no blocks in the model, so every rank gathers all of it in each forward pass. "
+                "Name the class of its layers, as in dt.FSDP(wrap=[Block]).",
+                stacklevel=2,
+            )
+        mesh, custom_loading = make_mesh(world.device, self._options.replicas), self._modules_with_loading_code()
+        move_buffers(model, world.device)
+        root = shard(model, blocks, self._options, mesh, world, loaded)
+        sharding = _Sharding(ShardedModel(root, blocks, world), mesh, self._layout, custom_loading)
+        vars(model._state_owner())[SHARDING_ATTRIBUTE] = sharding
+
+    # Training
+
+    def make_reducer(self, batches_per_step: int) -> GradientReducer:
+        broadcasts_buffers = self._options.broadcast_buffers
+        return FSDPReducer(self._model, self._sharding.model, self._world, broadcasts_buffers, self._is_mixed_precision)
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        checks.check_optimizer(optimizer)
+
+    def take_reduce_wait_s(self) -> float:
+        return 0.0  # FSDP waits inside the forward and backward passes. The step's sync point is timed like any other.
+
+    def loss_and_gradient_norm(self, loss_sum: Number, gradients: list[Tensor]) -> tuple[Number, Number]:
+        device = self._world.device
+        # Each element is counted once: a shard is on one rank of each replica, and a scalar is on all ranks.
+        parts = [shards.local(gradient) for gradient in gradients if gradient.ndim]
+        scalars = [gradient for gradient in gradients if not gradient.ndim]
+        square = _sum_of_squares(parts, device) / self._options.replicas
+        if scalars:
+            square = square + _sum_of_squares(scalars, device) / self._world.size
+        loss = loss_sum if isinstance(loss_sum, Tensor) else torch.full_like(square, loss_sum)
+        totals = torch.stack([loss, square])
+        dist.all_reduce(totals)
+        if devices.is_free_to_read(totals) or self._options.cpu_offload:
+            return totals[0].item(), totals[1].sqrt().item()
+        return totals[0], totals[1].sqrt()
+
+    def gradient_norm(self, gradients: list[Tensor]) -> Number:
+        return self.loss_and_gradient_norm(0.0, gradients)[1]
+
+    def clip_gradients(self, gradients: list[Tensor], norm: Number, max_norm: float) -> None:
+        super().clip_gradients([shards.local(gradient) for gradient in gradients], norm, max_norm)
+
+    def find_differing_weights(self) -> list[str]:
+        return find_differing_weights(self._model, self._world)  # It looks only at those that are not sharded.
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        broadcast_persistent_buffers(self._model, self._world)
+        with super().evaluating():
+            yield
+
+    def run_step_method(self, function: Callable[[], T]) -> T:
+        return self._sharding.model.evaluate(function)
+
+    # Checkpoints
+
+    def give_first_values(self) -> None:
+        self._shard_once(loaded=())
+
+    def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        """Shard the model now, so that each rank reads just its rows, and skip the first values that they replace."""
+        custom = self._modules_with_loading_code()
+        may_differ = set(filter(_compat.may_change_entries_on_load, custom))
+        model_state.check_state(self._model, state, may_differ.__contains__)
+
+        def pairs() -> Iterator[tuple[Tensor, Tensor, bool]]:
+            """Yield a saved tensor, the model's own, and whether `load_state_dict` would only copy between them."""
+            not_copied = {parameter for module in custom for parameter in module.parameters()}
+            for name, own in self._model.state_dict(keep_vars=True).items():
+                saved = state.get(_compat.uncompiled_name(name))
+                if isinstance(own, Tensor) and isinstance(saved, Tensor) and own.shape == saved.shape:
+                    yield saved, own, isinstance(own, nn.Parameter) and own not in not_copied
+
+        if not self._find_sharding():
+            self._refuse_lazy_modules()
+            self._shard_once(loaded={own for _, own, is_copied in pairs() if is_copied})
+        return [
+            (saved, own if is_copied else torch.empty_like(own))
+            for saved, own, is_copied in pairs()
+            if shards.is_sharded(own)
+        ]
+
+    def callback_load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        found = find_state_of_parameters(self._model, state)
+        return [(saved, self.empty_like_parameter(saved)) for saved in found if saved.ndim]
+
+    def empty_like_parameter(self, saved: Tensor) -> Tensor:
+        if not saved.ndim:
+            return super().empty_like_parameter(saved)
+        mesh = self._sharding.mesh
+        placements = [*[dtensor.Replicate()] * (mesh.ndim - 1), dtensor.Shard(0)]
+        empty = dtensor.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
+        return empty.cpu() if self._options.cpu_offload else empty
+
+    def _modules_with_loading_code(self) -> set[nn.Module]:
+        if sharding := self._find_sharding():
+            return sharding.custom_loading
+        return {module for module in self._model._state_owner().modules() if _compat.has_own_loading_code(module)}
+
+
+def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """Return a float64 scalar on the device, without waiting for it."""
+    if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+        return torch.zeros((), dtype=torch.float64, device=device)
+    return torch.stack(torch._foreach_norm(tensors)).double().square().sum().to(device)

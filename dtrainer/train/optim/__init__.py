@@ -1,0 +1,1 @@
+"""The optimizers and schedulers of a run."""
