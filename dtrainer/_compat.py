@@ -13,15 +13,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from types import FunctionType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import _engine_run_backward
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
@@ -78,19 +75,6 @@ DDP_HOOK_RAN_TWICE = "Expected to mark a variable ready only once"
 """A part of the error that DDP raises when a parameter gets a gradient that it no longer expects."""
 
 
-def _is_profiling() -> bool:
-    """The second tells of a profiler for all threads, which the first misses."""
-    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
-
-
-def call_ddp(ddp: DistributedDataParallel, argument: Any) -> Any:
-    """`ddp(argument)`, without the slow annotation for the profiler if no profiler is running."""
-    if _is_profiling():
-        return ddp(argument)
-    ddp._pre_forward()
-    return ddp._post_forward(ddp._run_ddp_forward(argument))
-
-
 def ddp_reduced_all_gradients(ddp: DistributedDataParallel) -> bool:
     """After a backward pass: return False if DDP is still waiting for the gradient of an unused parameter."""
     try:
@@ -103,14 +87,6 @@ def ddp_reduced_all_gradients(ddp: DistributedDataParallel) -> bool:
 def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
     """Detach the wrapper from the parameters, so that their later backward passes do not communicate."""
     ddp._remove_autograd_hooks()
-
-
-def backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor | None, ...]) -> None:
-    """`torch.autograd.backward` without its checks of the arguments in Python, which are 4% of a small model's step."""
-    if torch.overrides.has_torch_function(outputs):
-        torch.autograd.backward(outputs, gradients)
-    else:
-        _engine_run_backward(outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -143,38 +119,6 @@ def counting_gradients(parameters: Sequence[Tensor]) -> Iterator[Counter[Tensor]
 def sparse_entries(tensor: Tensor) -> int:
     """Return how many entries a sparse tensor stores, without waiting for its device."""
     return tensor._nnz()
-
-
-# Optimizers
-
-_STEP_WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
-
-
-def step_optimizer(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, but without torch's wrapper around it whenever that has nothing to do.
-
-    The wrapper runs the optimizer's hooks, and annotates the step for the profiler, which is slow.
-    """
-    step: Any = type(optimizer).step
-    if (
-        type(step) is FunctionType  # A proxy may pass its wrapped function's code off as its own.
-        and step.__code__ is _STEP_WRAPPER_CODE
-        and not _has_step_of_its_own(optimizer)
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or _is_profiling())
-    ):
-        vars(step)["__wrapped__"](optimizer)
-    else:
-        optimizer.step()
-
-
-def _has_step_of_its_own(optimizer: Optimizer) -> bool:
-    """A scheduler gives it one that only records that it has been called. After the first call, that does not count."""
-    attributes = vars(optimizer)
-    if (step := attributes.get("step")) is None:
-        return False
-    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
-    return not (is_schedulers and attributes.get("_opt_called"))
 
 
 # DTensor and FSDP

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -57,8 +58,8 @@ class Module(nn.Module):
 
     _trainer: TrainerView | None = None
     """The trainer whose call is running."""
-    _last_trainer: Callable[[Module], TrainerView] | None = None
-    """Between calls, returns the last one's trainer. `calls/last_trainer.py` says why it is not a plain reference."""
+    _last_trainer: weakref.ref[TrainerView] | None = None
+    """The trainer of the last call. A cycle with it would keep a finished model in memory until the next collection."""
     _log_entries: list[LogEntry] | None = None
     """Where `log` appends: the list of the `Recorder` that is recording. It is None outside the trainer's calls."""
 
@@ -147,9 +148,8 @@ class Module(nn.Module):
             reduce: As for `log`.
             on_epoch: As for `log`.
         """
-        options = {"on_epoch": True} if on_epoch else {}  # An override of `log` need not take it.
         for name, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-            self.log(name, value, weight=weight, reduce=reduce, **options)
+            self.log(name, value, weight=weight, reduce=reduce, on_epoch=on_epoch)
 
     def log_text(self, name: str, text: str) -> None:
         """Send a text to the loggers and the report. If a name is logged twice for one row, the later text is kept.
@@ -174,15 +174,14 @@ class Module(nn.Module):
 
     @property
     def trainer(self) -> TrainerView:
-        """The `dt.Trainer` that this module was last passed to."""
-        if self._trainer is not None:
-            return self._trainer
-        if self._last_trainer is None:
+        """The `dt.Trainer` whose call is running or, while you keep that trainer, the one of the last call."""
+        trainer = self._trainer or (self._last_trainer and self._last_trainer())
+        if trainer is None:
             raise UsageError(
-                f"{type(self).__name__} has no trainer yet. Use self.trainer in configure_optimizers, "
-                "the step methods and the hooks, not in __init__."
+                f"{type(self).__name__} has no trainer. Use self.trainer in configure_optimizers, the step methods "
+                "and the hooks. It is not there in __init__, or after the trainer has been deleted."
             )
-        return self._last_trainer(self)
+        return trainer
 
     @property
     def device(self) -> torch.device:

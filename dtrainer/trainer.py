@@ -7,6 +7,7 @@ import dataclasses
 import os
 import secrets
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,7 +23,6 @@ from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.calls.evaluate import EvaluateCall
 from dtrainer.calls.fit import FitCall
 from dtrainer.calls.hosted import HostedEvaluateCall, HostedFitCall
-from dtrainer.calls.last_trainer import LastTrainer
 from dtrainer.calls.trial import TrialCall, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
@@ -88,9 +88,6 @@ class Trainer:
             the optimizers and the step, and reads the data from its start.
     """
 
-    # `LastTrainer` keeps `__dict__` alive, and must not keep these two.
-    __slots__ = ("__dict__", "__weakref__", "_datamodule", "_model")
-
     _host: Host | None = None
 
     def __init__(
@@ -128,19 +125,36 @@ class Trainer:
         hparams: Mapping[str, Any] | None = None,
         data_version: str | int | None = None,
     ) -> None:
-        self.max_epochs, self.max_steps, self.max_time = max_epochs, max_steps, max_time
-        self.accumulate_grad_batches, self.global_batch_size = accumulate_grad_batches, global_batch_size
-        self.validate_every, self.log_every, self.checkpoint_every = (validate_every, log_every, checkpoint_every)
-        if isinstance(checkpoint_every, tuple):
-            self.checkpoint_every = list(checkpoint_every)  # So that a script can append to the default.
-        self.keep_checkpoints, self.num_sanity_val_steps = keep_checkpoints, num_sanity_val_steps
-        self.limit_train_batches, self.limit_val_batches = limit_train_batches, limit_val_batches
-        self.precision, self.gradient_clip_norm, self.on_nonfinite = (precision, gradient_clip_norm, on_nonfinite)
-        self.seed, self.resume, self.device, self.parallel = seed, resume, device, parallel
-        self.deterministic, self.compile, self.timeout, self.progress = deterministic, compile, timeout, progress
-        self.callbacks, self.loggers = callbacks, loggers
-        self.fast_dev_run, self.overfit_batches = fast_dev_run, overfit_batches
-        self.load_best_model_at_end, self.hparams, self.data_version = load_best_model_at_end, hparams, data_version
+        self.max_epochs = max_epochs
+        self.max_steps = max_steps
+        self.max_time = max_time
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.global_batch_size = global_batch_size
+        self.validate_every = validate_every
+        self.log_every = log_every
+        self.checkpoint_every = checkpoint_every
+        self.keep_checkpoints = keep_checkpoints
+        self.num_sanity_val_steps = num_sanity_val_steps
+        self.limit_train_batches = limit_train_batches
+        self.limit_val_batches = limit_val_batches
+        self.precision = precision
+        self.gradient_clip_norm = gradient_clip_norm
+        self.on_nonfinite = on_nonfinite
+        self.seed = seed
+        self.deterministic = deterministic
+        self.resume = resume
+        self.device = device
+        self.parallel = parallel
+        self.compile = compile
+        self.timeout = timeout
+        self.callbacks = callbacks
+        self.loggers = loggers
+        self.progress = progress
+        self.fast_dev_run = fast_dev_run
+        self.overfit_batches = overfit_batches
+        self.load_best_model_at_end = load_best_model_at_end
+        self.hparams = hparams
+        self.data_version = data_version
         self._attributes = TrainerAttributes()
         self._model: Module | None = None
         self._datamodule: DataModule | None = None
@@ -422,7 +436,9 @@ class Trainer:
                     host=self._host,
                 )
         finally:
-            attributes.call, model._trainer, model._last_trainer = None, outer_trainer, LastTrainer(self)
+            attributes.call = None
+            model._trainer = outer_trainer
+            model._last_trainer = weakref.ref(self)
 
 
 def _check_type(name: str, value: Any, *expected: type) -> None:

@@ -1,7 +1,7 @@
 """The public API keeps working.
 
-`fixtures/api.txt` records the first release, and is never changed. `fixtures/api-additions.txt` has a line for each
-name that was added since, and for each signature that has gained arguments.
+`fixtures/api.txt` has a line for each public name. A line may gain arguments. Any other change to it breaks programs,
+and needs an upgrade step in CHANGELOG.md.
 """
 
 import importlib
@@ -21,11 +21,7 @@ import dtrainer.loggers
 from dtrainer.distributed import World
 
 ROOT = Path(__file__).parents[1]
-PINNED = [
-    line
-    for name in ("api.txt", "api-additions.txt")
-    for line in (ROOT / "tests/fixtures" / name).read_text().splitlines()
-]
+PINNED = (ROOT / "tests/fixtures/api.txt").read_text().splitlines()
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -96,9 +92,9 @@ def test_every_public_name_and_argument_is_pinned_and_documented():
     pinned = {name: set(parameters or ()) for name, parameters in map(parse, PINNED)}
     for name in public_names():
         member = resolve(name)
-        assert name in pinned, f"Add {name} to api-additions.txt."
+        assert name in pinned, f"Add {name} to api.txt."
         if callable(member):
-            assert set(inspect.signature(member).parameters) == pinned[name], f"Add {name} to api-additions.txt."
+            assert set(inspect.signature(member).parameters) == pinned[name], f"Add {name} to api.txt."
         if callable(member) or isinstance(member, property):
             assert member.__doc__, f"{name} has no docstring."
 
@@ -138,13 +134,7 @@ def test_each_argument_stays_readable_unchanged():
     given = {"run_dir": "somewhere", "validate_every": ["2 Epochs"], "max_time": "4 h", "callbacks": [dt.EMA()]}
     trainer = dt.Trainer(**given)
     for name, parameter in inspect.signature(dt.Trainer).parameters.items():
-        if name != "checkpoint_every":
-            assert getattr(trainer, name) is given.get(name, parameter.default)
-
-
-def test_trainers_do_not_share_the_default_of_checkpoint_every():
-    dt.Trainer("somewhere").checkpoint_every.append("3 steps")
-    assert dt.Trainer("somewhere").checkpoint_every == ["1 epoch", "15 min"]
+        assert getattr(trainer, name) is given.get(name, parameter.default)
 
 
 def test_extras_are_imported_only_when_used():

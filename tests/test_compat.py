@@ -2,13 +2,10 @@
 
 import collections
 import copy
-import functools
 import inspect
 import time
-import warnings
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +13,6 @@ import torch.distributed as dist
 import torchmetrics
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
@@ -118,21 +114,6 @@ def test_ddp_reduced_all_gradients(two_ranks):
     assert two_ranks.run(lambda: (backward(False), backward(True))) == [(True, False)] * 2
 
 
-def test_call_ddp(two_ranks):
-    def backward():
-        rank, model = join(), nn.Linear(1, 1, bias=False)
-        model.register_buffer("owner", torch.zeros(()))
-        ddp = DistributedDataParallel(model)
-        model.owner.fill_(rank)
-        with ddp.no_sync():
-            _compat.call_ddp(ddp, torch.tensor([10.0 * rank])).backward()
-        unreduced = model.weight.grad.item()
-        _compat.call_ddp(ddp, torch.tensor([float(rank)])).backward()
-        return unreduced, model.weight.grad.item(), model.owner.item()
-
-    assert two_ranks.run(backward) == [(0.0, 5.5, 0.0), (10.0, 5.5, 0.0)]
-
-
 def test_unwrap_compiled():
     module, graphs = nn.Linear(1, 1), []
     assert _compat.unwrap_compiled(module) == (module, None, False)
@@ -141,65 +122,6 @@ def test_unwrap_compiled():
     assert original is module and not uses_cuda_graphs
     assert compiler(lambda x: x + 1)(torch.ones(())) == 2 and len(graphs) == 1
     assert _compat.unwrap_compiled(torch.compile(module, mode="reduce-overhead"))[2]
-
-
-def test_step_optimizer():
-    def make():
-        (weight := nn.Parameter(torch.zeros(()))).grad = torch.ones(())
-        return torch.optim.SGD([weight], 1.0)
-
-    def annotations_in_a_step(optimizer):
-        (weight,) = optimizer.param_groups[0]["params"]
-        before, annotate = weight.item(), torch.autograd.profiler.record_function
-        with mock.patch.object(torch.autograd.profiler, "record_function", side_effect=annotate) as annotations:
-            _compat.step_optimizer(optimizer)
-        assert weight.item() == before - 1 and weight.grad_fn is None
-        return annotations.call_count
-
-    optimizer = make()
-    assert annotations_in_a_step(optimizer) == 0
-    with torch.autograd.profiler.profile():
-        assert annotations_in_a_step(optimizer) == 1
-    with torch.profiler.profile(experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)):
-        assert annotations_in_a_step(optimizer) == 1
-    step = torch.optim.SGD.step
-    proxy = mock.Mock(__code__=step.__code__, __wrapped__=step.__wrapped__, side_effect=lambda: step(optimizer))
-    with mock.patch.object(torch.optim.SGD, "step", proxy):
-        assert annotations_in_a_step(optimizer) == proxy.call_count == 1
-    for register in (
-        optimizer.register_step_pre_hook,
-        optimizer.register_step_post_hook,
-        register_optimizer_step_pre_hook,
-        register_optimizer_step_post_hook,
-    ):
-        with register(hook := mock.Mock(return_value=None)):
-            assert annotations_in_a_step(optimizer) == hook.call_count == 1
-
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
-    assert [annotations_in_a_step(optimizer) for _ in range(2)] == [1, 0]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        scheduler.step()
-    for owner, patched in ((optimizer, optimizer), (torch.optim.SGD, make())):
-        step = owner.step
-        with mock.patch.object(owner, "step", functools.wraps(step)(lambda *arguments, step=step: step(*arguments))):
-            assert annotations_in_a_step(patched) == 1
-
-
-def test_backward():
-    weight = torch.ones(2, requires_grad=True)
-    _compat.backward((weight.sum(), weight), (torch.tensor(2.0), torch.tensor([1.0, 3.0])))
-    assert weight.grad.tolist() == [3.0, 5.0]
-
-    class Recording(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            seen.append(function)
-            return function(*arguments, **(options or {}))
-
-    seen, loss, gradient = [], weight.sum(), torch.tensor(1.0)
-    with Recording():
-        _compat.backward((loss,), (gradient,))
-    assert seen == [torch.autograd.backward] and weight.grad.tolist() == [4.0, 6.0]
 
 
 @pytest.mark.parametrize("unit", [1.0, 1j])

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from dtrainer import _compat
 from dtrainer.data import workers
-from dtrainer.data.collate import quick_default_collate
 from dtrainer.data.index_queue import IndexQueue, ThreadSafeIndexQueue
 from dtrainer.data.sharding import EpochShard
 from dtrainer.errors import UsageError
@@ -87,8 +86,6 @@ class _DatasetFetcher(Fetcher):
     def fetch(self, requests: Requests, shard: EpochShard) -> Generator[Any]:
         dataset, collate, seeds = self._loader.dataset, self._loader.collate_fn, shard.batch_seeds()
         is_batched = self._loader.batch_sampler is not None
-        if _has_usual_collate(self._loader):
-            collate = quick_default_collate
         get_items = getattr(dataset, "__getitems__", None)
         for batch_idx, indices in requests:
             reseed(seeds.for_loading(batch_idx), self._device)

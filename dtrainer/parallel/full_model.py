@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrainer import _compat, deferred, devices
+from dtrainer import deferred, devices
 from dtrainer.devices import Number
 from dtrainer.parallel.model_state import find_load_targets
 from dtrainer.parallel.strategy import GradientReducer, StepStats, Strategy
@@ -25,7 +25,7 @@ class LocalReducer(GradientReducer):
 
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
         if loss is not None:
-            _compat.backward((loss,), (loss_weight,))
+            loss.backward(loss_weight)
 
     def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
         self.backward(loss, loss_weight)

@@ -19,11 +19,10 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import IGNORE_INDEX, loading, loss, packing, require, saving
 from dtrainer.recipes.hf.chat_data import ChatData
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
-from dtrainer.recipes.hf.records import read_documents
 from dtrainer.recipes.hf.saving import SavePretrained
-from dtrainer.recipes.hf.text_data import Batch, TextData, pad
+from dtrainer.recipes.hf.text_data import Batch, TextData
 
-__all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData", "pad", "read_documents"]
+__all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData"]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

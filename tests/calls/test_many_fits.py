@@ -75,16 +75,15 @@ def test_a_finished_fit_is_freed_without_the_garbage_collector(ranks, tmp_path):
     assert ranks.run(still_alive) == [[]] * ranks.size
 
 
-def test_the_model_and_the_trainer_each_still_give_the_other(tmp_path):
-    run, data = trainer(tmp_path, max_steps=2), DataLoader(Points(8), 2)
-    run.fit(Net(), data)
+def test_a_model_gives_its_last_trainer_while_that_is_kept(tmp_path):
+    run = trainer(tmp_path, max_steps=2)
+    run.fit(Net(), DataLoader(Points(8), 2))
     model = run.model
     assert model.trainer is run
     del run
-    assert (model.trainer.step, model.trainer.model, len(model.trainer.optimizers)) == (2, model, 1)
-    model.trainer.max_steps = 3
-    model.trainer.fit(model, data)
-    assert model.trainer.step == 3
+    gc.collect()
+    with pytest.raises(ValueError, match="after the trainer has been deleted"):
+        _ = model.trainer
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader
 from toys import At, interrupt
 
 import dtrainer as dt
-from dtrainer.recipes.causal_lm import CausalLM, TextData, pad, read_documents
+from dtrainer.recipes.causal_lm import CausalLM, TextData
+from dtrainer.recipes.hf.records import read_documents
+from dtrainer.recipes.hf.text_data import pad
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 END = "<|endoftext|>"

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dtrainer import _compat
 from dtrainer.devices import is_gpu, to_number
 from dtrainer.distributed import World
 from dtrainer.parallel.buffers import StepBroadcast
@@ -89,7 +88,7 @@ class DeterministicReducer(GradientReducer):
         if loss is not None:
             self._is_in_backward = True
             try:
-                _compat.backward((loss,), (loss_weight,))
+                loss.backward(loss_weight)
             finally:
                 self._is_in_backward = False
         for parameter in self._sum.places:  # `training_step` may have made a backward pass of its own.

@@ -56,10 +56,10 @@ class DDPReducer(LocalReducer):
             self.close()
             self._wrap()
         if is_last:
-            loss, self._stats_output = _compat.call_ddp(self._ddp, functools.partial(self._last_forward, compute_loss))
+            loss, self._stats_output = self._ddp(functools.partial(self._last_forward, compute_loss))
         else:
             with self._ddp.no_sync():
-                loss = _compat.call_ddp(self._ddp, compute_loss)
+                loss = self._ddp(compute_loss)
         self._has_loss = self._has_loss or loss is not None
         return loss
 
@@ -147,7 +147,7 @@ class DDPReducer(LocalReducer):
             if self._is_first_step:
                 self._backward_and_count_hooks(outputs, gradients)
             else:
-                _compat.backward(tuple(outputs), tuple(gradients))
+                torch.autograd.backward(outputs, gradients)
         except RuntimeError as error:
             if _compat.DDP_HOOK_RAN_TWICE in str(error):
                 raise reentrant_error() from error

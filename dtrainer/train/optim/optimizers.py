@@ -63,7 +63,7 @@ class Optimizers:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         self._last_rates[optimizer] = _learning_rates(optimizer)
         if closure is None:
-            _compat.step_optimizer(optimizer)
+            optimizer.step()
         else:
             optimizer.step(closure)
 
