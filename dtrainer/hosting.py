@@ -1,15 +1,70 @@
-"""How another trainer, the host, uses dtrainer's loop while it keeps checkpoints and logs in its own way.
+"""Everything through which another library's code takes part in a call of the trainer.
 
-A hosted call has no run folder. `calls/hosted.py` has the core's side of this, and `lightning/trainer/` is a host.
+- `AdapterHooks` is for a `dt.Module` that runs another library's module, as those in `lightning/` do.
+- `Host` is for another trainer, which uses dtrainer's loop and keeps checkpoints and logs in its own way. A hosted call
+  has no run folder. `calls/hosted.py` has the core's side of this, and `lightning/trainer/` is a host.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch import nn
+
+from dtrainer.batches import count_samples
 from dtrainer.state import TrainingState
+from dtrainer.trainer_view import TrainerView
+
+
+class AdapterHooks:
+    """An adapter inherits from this too, and overrides what it takes over. The defaults describe an ordinary module."""
+
+    moves_batches = False
+    """The step methods get their batches as they were loaded, and move them to the device."""
+    applies_autocast = False
+    """The step methods enter autocast themselves, so that the hooks around the user's step run without it."""
+    optimizes_itself = False
+    """`training_step` runs the backward passes, steps the optimizers and returns None. See `ManualReducer`."""
+    repeats_batches = False
+    """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
+
+    def around_call(self, trainer: TrainerView, call: str, datamodule: Any) -> AbstractContextManager[None]:
+        """Return a context for all of "fit", "validate", "test" or "predict". A datamodule may have this hook too."""
+        return nullcontext()
+
+    def adapted_module(self) -> nn.Module | None:
+        """Return the module that does the work of `state_dict` and `load_state_dict`, if that is another one."""
+        return None
+
+    def count_samples(self, batch: Any) -> int:
+        """Return the default `batch_weight` of a batch that has no dataset indices."""
+        return count_samples(batch)
+
+    def after_backward(self) -> None:
+        """Called after each training batch's backward pass. After a step's last one, the gradients are reduced."""
+
+    def before_evaluation(self) -> None:
+        """Called before the first loader of an evaluation or a prediction."""
+
+    def after_evaluation(self) -> None:
+        """Called after the last loader. Names that it logs get no loader's suffix."""
+
+
+_ORDINARY = AdapterHooks()
+
+
+def hooks_of(module: object) -> AdapterHooks:
+    """Return the hooks of a module or a datamodule."""
+    return module if isinstance(module, AdapterHooks) else _ORDINARY
+
+
+def state_owner(model: nn.Module) -> nn.Module:
+    """Return the user's own module: the one that an adapter wraps, or else `model`."""
+    adapted = hooks_of(model).adapted_module()
+    return model if adapted is None else adapted
 
 
 @dataclass

@@ -7,7 +7,7 @@ import io
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dtrainer.batches import count_samples
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.hosting import hooks_of
 from dtrainer.hyperparameters import save_arguments
 from dtrainer.trainer_view import TrainerView
 
@@ -63,17 +63,6 @@ class Module(nn.Module):
     _log_entries: list[LogEntry] | None = None
     """Where `log` appends: the list of the `Recorder` that is recording. It is None outside the trainer's calls."""
 
-    # These are for an adapter, whose step methods run other code around those of the user's module.
-    _moves_batches = False
-    """The step methods get their batches as they were loaded, and move them to the device."""
-    _applies_autocast = False
-    _optimizes_itself = False
-    """`training_step` runs the backward passes, steps the optimizers and returns None. See `ManualReducer`."""
-    _repeats_batches = False
-    """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
-    _after_backward: Callable[[], None] | None = None
-    """Called after each training batch's backward pass. After a step's last one, the gradients are reduced."""
-
     if TYPE_CHECKING:
         # The user chooses their arguments, so they are declared here and not defined.
         training_step: Callable[..., Tensor | None]
@@ -101,7 +90,7 @@ class Module(nn.Module):
         Args:
             batch: The batch as it was loaded, before it moves to the device.
         """
-        return self._count_samples(batch)
+        return hooks_of(self).count_samples(batch)
 
     def on_validation_start(self) -> None:
         """Called before each loader of a validation, a sanity check or a test."""
@@ -191,26 +180,6 @@ class Module(nn.Module):
         tensor = next(itertools.chain(self.parameters(), self.buffers()), None)
         return torch.device("cpu") if tensor is None else tensor.device
 
-    def _count_samples(self, batch: Any) -> int:
-        """Unlike an override of `batch_weight`, this is called only for a batch that has no dataset indices."""
-        return count_samples(batch)
-
-    def _call_context(
-        self, trainer: TrainerView, call: str, datamodule: DataModule | None
-    ) -> AbstractContextManager[None]:
-        """For the Lightning adapter: a context for all of the `call` "fit", "validate", "test" or "predict"."""
-        return nullcontext()
-
-    def _on_evaluation_start(self) -> None:
-        """For the Lightning adapter: called before the first loader of an evaluation or a prediction."""
-
-    def _on_evaluation_end(self) -> None:
-        """For the Lightning adapter: called after the last loader. Names that it logs get no loader's suffix."""
-
-    def _state_owner(self) -> nn.Module:
-        """Return the module that does the work of `state_dict` and `load_state_dict`."""
-        return self
-
     def __getstate__(self) -> dict[str, Any]:
         """Leave the trainer out of a copy or a pickle of the model."""
         return {**super().__getstate__(), "_trainer": None, "_last_trainer": None, "_log_entries": None}
@@ -284,12 +253,6 @@ class DataModule:
     def predict_dataloader(self) -> Any:
         """Return the loader for `predict`, or a list or dict of loaders."""
         return None
-
-    def _call_context(
-        self, trainer: TrainerView, call: str, datamodule: DataModule | None
-    ) -> AbstractContextManager[None]:
-        """For the Lightning adapter: like `Module._call_context`."""
-        return nullcontext()
 
 
 def sample_budget_of(model: Module, datamodule: DataModule | None) -> int | None:

@@ -28,7 +28,7 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
-from dtrainer.hosting import Host
+from dtrainer.hosting import Host, hooks_of
 from dtrainer.hyperparameters import as_mapping
 from dtrainer.loggers.base import Logger
 from dtrainer.loggers.progress import HostedProgress, Progress
@@ -414,9 +414,8 @@ class Trainer:
                 if config.deterministic:
                     cleanup.enter_context(deterministic_algorithms())
                 cleanup.enter_context(attached_to(self, datamodule, model.own_datamodule))
-                cleanup.enter_context(model._call_context(self, name, datamodule))
-                if datamodule is not None:
-                    cleanup.enter_context(datamodule._call_context(self, name, datamodule))
+                cleanup.enter_context(hooks_of(model).around_call(self, name, datamodule))
+                cleanup.enter_context(hooks_of(datamodule).around_call(self, name, datamodule))
                 yield call_type(
                     trainer=self,
                     attributes=attributes,

@@ -21,6 +21,7 @@ from dtrainer.devices import device_name
 from dtrainer.distributed import attempts, signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError, UsageTypeError
 from dtrainer.fingerprints import OtherBaseError
+from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
 from dtrainer.metrics.timer import StepTimer
@@ -248,7 +249,7 @@ class FitCall(Call):
         fillers = make_fillers(model, training_step, objectives, self.world)
         # With needs_all_ranks, the data gives every rank the same number of batches.
         may_be_uneven = not self._data.needs_all_ranks
-        repeats = may_be_uneven and model._repeats_batches and self.world.size > 1
+        repeats = may_be_uneven and hooks_of(model).repeats_batches and self.world.size > 1
         pads_steps = may_be_uneven and strategy.reduces_every_micro_batch and not repeats
         self._train_step = TrainStep(
             training_step=training_step,
@@ -257,7 +258,7 @@ class FitCall(Call):
             fillers=fillers,
             count_micro_batches=self._data.most_micro_batches if pads_steps else None,
             full_step_batches=self._data.batches_per_step if repeats else None,
-            after_backward=model._after_backward,
+            after_backward=hooks_of(model).after_backward,
             loss_weights=loss_weights,
             update=update,
             schedulers=optimizers.schedulers,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dtrainer.batches import arrays
 from dtrainer.errors import UsageError
+from dtrainer.hosting import state_owner
 from dtrainer.lightning.support import base_class
 from dtrainer.metrics import torchmetrics_state
 from dtrainer.metrics.recorder import Recorder
@@ -121,7 +122,7 @@ class LogReceiver(ABC):
     def _batch_weight(self) -> float | Tensor | None:
         if self.batch is None:
             return None
-        if own := getattr(self._model._state_owner(), "batch_weight", None):
+        if own := getattr(state_owner(self._model), "batch_weight", None):
             return own(self.batch)
         return _first_length(self.batch)
 

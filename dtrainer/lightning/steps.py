@@ -11,13 +11,14 @@ from torch import Tensor
 from dtrainer import _compat
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageError, listing
+from dtrainer.hosting import AdapterHooks
 from dtrainer.lightning.hooks import HookCaller, OpenBatch
 from dtrainer.lightning.log_calls import LogReceiver, redirecting_logs
 from dtrainer.lightning.support import STEPS, base_class, defines
 from dtrainer.module import Module
 
 
-class LightningSteps(Module):
+class LightningSteps(Module, AdapterHooks):
     """Shares the original's submodules, parameters and buffers, so that each has the same name in both.
 
     `adapt` returns one subclass, and `dtrainer.lightning.Trainer` uses another.
@@ -54,7 +55,7 @@ class LightningSteps(Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
         return self._original.load_state_dict(state_dict, strict and self._original.strict_loading, **kwargs)
 
-    def _state_owner(self) -> Any:
+    def adapted_module(self) -> Any:
         return self._original
 
     def _lightning_modules(self) -> list[Any]:
@@ -65,7 +66,7 @@ class LightningSteps(Module):
         """The context of a call, in which `trainer` is what the hooks get. `log` takes the place of `logs.log`."""
         modules = self._lightning_modules()
         with self._hook_caller.during_call(call, trainer, logs), redirecting_logs(modules, log or logs.log):
-            self._moves_batches = self._hook_caller.moves_batches
+            self.moves_batches = self._hook_caller.moves_batches
             yield
 
     def training_step(self, batch: Any, batch_idx: int, _micro_batch: MicroBatch | None = None) -> Tensor | None:
@@ -99,9 +100,9 @@ class LightningSteps(Module):
             outputs["loss"] = loss.detach()
         return loss, outputs
 
-    def _after_backward(self) -> None:
+    def after_backward(self) -> None:
         hooks = self._hook_caller
-        if hooks.open_batch and hooks.open_batch.outputs and not self._optimizes_itself:
+        if hooks.open_batch and hooks.open_batch.outputs and not self.optimizes_itself:
             hooks.call("on_after_backward")
 
     def validation_step(
@@ -129,7 +130,7 @@ class LightningSteps(Module):
     def _run_step(self, name: str, *arguments: Any) -> Any:
         return getattr(self._original, name)(*self._hook_caller.taken_by(self._original, name, *arguments))
 
-    def _on_evaluation_start(self) -> None:
+    def before_evaluation(self) -> None:
         self._hook_caller.start_evaluation()
 
     def on_validation_end(self) -> None:

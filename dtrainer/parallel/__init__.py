@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
+from dtrainer.hosting import state_owner
 from dtrainer.module import Module
 from dtrainer.parallel.activation_checkpointing import checkpointing_activations
 from dtrainer.parallel.ddp.strategy import DDP, DDPStrategy, DeterministicStrategy
@@ -23,7 +24,7 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
         from dtrainer.parallel.fsdp.strategy import FSDPStrategy
 
         return FSDPStrategy(model, world, parallel, config)
-    if SHARDING_ATTRIBUTE in vars(model._state_owner()):
+    if SHARDING_ATTRIBUTE in vars(state_owner(model)):
         raise UsageError(
             "An earlier call has sharded this model with FSDP. Pass the same parallel=dt.FSDP(...) to this trainer, or "
             "build the model again, and load dt.load_weights(run_dir) into it."

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrainer import deferred, devices
 from dtrainer.devices import Number
+from dtrainer.hosting import state_owner
 from dtrainer.parallel.model_state import find_load_targets
 from dtrainer.parallel.strategy import GradientReducer, StepStats, Strategy
 
@@ -65,4 +66,4 @@ class FullModelStrategy(Strategy):
 
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         deferred.materialize(self._model)
-        return find_load_targets(self._model._state_owner(), state)
+        return find_load_targets(state_owner(self._model), state)

@@ -18,6 +18,7 @@ from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, change_notice
+from dtrainer.hosting import hooks_of
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
 from dtrainer.state import TrainingState
@@ -111,7 +112,7 @@ class TrainingData:
         batch_weight = choose_batch_weight(self._model, self.source)
         micro_batches = self.source.micro_batches(shard)
         try:
-            transfer = DeviceTransfer(None if self._model._moves_batches else self._world.device)
+            transfer = DeviceTransfer(None if hooks_of(self._model).moves_batches else self._world.device)
             yield Prefetcher(self._timed(micro_batches, timer), batch_weight, transfer)
         finally:
             self._world.heartbeat("closing the training loader")

@@ -16,6 +16,7 @@ from dtrainer.data.batch_weights import choose_batch_weight, weigh
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
+from dtrainer.hosting import hooks_of
 from dtrainer.loggers.progress import EvaluationProgress, Progress
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.metrics import torchmetrics_state
@@ -129,7 +130,7 @@ class Evaluation:
         values: dict[str, float] = {}
         counts: list[int] = []
         with recorder.recording():
-            self.model._on_evaluation_start()
+            hooks_of(self.model).before_evaluation()
         for index, (suffix, source) in enumerate(self.sources.items()):
             if index:
                 recorder = self._new_recorder(suffix)
@@ -150,7 +151,9 @@ class Evaluation:
             from_hook = self._run_end_hook(hook, suffix, visible=values | own)
             values |= _with_suffix(from_hook, suffix)
             if index == len(shards) - 1:
-                values |= self._run_end_hook(self.model._on_evaluation_end, "", visible=values | own | from_hook)
+                values |= self._run_end_hook(
+                    hooks_of(self.model).after_evaluation, "", visible=values | own | from_hook
+                )
             # Only now, since it resets the torchmetrics objects, which the hooks may use.
             recorder.clear()
         return values, counts

@@ -20,6 +20,7 @@ from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
 from dtrainer.errors import Mistake, RankError, add_note
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
@@ -58,7 +59,7 @@ class EvaluationPass:
         self._model, self._method, self._source, self._shard = model, method, source, shard
         self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
         self._needs_all_ranks = strategy.evaluation_needs_all_ranks
-        self._transfer = DeviceTransfer(None if model._moves_batches else world.device)
+        self._transfer = DeviceTransfer(None if hooks_of(model).moves_batches else world.device)
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._is_interrupted = False

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dtrainer.hosting import state_owner
 from dtrainer.metrics import torchmetrics_state
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
@@ -33,7 +34,7 @@ def leaving_no_trace(model: Module) -> Iterator[None]:
     The attributes matter for a step that counts samples, or appends its outputs to a list. Those of submodules, and the
     insides of objects other than lists, dicts, sets and tensors, are not restored.
     """
-    attributes = vars(model._state_owner())
+    attributes = vars(state_owner(model))
     before = {name: value for name, value in attributes.items() if name not in _NOT_THE_USERS}
     undo_steps = [undo for value in before.values() for undo in _remember(value, depth=2)]
     attributes.update({name: value.clone() for name, value in before.items() if _is_small_tensor(value)})

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageError
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module, needs_closure
 from dtrainer.parallel import Strategy
 from dtrainer.train.optim.configured import parameters_of
@@ -43,7 +44,7 @@ class Objective:
         self.optimizers, self.index = optimizers, optimizer_idx or 0
         self.loss_name = "train_loss" if optimizer_idx is None else f"train_loss/{optimizer_idx}"
         self.norm_name = self.loss_name.replace("train_loss", "grad_norm")
-        self.needs_closure = any(map(needs_closure, optimizers)) and not model._optimizes_itself
+        self.needs_closure = any(map(needs_closure, optimizers)) and not hooks_of(model).optimizes_itself
         self.seed_offset = self.index * _SEEDS_BETWEEN_OBJECTIVES
         """Added to a batch's or an update's seed, so that each objective draws different random numbers."""
         self._alternates, self._all_parameters = optimizer_idx is not None, list(model.parameters())

@@ -13,6 +13,7 @@ from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
+from dtrainer.hosting import hooks_of
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
@@ -49,7 +50,7 @@ class Prediction:
             evaluation_mode(self.strategy, self.callbacks),
             self.progress.evaluation("Predict", total, leave=True) as progress,
         ):
-            self.model._on_evaluation_start()
+            hooks_of(self.model).before_evaluation()
             for index, (source, shard) in enumerate(zip(self.sources, shards, strict=True)):
                 one_pass = EvaluationPass(self.model, self.predict_step, source, shard, index, self.strategy, world)
                 with closing(one_pass.outputs()) as own_outputs:
@@ -58,7 +59,7 @@ class Prediction:
                         on_output(output, index)
                         progress.advance_to(progress.batches + 1)
                 one_pass.finish()
-            self.model._on_evaluation_end()
+            hooks_of(self.model).after_evaluation()
 
     def _gather_in_order(self, own_outputs: Iterator[tuple[Any, Any]]) -> Iterator[Any]:
         """Yield all ranks' outputs on rank 0, and nothing on the other ranks."""

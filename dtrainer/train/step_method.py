@@ -11,6 +11,7 @@ from torch import nn
 from dtrainer.config import TrainerConfig
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageTypeError
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 
 EVALUATION_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -61,7 +62,7 @@ class StepMethod:
         elif config.compile:
             method = torch.compile(method, mode=None if config.compile is True else config.compile)
         self._method, self._device_type = method, device.type
-        self._dtype = None if model._applies_autocast else _AUTOCAST_DTYPES[config.precision]
+        self._dtype = None if hooks_of(model).applies_autocast else _AUTOCAST_DTYPES[config.precision]
 
     def __call__(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import derive_seed, reseed
@@ -41,7 +42,7 @@ class WeightUpdate:
         self._detached: set[Tensor] = set()
 
     def prepare(self) -> None:
-        if not self.model._optimizes_itself:
+        if not hooks_of(self.model).optimizes_itself:
             self.clear_gradients()
         self.finite.before_forward()
 

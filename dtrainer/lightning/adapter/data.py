@@ -10,18 +10,19 @@ from torch.utils.data import DataLoader
 
 from dtrainer import _compat
 from dtrainer.errors import UsageError
+from dtrainer.hosting import AdapterHooks
 from dtrainer.lightning.proxy import TrainerProxy
 from dtrainer.lightning.support import base_class, defines
 from dtrainer.module import DataModule
 from dtrainer.trainer_view import TrainerView
 
 
-class AdaptedData(DataModule):
+class AdaptedData(DataModule, AdapterHooks):
     def __init__(self, original: Any) -> None:
         self._original, self.hparams = original, _compat.logged_hparams(original)
 
     @contextmanager
-    def _call_context(self, trainer: TrainerView, call: str, datamodule: DataModule | None) -> Iterator[None]:
+    def around_call(self, trainer: TrainerView, call: str, datamodule: DataModule | None) -> Iterator[None]:
         original, before = self._original, self._original.trainer
         original.trainer = TrainerProxy(trainer, call, original)
         try:

@@ -28,7 +28,7 @@ class AdaptedModule(LightningSteps):
         self.own_callbacks = (LightningHooks(self._hook_caller),)
 
     @contextmanager
-    def _call_context(self, trainer: TrainerView, call: str, datamodule: DataModule | None) -> Iterator[None]:
+    def around_call(self, trainer: TrainerView, call: str, datamodule: DataModule | None) -> Iterator[None]:
         original = self._original
         proxy = TrainerProxy(trainer, call, getattr(datamodule, "_original", datamodule))
         self.training = original.training
@@ -57,7 +57,7 @@ class AdaptedModule(LightningSteps):
         self._hook_caller.trainer.lr_scheduler_configs.extend(schedulers)
         return [optimizer, *(each.as_schedule() for each in schedulers)]
 
-    def _on_evaluation_end(self) -> None:
+    def after_evaluation(self) -> None:
         hooks = self._hook_caller
         assert isinstance(hooks.logs, Logs)
         hooks.logs.end_evaluation()

@@ -35,7 +35,7 @@ class HostedModule(LightningSteps):
         compiler: If the module came from `torch.compile`, compiles a function with the options that were given there.
     """
 
-    _applies_autocast = _repeats_batches = True
+    applies_autocast = repeats_batches = True
     call_context: Callable[[], AbstractContextManager[None]]
 
     def __init__(self, trainer: LightningAttributes, compiler: Callable[[Any], Any] | None) -> None:
@@ -55,10 +55,10 @@ class HostedModule(LightningSteps):
         assert isinstance(self._hook_caller.logs, Results)
         return self._hook_caller.logs
 
-    def _call_context(self, *_: Any) -> AbstractContextManager[None]:
+    def around_call(self, *_: Any) -> AbstractContextManager[None]:
         return self.call_context()
 
-    def _count_samples(self, batch: Any) -> int:
+    def count_samples(self, batch: Any) -> int:
         """An iterable loader's batches count equally, as in Lightning. Their first dimension may well be time."""
         return 1
 
@@ -92,7 +92,7 @@ class HostedModule(LightningSteps):
             optimizers, reasons = [torch.optim.SGD([{"params": []}])], [*reasons, "a module without an optimizer"]
         if reasons and trainer._is_sharded:
             raise UsageError(f'FSDP does not work with {reasons[0]}. Use strategy="ddp".')
-        self._optimizes_itself = bool(reasons)
+        self.optimizes_itself = bool(reasons)
         trainer.optimizers, self._configured_optimizers = optimizers, list(optimizers)
         trainer.lr_scheduler_configs = [self._scheduler_config(options) for options in schedulers]
         trainer._wrapped_optimizers = [
@@ -123,7 +123,7 @@ class HostedModule(LightningSteps):
 
     def _train_on(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> tuple[Tensor | None, dict[str, Any]]:
         trainer = self._host
-        if not self._optimizes_itself:
+        if not self.optimizes_itself:
             loss, outputs = self._compute_loss(batch, batch_idx)
             if isinstance(loss, Tensor):
                 self._hook_caller.call("on_before_backward", self._as_lightning_scales(loss))
@@ -145,7 +145,7 @@ class HostedModule(LightningSteps):
             outputs["loss"] = self._as_lightning_scales(loss.detach())
         if trainer._batches_in_step == 1:
             self._hook_caller.call("on_before_zero_grad", trainer.optimizers[0])
-            if self._optimizes_itself:
+            if self.optimizes_itself:
                 self._original.optimizer_zero_grad(trainer.current_epoch, batch_idx, trainer.optimizers[0])
         return loss, outputs
 
@@ -204,7 +204,7 @@ class HostedModule(LightningSteps):
             if has_indices:
                 loop.epoch_batch_indices[dataloader_idx].append(loop.current_batch_indices)
 
-    def _on_evaluation_end(self) -> None:
+    def after_evaluation(self) -> None:
         trainer, hooks, results = self._host, self._hook_caller, self._results
         from_hooks: dict[str, Tensor] = {}
         with results.in_end_hooks(from_hooks):

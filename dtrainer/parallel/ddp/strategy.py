@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError, listing
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel.activation_checkpointing import check_setting
 from dtrainer.parallel.buffers import (
@@ -95,7 +96,7 @@ class DDPStrategy(FullModelStrategy):
             self._reducers.pop().close()
 
     def make_reducer(self, batches_per_step: int) -> GradientReducer:
-        if self._model._optimizes_itself:
+        if hooks_of(self._model).optimizes_itself:
             return ManualReducer(self._model, self._world, self._options[BUFFERS_OPTION])
         if self._options["static_graph"] and batches_per_step > self._world.size:
             raise UsageError("DDP's static_graph does not work with accumulation. Remove one of the two.")

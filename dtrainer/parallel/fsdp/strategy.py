@@ -22,6 +22,7 @@ from dtrainer.devices import Number
 from dtrainer.distributed import World
 from dtrainer.distributed.mesh import make_mesh
 from dtrainer.errors import UsageError, listing
+from dtrainer.hosting import state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import model_state
 from dtrainer.parallel.blocks import find_blocks
@@ -97,11 +98,11 @@ class FSDPStrategy(Strategy):
         return f"FSDP, {self._sharding.mesh.shape[-1]} shards{replicas}; {blocks}"
 
     def _find_sharding(self) -> _Sharding | None:
-        return vars(self._model._state_owner()).get(SHARDING_ATTRIBUTE)
+        return vars(state_owner(self._model)).get(SHARDING_ATTRIBUTE)
 
     @property
     def _sharding(self) -> _Sharding:
-        return vars(self._model._state_owner())[SHARDING_ATTRIBUTE]
+        return vars(state_owner(self._model))[SHARDING_ATTRIBUTE]
 
     def _shard_once(self, loaded: Collection[Tensor]) -> None:
         if self._find_sharding():
@@ -120,7 +121,7 @@ class FSDPStrategy(Strategy):
         move_buffers(model, world.device)
         root = shard(model, blocks, self._options, mesh, world, loaded)
         sharding = _Sharding(ShardedModel(root, blocks, world), mesh, self._layout, custom_loading)
-        vars(model._state_owner())[SHARDING_ATTRIBUTE] = sharding
+        vars(state_owner(model))[SHARDING_ATTRIBUTE] = sharding
 
     # Training
 
@@ -212,7 +213,7 @@ class FSDPStrategy(Strategy):
     def _modules_with_loading_code(self) -> set[nn.Module]:
         if sharding := self._find_sharding():
             return sharding.custom_loading
-        return {module for module in self._model._state_owner().modules() if _compat.has_own_loading_code(module)}
+        return {module for module in state_owner(self._model).modules() if _compat.has_own_loading_code(module)}
 
 
 def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
