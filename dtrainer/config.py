@@ -111,6 +111,10 @@ class TrainerConfig:
         """Return how many batches an evaluation runs with `fast_dev_run`. Each rank gets some, as hooks may need."""
         return self.fast_dev_run * world_size or None
 
+    def last_step(self, total_steps: int | None) -> int | None:
+        """Return the step at which this launch would finish the run. With `fast_dev_run`, that comes earlier."""
+        return min(self.fast_dev_run, total_steps or self.fast_dev_run) if self.fast_dev_run else total_steps
+
     def as_dict(self) -> dict[str, Any]:
         """Return the settings as values that JSON and a checkpoint can store."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "compiler"}

@@ -164,7 +164,9 @@ class Module(nn.Module):
     @property
     def trainer(self) -> TrainerView:
         """The `dt.Trainer` whose call is running or, while you keep that trainer, the one of the last call."""
-        trainer = self._trainer or (self._last_trainer and self._last_trainer())
+        trainer = self._trainer
+        if trainer is None and self._last_trainer is not None:
+            trainer = self._last_trainer()
         if trainer is None:
             raise UsageError(
                 f"{type(self).__name__} has no trainer. Use self.trainer in configure_optimizers, the step methods "

@@ -1,4 +1,4 @@
-"""`Trainer`, the public entry point. It checks its arguments, and hands each call to a class in `calls/`."""
+"""`Trainer`, the public entry point. It checks its arguments, and hands each call to `calls/`."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
 from dtrainer import _compat
 from dtrainer.callbacks.base import Callback
 from dtrainer.calls.attributes import TrainerAttributes
-from dtrainer.calls.base import Call
+from dtrainer.calls.call import Call
 from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.calls.evaluate import EvaluateCall
-from dtrainer.calls.fit import FitCall
-from dtrainer.calls.hosted import HostedEvaluateCall, HostedFitCall
-from dtrainer.calls.trial import TrialCall, scratch_dir
+from dtrainer.calls.fit import fit
+from dtrainer.calls.folder_record import FolderRecord
+from dtrainer.calls.hosted import HostRecord
+from dtrainer.calls.loaders import Loaders
+from dtrainer.calls.record import RunRecord, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
@@ -40,7 +42,6 @@ from dtrainer.state import TrainingState
 from dtrainer.storage import Storage, open_storage
 
 _DEFAULT_PARALLEL = DDP()
-CallType = TypeVar("CallType", bound=Call)
 
 
 class Trainer:
@@ -191,10 +192,11 @@ class Trainer:
             val_dataloaders: One such loader, or a list or dict of them.
             datamodule: Supplies the loaders, in place of the two arguments before it.
         """
-        with self._call(TrialCall if self.fast_dev_run else FitCall, "fit", model, datamodule) as call:
+        with self._call("fit", model, datamodule) as call:
             if self._has_generated_run_dir and 0 not in (self.max_epochs, self.max_steps) and not self.fast_dev_run:
                 call.progress.notice(f"To resume, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
-            call.run(train_dataloader, val_dataloaders, self.resume)
+            loaders = Loaders(call, train_dataloader, val_dataloaders)
+            fit(call, loaders, self._choose_record(call, loaders))
 
     def validate(
         self,
@@ -215,8 +217,8 @@ class Trainer:
         Returns:
             The metrics, which are the same on every rank.
         """
-        with self._call(EvaluateCall, "validate", model, datamodule) as call:
-            return call.evaluate("val", dataloaders, _check_checkpoint(checkpoint))
+        with self._call("validate", model, datamodule) as call:
+            return EvaluateCall(call).evaluate("val", dataloaders, _check_checkpoint(checkpoint))
 
     def test(
         self,
@@ -227,8 +229,8 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> dict[str, float]:
         """Run `test_step` on each batch. The arguments and the result are those of `validate`."""
-        with self._call(EvaluateCall, "test", model, datamodule) as call:
-            return call.evaluate("test", dataloaders, _check_checkpoint(checkpoint))
+        with self._call("test", model, datamodule) as call:
+            return EvaluateCall(call).evaluate("test", dataloaders, _check_checkpoint(checkpoint))
 
     def predict(
         self,
@@ -252,8 +254,8 @@ class Trainer:
             On rank 0, a list with each batch's output, or one such list for each of several loaders. On the other
             ranks, and with `on_output`, None.
         """
-        with self._call(EvaluateCall, "predict", model, datamodule) as call:
-            return call.predict(dataloaders, _check_checkpoint(checkpoint), on_output)
+        with self._call("predict", model, datamodule) as call:
+            return EvaluateCall(call).predict(dataloaders, _check_checkpoint(checkpoint), on_output)
 
     def stop(self) -> None:
         """Finish the run after the current step, with a last row, validation and checkpoint.
@@ -385,11 +387,14 @@ class Trainer:
             )
         return config
 
+    def _choose_record(self, call: Call, loaders: Loaders) -> RunRecord:
+        if self._host:
+            return HostRecord(call, self._host, loaders)
+        return RunRecord(call) if self.fast_dev_run else FolderRecord(call, self.resume)
+
     @contextmanager
-    def _call(
-        self, call_type: type[CallType], name: str, model: Module, datamodule: DataModule | None
-    ) -> Iterator[CallType]:
-        """Attach the model, and yield the object that runs the call. Afterwards, restore the random generators."""
+    def _call(self, name: str, model: Module, datamodule: DataModule | None) -> Iterator[Call]:
+        """Attach the model, and yield what the call needs. Afterwards, restore the random generators."""
         attributes, world = self._attributes, self.world
         model, compiler, uses_cuda_graphs = _compat.unwrap_compiled(model)
         _check_type("model", model, Module)
@@ -403,7 +408,6 @@ class Trainer:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
         progress = Progress(world.is_main, self.progress)
         if self._host:
-            call_type = HostedFitCall if name == "fit" else HostedEvaluateCall  # type: ignore[assignment]
             progress = HostedProgress(world.is_main, self.progress, self._host.progress_values)
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
         outer_trainer = model._trainer  # A callback of another trainer may be making this call.
@@ -416,7 +420,7 @@ class Trainer:
                 cleanup.enter_context(attached_to(self, datamodule, model.own_datamodule))
                 cleanup.enter_context(hooks_of(model).around_call(self, name, datamodule))
                 cleanup.enter_context(hooks_of(datamodule).around_call(self, name, datamodule))
-                yield call_type(
+                yield Call(
                     trainer=self,
                     attributes=attributes,
                     state=TrainingState() if name == "fit" else dataclasses.replace(attributes.state),
@@ -425,7 +429,7 @@ class Trainer:
                     config=config,
                     world=world,
                     parallel=self.parallel,
-                    storage=open_storage(scratch_dir()) if call_type is TrialCall else self._storage(),
+                    storage=self._storage(),
                     script_hparams=self.hparams,
                     will_restart=self.resume == "restart" and attributes.fit_seed is None,
                     callback_list=[*model.own_callbacks, *self.callbacks],

@@ -32,7 +32,7 @@ def test_the_core_imports_no_built_in_callback():
 
 
 def test_nothing_outside_parallel_imports_a_strategys_implementation():
-    files = files_that_import(r"dtrainer\.parallel\.(ddp|fsdp|full_model|\w+Strategy$)")
+    files = files_that_import(r"dtrainer\.parallel\.(ddp(?!\.manual_reducer)|fsdp|full_model|\w+Strategy$)")
     assert {file.split("/")[0] for file in files} == {"parallel"}
 
 

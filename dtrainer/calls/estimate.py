@@ -15,7 +15,9 @@ from torch import Tensor
 
 from dtrainer import _compat, deferred
 from dtrainer.batches import first_dimensions, map_movable
-from dtrainer.calls.fit import FitCall
+from dtrainer.calls.call import Call
+from dtrainer.calls.loaders import Loaders
+from dtrainer.calls.training import build_step, enter_training_mode
 from dtrainer.data.batch_weights import choose_batch_weight
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch
@@ -26,9 +28,8 @@ from dtrainer.estimate import stand_ins
 from dtrainer.estimate.fake_tensors import FakeTensors
 from dtrainer.estimate.memory_log import MemoryLog
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.parallel import FSDP, activation_checkpointing_for
+from dtrainer.parallel import FSDP
 from dtrainer.train.optim.configured import parameters_of
-from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.step_method import require_method
 
 _STEPS = 2
@@ -59,45 +60,46 @@ class Estimate:
     failure: str | None
 
 
-class EstimateCall(FitCall):
-    """Needs a `SimulatedWorld` with its fake group. It leaves the run folder alone, and the model without values."""
+class EstimateCall:
+    """Needs a `SimulatedWorld` with its fake group. It leaves the run folder alone, and the model without values.
 
-    def __post_init__(self) -> None:
-        # The deterministic reducer reads values, so `_place_model` stands in for it as it does for DDP.
-        self._is_deterministic, self.config = (
-            self.config.deterministic,
-            dataclasses.replace(self.config, deterministic=False),
-        )
-        super().__post_init__()
+    Args:
+        call: It must not be deterministic, since that reducer reads values.
+        is_deterministic: Whether the real run is. `_stand_in_for_ddp` then counts that reducer's memory.
+    """
+
+    def __init__(self, call: Call, is_deterministic: bool) -> None:
+        self._call = call
+        self._is_deterministic = is_deterministic
 
     def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
         """Return the memory of one of so many ranks. `is_for_gpu` follows a GPU where it is known to differ."""
-        # The strategy was chosen for one rank, so DDP's is the plain one, to which `_place_model` adds the buckets.
-        self.world.size = ranks
-        self.attributes.state = self.state
-        self._is_offloaded = isinstance(self.parallel, FSDP) and self.parallel.cpu_offload
-        self._recorder, self._log = Recorder(self.model, self.world), MemoryLog()
+        # The strategy was chosen for one rank, so DDP's is the plain one, to which `_stand_in_for_ddp` adds.
+        self._call.world.size = ranks
+        self._call.attributes.state = self._call.state
+        self._is_offloaded = isinstance(self._call.parallel, FSDP) and self._call.parallel.cpu_offload
+        self._recorder, self._log = Recorder(self._call.model, self._call.world), MemoryLog()
         self._gradient_bytes = 0
         """The most that any optimizer's update has seen."""
         self._all_gradients: set[int] = set()
         """The log's numbers of the storages that have held gradients."""
-        require_method(self.model, "training_step")
-        self._choose_seed(None)
+        require_method(self._call.model, "training_step")
+        self._call.choose_seed(None)
         self._load_first_step()
-        deferred.materialize(self.model, parameters=False)
+        deferred.materialize(self._call.model, parameters=False)
 
         fake_tensors = FakeTensors(self._log)
         attention = stand_ins.attention_as_on_gpu() if is_for_gpu else nullcontext()
         with self._recorder.recording(), torch.enable_grad(), self._log.following_resizes(), fake_tensors, attention:
-            self._place_model()
+            self._prepare_model()
             self._set_up_training(is_for_gpu)
             failure = self._try_steps()
             return self._summarize(failure, sorted(fake_tensors.guessed_operations))
 
     def _load_first_step(self) -> None:
-        self._data, _ = self._open_data(None, None)
-        self.attributes.total_steps = self._data.total_steps
-        self.state.start_epoch()
+        self._data, _ = Loaders(self._call, None, None).open()
+        self._call.attributes.total_steps = self._data.total_steps
+        self._call.state.start_epoch()
         source, shard = self._data.source, self._data.shard()
         source.set_epoch(shard)
         self._micro_batches: list[MicroBatch] = []
@@ -107,39 +109,41 @@ class EstimateCall(FitCall):
                 if micro_batch.is_last or len(self._micro_batches) == _MAX_MICRO_BATCHES:
                     break
         if not self._micro_batches or self._micro_batches[0].batch_idx is None:
-            raise empty_loader_error(source, self.state.epoch)
+            raise empty_loader_error(source, self._call.state.epoch)
 
-    def _place_model(self) -> None:
+    def _prepare_model(self) -> None:
+        call = self._call
         self._buckets: list[Tensor] = []
-        if isinstance(self.parallel, FSDP):
-            self.world.is_main = False  # Only rank 0 computes the first weights.
-            self.strategy.setup()
-            self.world.is_main = True
-        else:
-            self.strategy._refuse_lazy_modules()
-            stand_ins.empty_parameters(self.model)
-            if self._is_deterministic:
-                buckets = list(stand_ins.GradientBuckets(self.model, 1, True).buckets.values())
-                running_totals = [each.new_empty(each.numel() // self.world.size) for each in buckets]
-                self._buckets = buckets + running_totals
-            elif self.world.size > 1:
-                are_views = self.parallel.options["gradient_as_bucket_view"]
-                ddp = stand_ins.GradientBuckets(self.model, len(self._micro_batches), are_views)
-                self._buckets = list(ddp.buckets.values())
-        self._log.sizes_of(self.model.buffers())
+        if not call.strategy.is_sharded:
+            stand_ins.empty_parameters(call.model)
+        enter_training_mode(call)
+        call.world.is_main = False  # Only rank 0 computes the initial weights.
+        call.prepare_model(trains=True)
+        call.world.is_main = True
+        if not call.strategy.is_sharded:
+            self._stand_in_for_ddp()
+        self._log.sizes_of(call.model.buffers())
+
+    def _stand_in_for_ddp(self) -> None:
+        call = self._call
+        if self._is_deterministic:
+            buckets = list(stand_ins.GradientBuckets(call.model, 1, True).buckets.values())
+            running_totals = [each.new_empty(each.numel() // call.world.size) for each in buckets]
+            self._buckets = buckets + running_totals
+        elif call.world.size > 1:
+            are_views = call.parallel.options["gradient_as_bucket_view"]
+            ddp = stand_ins.GradientBuckets(call.model, len(self._micro_batches), are_views)
+            self._buckets = list(ddp.buckets.values())
 
     def _set_up_training(self, is_for_gpu: bool) -> None:
-        model = self.model
-        self.cleanup.enter_context(activation_checkpointing_for(self.parallel, model))
-        self._enter_training_mode()
-        self._optimizers = Optimizers(model, self.strategy, self.config, self.state, self._data.total_steps, self.world)
-        self.attributes.optimizers = self._optimizers.all
+        step = build_step(self._call, self._data, self._recorder)
+        self._train_step = step.run
+        self._optimizers = step.optimizers
         if is_for_gpu and not self._is_offloaded:
             stand_ins.update_as_on_gpu(self._optimizers.all)
         for optimizer in self._optimizers.all:
             optimizer.register_step_pre_hook(lambda *_: self._note_gradients())
-        self._build_train_step()
-        self.callbacks.call("on_fit_start")
+        self._call.callbacks.call("on_fit_start")
         self._optimizers.modes.train()
         self._log.restart()
 
@@ -152,7 +156,7 @@ class EstimateCall(FitCall):
             raise
         except Exception as error:
             failure = _describe_failure(error)
-        self.strategy.close()
+        self._call.strategy.close()
         self._buckets = []  # The gradients below stand in for them.
         for parameter in parameters_of(*self._optimizers.all):
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
@@ -161,16 +165,16 @@ class EstimateCall(FitCall):
         return failure
 
     def _run_steps(self) -> None:
-        batch_weight = choose_batch_weight(self.model, self._data.source)
-        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(self.world.device))
+        batch_weight = choose_batch_weight(self._call.model, self._data.source)
+        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(self._call.world.device))
         self._train_step.start_epoch(prefetcher, self._data.shard())
         for _ in range(_STEPS):
             self._data.advance(self._train_step(prefetcher))
-            self.callbacks.call("on_step_end")
+            self._call.callbacks.call("on_step_end")
 
     def _repeat_first_step(self) -> Iterator[MicroBatch]:
         first = self._micro_batches
-        step = dataclasses.replace(first[0].step, batches=len(first) * self.world.size, ends_epoch=False)
+        step = dataclasses.replace(first[0].step, batches=len(first) * self._call.world.size, ends_epoch=False)
         for _ in range(_STEPS):
             for micro_batch in first:
                 # A copy counts as memory, as the one on a GPU would.
@@ -178,16 +182,16 @@ class EstimateCall(FitCall):
                 yield dataclasses.replace(micro_batch, step=step, batch=batch, is_last=micro_batch is first[-1])
 
     def _note_gradients(self) -> None:
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in self._call.model.parameters() if parameter.grad is not None]
         sizes = self._log.sizes_of([*gradients, *self._buckets])
         self._gradient_bytes = max(self._gradient_bytes, sum(sizes.values()))
         self._all_gradients.update(sizes)
 
     def _summarize(self, failure: str | None, guessed_operations: list[str]) -> Estimate:
         log = self._log
-        weights = log.sizes_of([*self.model.parameters(), *self.model.buffers()])
+        weights = log.sizes_of([*self._call.model.parameters(), *self._call.model.buffers()])
         optimizer = log.sizes_of(_compat.tensors_in([list(each.state.values()) for each in self._optimizers.all]))
-        callbacks = log.sizes_of(_compat.tensors_in(self.callbacks.state_dict()))
+        callbacks = log.sizes_of(_compat.tensors_in(self._call.callbacks.state_dict()))
         activations = log.peak(without={*weights, *self._all_gradients, *optimizer, *callbacks})
         peak = activations if self._is_offloaded else log.peak()
         return Estimate(
@@ -206,20 +210,21 @@ class EstimateCall(FitCall):
         )
 
     def _describe(self) -> str:
-        ranks, parameters = self.world.size, sum(parameter.numel() for parameter in self.model.parameters())
-        spread = self.strategy.describe() or ("DDP" if ranks > 1 else "not sharded")
+        ranks, parameters = self._call.world.size, sum(parameter.numel() for parameter in self._call.model.parameters())
+        spread = self._call.strategy.describe() or ("DDP" if ranks > 1 else "not sharded")
         first = self._micro_batches[0]
+        name = type(self._call.model).__name__
         samples = first.num_samples or max(first_dimensions(first.batch), default=1)
         return (
-            f"{type(self.model).__name__}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"
-            f"Precision {self.config.precision}, batch size {samples}, "
+            f"{name}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"
+            f"Precision {self._call.config.precision}, batch size {samples}, "
             f"accumulation {math.ceil(self._data.batches_per_step / ranks)}."
         )
 
     def _who_saves(self) -> str:
-        if not isinstance(self.parallel, FSDP):
+        if not isinstance(self._call.parallel, FSDP):
             return "on rank 0"
-        return "on each rank" if self.parallel.replicas == 1 else "on each rank of the first replica"
+        return "on each rank" if self._call.parallel.replicas == 1 else "on each rank of the first replica"
 
 
 def _describe_failure(error: Exception) -> str:

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from dtrainer.config import TrainerConfig
+from dtrainer.calls.call import Call
 from dtrainer.devices import describe_arithmetic, device_name
-from dtrainer.distributed import World
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.train.data import TrainingData
 
@@ -18,16 +17,9 @@ _MIN_WAIT_S = 0.25
 """With less waiting than this, a rank's ratio is mostly the noise of starting up."""
 
 
-def opening(
-    model: nn.Module,
-    data: TrainingData,
-    config: TrainerConfig,
-    world: World,
-    sharding: str | None,
-    steps: int | None,
-    run_dir: str,
-) -> str:
+def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> str:
     """Describe the devices, the model's size, the global batch and the length of the run."""
+    model, config, world = call.model, call.config, call.world
     batch_size, per_step = data.source.batch_size, data.batches_per_step
     global_batch = "1 batch" if per_step == 1 else f"{per_step} batches"
     if batch_size:
@@ -42,7 +34,7 @@ def opening(
         "Devices": f"{world.size} x {device_name(world.device)}, {_describe_precision(model, config.precision)}",
         "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
-        "Sharding": sharding,
+        "Sharding": call.strategy.describe(),
         "Global batch": global_batch,
         "Steps": "not known in advance" if steps is None else f"{steps:,}",
         "Run folder": run_dir,

@@ -14,9 +14,9 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, MakeShard
 from dtrainer.checkpoint.loader import CheckpointLoader, LoadTargets
 from dtrainer.checkpoint.rescue import NoRunFolder, RescueStorage
-from dtrainer.checkpoint.sharded.state import check_ranks_match
+from dtrainer.checkpoint.saver import Saver, Stateful
 from dtrainer.checkpoint.sharded_save import Destination, ShardedSaver
-from dtrainer.checkpoint.snapshot import SnapshotBuffers, check_saveable
+from dtrainer.checkpoint.snapshot import SnapshotBuffers
 from dtrainer.checkpoint.writer import BackgroundWriter, WriteFailure
 from dtrainer.distributed import World
 from dtrainer.errors import FolderTakenError, SaveError
@@ -24,16 +24,6 @@ from dtrainer.state import TrainingState
 
 _FIRST_RETRY_S = 5.0
 _LONGEST_RETRY_S = 300.0
-
-
-class Stateful(Protocol):
-    """An object that is saved in checkpoints."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Called on every rank, so it may run collectives. Rank 0's result is saved, with all ranks' shards."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called on every rank with that result."""
 
 
 class RunFolder(Protocol):
@@ -51,11 +41,10 @@ class Rankings(Protocol):
     def forget_missing_checkpoints(self, saved_steps: Sequence[int]) -> None: ...
 
 
-class Checkpointer:
+class Checkpointer(Saver):
     """Decides what a checkpoint contains, when it is complete, which ones stay, and which one a run resumes from.
 
-    A launch first calls `load_for_resume`, and then `register_and_restore` for each of its objects as it builds them.
-    Every rank calls each method, unless its docstring says otherwise. Without FSDP, only rank 0 touches the folder.
+    A launch first calls `load_for_resume`. Without FSDP, only rank 0 touches the folder.
 
     Args:
         folder: Where the checkpoints are.
@@ -77,9 +66,12 @@ class Checkpointer:
         run_folder: RunFolder,
         make_shard: MakeShard | None = None,
     ) -> None:
-        self._folder, self._world, self._state, self._run_folder = folder, world, state, run_folder
-        self._keep_newest, self._rankings = keep_newest, rankings
-        self._objects: dict[str, Stateful] = {}
+        super().__init__(world, is_sharded=make_shard is not None)
+        self._folder = folder
+        self._state = state
+        self._run_folder = run_folder
+        self._keep_newest = keep_newest
+        self._rankings = rankings
         self._saved_best: BestCheckpoints = {}
         self._buffers, self._writer = SnapshotBuffers(world.heartbeat), BackgroundWriter()
         self._make_shard = make_shard
@@ -92,8 +84,8 @@ class Checkpointer:
 
     def load_for_resume(
         self, fallback: str | os.PathLike[str] | None, cleanup: ExitStack, starts_anew: bool = False
-    ) -> str | None:
-        """Load the checkpoint to resume from, and return its location, or None for a new run.
+    ) -> None:
+        """Load the checkpoint to resume from, if there is one.
 
         That is the folder's newest undamaged checkpoint or, if the folder has none, the one at the path `fallback`.
         With `starts_anew`, the folder's checkpoints are ignored.
@@ -106,33 +98,23 @@ class Checkpointer:
             return checkpoint
 
         self._loader = CheckpointLoader(self._world, read, cleanup, self._make_shard, self._folder)
-        if (checkpoint := self._loader.checkpoint) is None:
-            return None
-        self._saved_best = checkpoint.best
-        return checkpoint.location
+        if checkpoint := self._loader.checkpoint:
+            self.resumed_from = checkpoint.location
+            self.resumes_from_shards = checkpoint.shard_files is not None
+            self._saved_best = checkpoint.best
+
+    def peek(self, name: str) -> Any:
+        return self._loader.peek(name)
 
     def register_and_restore(
         self, name: str, obj: Stateful, targets: LoadTargets | None = None, keys: Collection[str] | None = None
     ) -> None:
-        """Save `obj` in every checkpoint from now on. On a resume, restore it now. See `CheckpointLoader.take`."""
-        self._objects[name] = obj
+        super().register_and_restore(name, obj)
         if self._loader.has(name):
             obj.load_state_dict(self._loader.take(name, targets, keys))
 
-    @property
-    def resumes_from_shards(self) -> bool:
-        """Whether the checkpoint has format 2, which says of each tensor whether it was sharded."""
-        return self._loader.checkpoint is not None and self._loader.checkpoint.shard_files is not None
-
     def saved_steps(self) -> list[int]:
         return self._world.run_on_main(self._folder.steps)
-
-    def check_saveable(self) -> None:
-        """Raise an error now, and not at the first save, if some state could not be loaded again."""
-        states = self.collect_states()
-        self._world.run_on_main(lambda: check_saveable(states))
-        if self._sharded:
-            check_ranks_match(states, self._world)
 
     def clean_up(self) -> None:
         """On rank 0 only, before training: finish what a killed launch may have left half done in the folder."""
@@ -142,7 +124,6 @@ class Checkpointer:
     # Saving
 
     def reserve_memory(self, *names: str) -> None:
-        """Allocate the snapshot's memory for these objects in the background, so that the first save is not slower."""
         states = {name: self._objects[name].state_dict() for name in names}
         if self._sharded:
             self._writer.wait()
@@ -223,7 +204,6 @@ class Checkpointer:
 
     @contextmanager
     def keeping_best(self) -> Iterator[None]:
-        """If a callback forgets its best checkpoints in the `with` block, they stay for the rest of the run."""
         before = self._best() if self._world.is_main else {}
         yield
         after = self._best() if self._world.is_main else {}
@@ -237,9 +217,6 @@ class Checkpointer:
             self._sharded.stop_waiting_soon()
         if not self._world.signals.interrupted_twice:
             self._writer.wait()
-
-    def collect_states(self) -> dict[str, Any]:
-        return {name: obj.state_dict() for name, obj in self._objects.items()}
 
     def _best(self) -> BestCheckpoints:
         """The best checkpoints of a callback that has been removed since the last launch stay too."""
@@ -292,7 +269,11 @@ class Checkpointer:
             self._run_folder.sync()
             self._folder.write(checkpoint)
 
-        (self._writer.run if waits else self._writer.start)(self._and_update(write, checkpoint.best))
+        write_and_update = self._and_update(write, checkpoint.best)
+        if waits:
+            self._writer.run(write_and_update)
+        else:
+            self._writer.start(write_and_update)
 
     def _start_sharded_write(self, saver: ShardedSaver, states: dict[str, Any]) -> None:
         state, snapshot = self._state, saver.take_snapshot(states)

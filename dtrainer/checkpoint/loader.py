@@ -93,6 +93,10 @@ class CheckpointLoader:
     def has(self, name: str) -> bool:
         return self.checkpoint is not None and name in self.checkpoint.states
 
+    def peek(self, name: str) -> Any:
+        """Return a state that has not been taken, whose tensors may have no values. Without that state, None."""
+        return self.checkpoint.states.get(name) if self.checkpoint else None
+
     def take(self, name: str, targets: LoadTargets | None = None, keys: Collection[str] | None = None) -> Any:
         """Return one state with the values of its tensors, for `load_state_dict`.
 

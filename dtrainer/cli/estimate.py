@@ -29,8 +29,9 @@ def run(trainer: dt.Trainer, model: dt.Module, data: dt.DataModule | None, ranks
     trainer.callbacks = [callback for callback in trainer.callbacks if isinstance(callback, dt.EMA)]
     model.own_callbacks = [callback for callback in model.own_callbacks if isinstance(callback, dt.EMA)]
     world = trainer.world = SimulatedWorld(trainer.world.timeout_s)
-    with world.fake_group(ranks), trainer._call(EstimateCall, "fit", model, data) as call:
-        return _as_text(call.estimate(ranks, is_for_gpu))
+    is_deterministic, trainer.deterministic = trainer.deterministic, False
+    with world.fake_group(ranks), trainer._call("fit", model, data) as call:
+        return _as_text(EstimateCall(call, is_deterministic).estimate(ranks, is_for_gpu))
 
 
 def _as_text(estimate: Estimate) -> str:

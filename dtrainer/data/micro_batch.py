@@ -47,6 +47,8 @@ class MicroBatch:
     """What the loader's sampler gave for it: a list or a tensor of indices, or a single one. A stream has none."""
     weight: float = 0.0
     """The module's `batch_weight` for it."""
+    seed: int = 0
+    """The seed for its `training_step`. The training step fills it in."""
     is_repeat: bool = False
     """It is here only so that all ranks have the same number of batches. See `train/idle_ranks.py`."""
 

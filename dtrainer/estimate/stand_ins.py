@@ -20,6 +20,8 @@ def empty_parameters(model: nn.Module) -> None:
     replacements: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if nn.parameter.is_lazy(old):
+                continue  # Preparing the model refuses it.
             if old not in replacements:
                 values = torch.empty_strided(old.shape, old.stride(), dtype=old.dtype)
                 replacements[old] = nn.Parameter(values, old.requires_grad)

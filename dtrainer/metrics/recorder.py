@@ -50,7 +50,7 @@ class Recorder:
 
     def recording(self) -> AbstractContextManager[None]:
         """Send the module's `log` calls to this recorder during the `with` block."""
-        return _logging_into(self.entries, self._model)
+        return logging_into(self.entries, self._model)
 
     def flush(self) -> None:
         """Process `entries` now. Call this before a step method, so that earlier ones do not get its batch's weight."""
@@ -59,27 +59,9 @@ class Recorder:
                 self._warn_of_values_from_hooks()
             self.record(self.entries)
 
-    def after_batch(
-        self, batch_idx: int, batch_weight: Callable[[], float], withhold: str | None = None
-    ) -> list[LogEntry]:
-        """Call this after a step method.
-
-        Args:
-            batch_idx: The batch's position in the loader.
-            batch_weight: Returns the weight of means that were logged without one. It is called only if there are any.
-            withhold: A name whose entries are returned and not recorded. To record them later, pass them to `record`.
-        """
-        if not self.entries:
-            return []
-        withheld = [
-            (name, _detached(value), batch_weight() if weight is None else weight, reduce, on_epoch)
-            for name, value, weight, reduce, on_epoch in self.entries
-            if name == withhold
-        ]
-        if withheld:
-            self.entries[:] = [entry for entry in self.entries if entry[0] != withhold]
+    def after_batch(self, batch_idx: int, batch_weight: Callable[[], float]) -> None:
+        """Call this after a step method. `batch_weight` is called only if a mean was logged without a weight."""
         self.record(self.entries, batch_weight, batch_idx)
-        return withheld
 
     def reduce(self, sync_point: str) -> dict[str, float]:
         """Return the row's values over all ranks. Every rank must call this. The values stay until `clear`."""
@@ -160,20 +142,17 @@ class Recorder:
 
 def discarding_logs(model: Module) -> AbstractContextManager[None]:
     """Drop what the module logs during the `with` block."""
-    return _logging_into([], model)
+    return logging_into([], model)
 
 
 @contextmanager
-def _logging_into(entries: list[LogEntry], model: Module) -> Iterator[None]:
+def logging_into(entries: list[LogEntry], model: Module) -> Iterator[None]:
+    """Append what the module logs during the `with` block to `entries`."""
     outer, model._log_entries = model._log_entries, entries
     try:
         yield
     finally:
         model._log_entries = outer
-
-
-def _detached(value: Any) -> Any:
-    return to_number(value) if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _checked(name: str, role: str, value: Any) -> Number:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
 from dtrainer.module import Module
-from dtrainer.parallel.activation_checkpointing import checkpointing_activations
 from dtrainer.parallel.ddp.strategy import DDP, DDPStrategy, DeterministicStrategy
 from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 
-__all__ = ["DDP", "FSDP", "Strategy", "activation_checkpointing_for", "make_strategy"]
+__all__ = ["DDP", "FSDP", "Strategy", "make_strategy"]
 
 
 def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: TrainerConfig) -> Strategy:
@@ -34,9 +31,3 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
     elif config.deterministic:
         return DeterministicStrategy(model, world, parallel.options)
     return FullModelStrategy(model, world) if world.size == 1 else DDPStrategy(model, world, parallel.options)
-
-
-def activation_checkpointing_for(parallel: DDP | FSDP, model: Module) -> AbstractContextManager[None]:
-    """Return a context in which the model recomputes the activations that `parallel` says."""
-    wrap = parallel.wrap if isinstance(parallel, FSDP) else None
-    return checkpointing_activations(model, parallel.activation_checkpointing, wrap)

@@ -21,15 +21,14 @@ class LocalReducer(GradientReducer):
 
     stats_dtype = torch.float64
 
-    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         return compute_loss()
 
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
         if loss is not None:
             loss.backward(loss_weight)
 
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
-        self.backward(loss, loss_weight)
+    def finish_step(self, stats: StepStats) -> StepStats:
         return stats
 
 
@@ -38,8 +37,7 @@ class FullModelStrategy(Strategy):
 
     gradient_divisor = 1
 
-    def setup(self) -> None:
-        self._refuse_lazy_modules()
+    def place(self, saved: Mapping[str, Any]) -> None:
         deferred.materialize(self._model)
         self._model.to(self._world.device)
 
@@ -61,9 +59,9 @@ class FullModelStrategy(Strategy):
     def find_differing_weights(self) -> list[str]:
         return []
 
-    def give_first_values(self) -> None:
-        deferred.materialize(self._model)
-
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        deferred.materialize(self._model)
         return find_load_targets(state_owner(self._model), state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._model.to(self._world.device)  # A module's own loading code may keep a saved tensor, which is on the CPU.

@@ -22,12 +22,13 @@ class FrozenWeights:
     was trained and then frozen is saved, and so is a teacher that follows its student without gradients.
     """
 
-    def __init__(self, model: Module, strategy: Strategy, world: World) -> None:
+    def __init__(self, model: Module, world: World) -> None:
         self.left_out: LeftOut = {}
         """That of the last checkpoint that was loaded, or of the last `state_dict`."""
         self.changes: list[str] = []
         """After a resume: a notice, if `save_frozen_weights` cannot take effect."""
-        self._model, self._strategy, self._world = model, strategy, world
+        self._model = model
+        self._world = world
         self._as_built: LeftOut = {}
         self._has_loaded = False
         # A lazy module's first values come from the run's first batch, so the user's code cannot build them again.
@@ -35,7 +36,7 @@ class FrozenWeights:
         self._can_be_built = [name for name, each in parameters.items() if not nn.parameter.is_lazy(each)]
 
     def remember_first_values(self) -> None:
-        """Call this once the strategy is set up. The weights that a checkpoint has filled are always saved again."""
+        """Call this after restoring the model. The weights that a checkpoint has filled are always saved again."""
         if self._model.save_frozen_weights:
             return
         if not self._has_loaded:
@@ -57,7 +58,6 @@ class FrozenWeights:
         """Check that the model has the weights that the checkpoint lacks, before any of its own are replaced."""
         self.left_out, self._has_loaded = state, True
         if state:
-            self._strategy.give_first_values()
             fingerprints.check_same_base(state, self._describe(list(state)).get)
 
     def _parameters(self) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from dtrainer.devices import Number
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
 from dtrainer.parallel import model_state, optimizer_state
 
@@ -40,15 +39,32 @@ class StepStats(NamedTuple):
 class GradientReducer(ABC):
     """Runs the forward and backward passes of a step's micro-batches, and reduces the gradients over the ranks.
 
-    For each micro-batch the training step calls `forward`, and then `backward` or, for the last, `backward_and_reduce`.
+    The calls of one step are:
+
+        for each micro-batch:
+            start_pass
+            before_last_pass    (only for the last)
+            forward             (these two are the device's part: see `train/passes.py`)
+            backward
+        finish_step
+
     The loss is None if this rank has no batch, or if `training_step` returned None.
     """
 
     stats_dtype: torch.dtype
     """The precision in which `StepStats` are added up."""
 
+    def start_pass(self, is_last: bool) -> None:  # noqa: B027
+        """Prepare for a micro-batch. `is_last` says whether it is this rank's last one in the step."""
+
+    def before_last_pass(self, stats: StepStats, counts_loss: bool) -> None:  # noqa: B027
+        """For a reducer that sends the statistics along with the gradients: take those of the earlier micro-batches.
+
+        With `counts_loss`, the last micro-batch's loss must be added to them.
+        """
+
     @abstractmethod
-    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         """Call `compute_loss`, and return its result."""
 
     @abstractmethod
@@ -56,8 +72,8 @@ class GradientReducer(ABC):
         """Add the gradient of `loss_weight * loss` to this rank's gradients."""
 
     @abstractmethod
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
-        """Do what `backward` does, reduce the gradients over the ranks, and return the sum of all ranks' `stats`."""
+    def finish_step(self, stats: StepStats) -> StepStats:
+        """Leave the reduced gradients in the parameters, and return the sum of all ranks' `stats`."""
 
     def after_step_with_idle_ranks(self) -> None:  # noqa: B027
         """Called on every rank after a step in which some rank had no batch."""
@@ -116,11 +132,16 @@ class Strategy(ABC):
         return self._model.needs_all_ranks
 
     @abstractmethod
-    def setup(self) -> None:
-        """Move the model to this rank's device, and give all ranks the same weights.
+    def place(self, saved: Mapping[str, Any]) -> None:
+        """Put the model on the ranks' devices, unsharded or sharded, with rank 0's weights. `prepare.py` calls this.
 
-        The optimizers are built and the step methods are looked up afterwards, so this may replace or wrap them.
+        Args:
+            saved: The state that will be loaded afterwards, without values. Its weights may be left uninitialised.
         """
+
+    def using_working_weights(self) -> AbstractContextManager[None]:
+        """Return a context for a forward pass and its backward pass."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None:
@@ -129,15 +150,6 @@ class Strategy(ABC):
     def describe(self) -> str | None:
         """Return a line for the opening summary, if there is more to say than the number of ranks."""
         return None
-
-    def _refuse_lazy_modules(self) -> None:
-        tensors = self._model.state_dict(keep_vars=True)
-        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-            raise UsageError(
-                f"{listing(lazy, 4)} belong to lazy modules, and have no values yet. The trainer initialises only "
-                "those that the first batch reaches, and none under FSDP, in estimate, or if the loader is a generator "
-                "or has a state. Call the model on one batch before you pass it to the trainer."
-            )
 
     # Training
 
@@ -200,14 +212,10 @@ class Strategy(ABC):
         return model_state.get_state(self._model)
 
     @abstractmethod
-    def give_first_values(self) -> None:
-        """Give every weight the values that it was built with, before a checkpoint that lacks some is loaded."""
-
-    @abstractmethod
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pair saved tensors with the model's own that they may be read into, or none if it is another model's state.
 
-        This comes before `load_state_dict` and `setup`, when the saved tensors have shapes and no values.
+        This comes before `load_state_dict`, when the saved tensors have shapes and no values.
         """
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -151,9 +151,8 @@ class Evaluation:
             from_hook = self._run_end_hook(hook, suffix, visible=values | own)
             values |= _with_suffix(from_hook, suffix)
             if index == len(shards) - 1:
-                values |= self._run_end_hook(
-                    hooks_of(self.model).after_evaluation, "", visible=values | own | from_hook
-                )
+                last_hook = hooks_of(self.model).after_evaluation
+                values |= self._run_end_hook(last_hook, "", visible=values | own | from_hook)
             # Only now, since it resets the torchmetrics objects, which the hooks may use.
             recorder.clear()
         return values, counts

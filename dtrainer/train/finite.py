@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,14 @@ _ADVICE = "The non-finite values were not saved. Lower the learning rate or chec
 _MAX_UNCHECKED_STEPS = 4096
 _MAX_BATCHES_SHOWN = 4
 
-BatchLoss = tuple[Number, float, int | None, Any]
-"""What `training_step` returned for one batch, and that batch's weight, `batch_idx` and dataset indices."""
+
+class BatchLoss(NamedTuple):
+    """What `training_step` returned for one batch, with the fields of that batch's `MicroBatch`."""
+
+    value: Number
+    weight: float
+    batch_idx: int
+    indices: Any
 
 
 class FiniteCheck:
@@ -85,7 +91,9 @@ class FiniteCheck:
 
     def _error(self, what: str, step: int, own: list[BatchLoss]) -> NonFiniteError:
         """Name the batches whose losses are non-finite or, if none is, all of the step's. Every rank calls this."""
-        described = [(idx, math.isfinite(loss), describe_batch(idx, indices)) for loss, _, idx, indices in own]
+        described = [
+            (loss.batch_idx, math.isfinite(loss.value), describe_batch(loss.batch_idx, loss.indices)) for loss in own
+        ]
         batches = sorted({each for of_rank in self._world.gather(described) for each in of_rank})
         if bad := [text for _, is_finite, text in batches if not is_finite]:
             seen = f"the loss is non-finite in {listing(bad, _MAX_BATCHES_SHOWN)}"

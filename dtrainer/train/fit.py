@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dtrainer.callbacks.runner import CallbackRunner
-from dtrainer.checkpoint.checkpointer import Checkpointer
+from dtrainer.checkpoint.saver import Saver
 from dtrainer.config import TrainerConfig
 from dtrainer.data.micro_batch import StepInfo
 from dtrainer.distributed import World
@@ -46,7 +46,7 @@ class FitLoop:
     optimizer_modes: OptimizerModes
     callbacks: CallbackRunner
     rows: TrainingRows
-    checkpointer: Checkpointer
+    saver: Saver
     finite: FiniteCheck
     drift: DriftCheck
     monitored: MonitoredMetrics
@@ -120,7 +120,7 @@ class FitLoop:
         if self.state.step == self._first_step:
             self.unoptimized.check()
             if self.config.checkpoint_every:  # Not earlier, since optimizers create their state in their first step.
-                self.checkpointer.reserve_memory("model", "optimizers")
+                self.saver.reserve_memory("model", "optimizers")
         self.data.advance(step)
         self._due.step_batches = step.batches or 0
         self.progress.step()
@@ -190,7 +190,7 @@ class FitLoop:
         self._sync.point("the end of an epoch")
 
     def _save_if_due(self) -> None:
-        self.checkpointer.request_save_if_needed()
+        self.saver.request_save_if_needed()
         # If the launch is ending, `run` saves once it knows whether the run is finished.
         if (self._sync.save_agreed or self._due.is_due("save")) and not self._launch_is_ending():
             self._save(wait=False)
@@ -203,9 +203,9 @@ class FitLoop:
             with self.optimizer_modes.evaluating():
                 self.finite.raise_if_weights_nonfinite(self.state.step)
                 if wait:
-                    self.checkpointer.save_and_wait()
+                    self.saver.save_and_wait()
                 else:
-                    self.checkpointer.save()
+                    self.saver.save()
             self._sync.save_agreed = False
 
     def _after_row(self, row: Row) -> None:

@@ -1,8 +1,17 @@
-"""What a rank runs when it has fewer batches in a step than the others."""
+"""What a rank does when it has fewer batches in a step than the others, as at the end of an epoch.
+
+- With `needs_all_ranks` or SyncBatchNorm, that never happens, since `TrainingData` drops the uneven batches.
+- With Lightning's trainer, every rank must run the hooks. So it repeats a batch, with the weight 0 (`_with_repeats`).
+- If every backward pass has collectives, it gets empty micro-batches until it has as many as the others (`_padded`).
+- Otherwise, as with DDP, it runs the batches that it has, or else one empty micro-batch in which it only reduces.
+
+Under FSDP, a pass that would not run the model, as for an empty micro-batch, runs a filler batch instead (`Fillers`).
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,26 +20,68 @@ import torch
 from torch import Tensor
 
 from dtrainer.batches import copy_containers, move
-from dtrainer.data.micro_batch import MicroBatch
+from dtrainer.data.micro_batch import MicroBatch, StepInfo
+from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
-from dtrainer.parallel.strategy import LockstepReducer
+from dtrainer.parallel.strategy import GradientReducer, LockstepReducer, Strategy
 from dtrainer.seeding import reseed
+from dtrainer.train.data import TrainingData
 from dtrainer.train.filler_traces import leaving_no_trace
 from dtrainer.train.objective import Objective
+from dtrainer.train.passes import ComputeLoss, TrainingStepCall
 from dtrainer.train.step_method import StepMethod
 
 
-class Filler(NamedTuple):
-    """A batch for which `training_step` ran the model, with what it takes to repeat that."""
+class IdleRanks:
+    """Chooses one of those four for the run.
 
-    batch: Any
-    batch_idx: int
-    seed: int
+    Attributes:
+        fill: Gets this rank's micro-batches of a step, and the step's number of batches. Returns those to run.
+    """
+
+    fill: Callable[[Iterable[MicroBatch], Number], Iterable[MicroBatch]]
+
+    def __init__(
+        self, model: Module, data: TrainingData, strategy: Strategy, reducer: GradientReducer, world: World
+    ) -> None:
+        self._model = model
+        self._reducer = reducer
+        self._world = world
+        self._needs_all_ranks = data.needs_all_ranks
+        if data.needs_all_ranks:
+            self.fill = _unchanged
+        elif hooks_of(model).repeats_batches and world.size > 1:
+            self.fill = functools.partial(_with_repeats, data.batches_per_step, world)
+        elif strategy.reduces_every_micro_batch:
+            self.fill = functools.partial(_padded, data)
+        else:
+            self.fill = _unchanged
+
+    def compute_loss(self, training_step: StepMethod, objective: Objective) -> ComputeLoss:
+        """Return what calls `training_step` for this objective, with fillers if the strategy needs them."""
+        reducer = objective.reducer
+        if isinstance(reducer, LockstepReducer) and reducer.has_blocks and self._world.size > 1:
+            return Fillers(self._model, training_step, objective, reducer, self._world)
+        return TrainingStepCall(training_step, objective.index)
+
+    def needs_backward(self, micro_batch: MicroBatch) -> bool:
+        """A batch of weight 0 may have a NaN loss. So its backward pass is skipped, unless other ranks wait for it."""
+        return bool(micro_batch.weight) or self._needs_all_ranks or micro_batch.is_repeat
+
+    def after_step(self, step: StepInfo) -> None:
+        if (step.batches or 0) < self._world.size:
+            self._reducer.after_step_with_idle_ranks()
 
 
-def pad(micro_batches: Iterable[MicroBatch], count: int) -> Iterator[MicroBatch]:
-    """Yield a step's micro-batches, and then empty ones until there have been `count`."""
+def _unchanged(micro_batches: Iterable[MicroBatch], step_batches: Number) -> Iterable[MicroBatch]:
+    return micro_batches
+
+
+def _padded(data: TrainingData, micro_batches: Iterable[MicroBatch], step_batches: Number) -> Iterator[MicroBatch]:
+    """Yield a step's micro-batches, and then empty ones until there have been as many as on any rank."""
+    count = data.most_micro_batches(round(float(step_batches)))
     for number, micro_batch in enumerate(micro_batches, 1):
         if micro_batch.is_last and number < count:
             yield dataclasses.replace(micro_batch, is_last=False)
@@ -39,13 +90,37 @@ def pad(micro_batches: Iterable[MicroBatch], count: int) -> Iterator[MicroBatch]
             yield micro_batch
 
 
-def make_fillers(model: Module, training_step: StepMethod, objectives: list[Objective], world: World) -> list[Fillers]:
-    """Return a `Fillers` for each objective, or none if a rank without a batch need not run the model."""
-    return [
-        Fillers(model, training_step, each.index, each.reducer, world)
-        for each in objectives
-        if isinstance(each.reducer, LockstepReducer) and each.reducer.has_blocks and world.size > 1
+def _with_repeats(
+    full_step_batches: int, world: World, micro_batches: Iterable[MicroBatch], step_batches: Number
+) -> Iterable[MicroBatch]:
+    """Return this rank's batches of a step, followed by repeats until it has as many as any other rank.
+
+    A repeat has the weight 0, so it adds nothing to the gradients. A rank that has no batch repeats another rank's.
+    """
+    if round(float(step_batches)) >= full_step_batches:
+        return micro_batches
+    given = list(micro_batches)
+    own = [each for each in given if each.batch_idx is not None]
+    (idle_ranks,) = world.sync.point("a short step", [not own])
+    most, giver = map(int, world.sync.maxima([len(own), world.rank if own else -1]))
+    first = (own[0].batch, own[0].batch_idx) if own else None
+    if idle_ranks:
+        offered = world.gather(move(first, torch.device("cpu")) if world.rank == giver else None)
+        first = first or move(offered[giver], world.device)
+    batch, first_idx = first[0], first[1] // world.size * world.size + world.rank  # type: ignore[index, operator]
+    repeats = [
+        MicroBatch(given[0].step, False, first_idx + number * world.size, copy_containers(batch), is_repeat=True)
+        for number in range(len(own), most)
     ]
+    return [dataclasses.replace(each, is_last=number == most) for number, each in enumerate(own + repeats, 1)]
+
+
+class Filler(NamedTuple):
+    """A batch for which `training_step` ran the model, with what it takes to repeat that."""
+
+    batch: Any
+    batch_idx: int
+    seed: int
 
 
 class Fillers:
@@ -59,19 +134,23 @@ class Fillers:
     """
 
     def __init__(
-        self, model: Module, training_step: StepMethod, optimizer_idx: int, reducer: LockstepReducer, world: World
+        self, model: Module, training_step: StepMethod, objective: Objective, reducer: LockstepReducer, world: World
     ) -> None:
-        self._model, self._training_step, self._optimizer_idx = model, training_step, optimizer_idx
-        self._reducer, self._world = reducer, world
+        self._model = model
+        self._training_step = training_step
+        self._objective = objective
+        self._reducer = reducer
+        self._world = world
+        self._compute_loss = TrainingStepCall(training_step, objective.index)
         self._filler: Filler | None = None
 
-    def run(self, compute_loss: Callable[[], Tensor | None], micro_batch: MicroBatch, seed: int) -> Tensor | None:
-        """Return the result of `compute_loss`. If that has no loss and ran no block, run a filler too."""
+    def __call__(self, micro_batch: MicroBatch) -> Tensor | None:
+        """Return the micro-batch's loss. If it has none and ran no block, run a filler too."""
         own = None
         if micro_batch.batch_idx is not None:  # A copy, since `training_step` may take items out of a dict.
-            own = Filler(copy_containers(micro_batch.batch), micro_batch.batch_idx, seed)
+            own = Filler(copy_containers(micro_batch.batch), micro_batch.batch_idx, micro_batch.seed)
         with self._sharing_first_filler(own):
-            loss = compute_loss()
+            loss = self._compute_loss(micro_batch)
         if self._reducer.has_run_block:
             self._filler = own
         elif loss is None and self._filler is not None:
@@ -107,29 +186,8 @@ class Fillers:
     def _run_filler(self, filler: Filler) -> None:
         model, world = self._model, self._world
         world.heartbeat("in training_step, with a filler batch")
-        reseed(filler.seed, world.device)
+        reseed(filler.seed + self._objective.seed_offset, world.device)
         with leaving_no_trace(model):
-            loss = self._training_step(copy_containers(filler.batch), filler.batch_idx, 0, self._optimizer_idx)
+            loss = self._training_step(copy_containers(filler.batch), filler.batch_idx, 0, self._objective.index)
         if isinstance(loss, Tensor) and loss.requires_grad:
             self._reducer.follow_filler(loss)
-
-
-def with_repeats(micro_batches: Iterable[MicroBatch], world: World) -> list[MicroBatch]:
-    """Return this rank's batches of a step, followed by repeats until it has as many as any other rank.
-
-    A repeat has the weight 0, so it adds nothing to the gradients. A rank that has no batch repeats another rank's.
-    """
-    given = list(micro_batches)
-    own = [each for each in given if each.batch_idx is not None]
-    (idle_ranks,) = world.sync.point("a short step", [not own])
-    most, giver = map(int, world.sync.maxima([len(own), world.rank if own else -1]))
-    first = (own[0].batch, own[0].batch_idx) if own else None
-    if idle_ranks:
-        offered = world.gather(move(first, torch.device("cpu")) if world.rank == giver else None)
-        first = first or move(offered[giver], world.device)
-    batch, first_idx = first[0], first[1] // world.size * world.size + world.rank  # type: ignore[index, operator]
-    repeats = [
-        MicroBatch(given[0].step, False, first_idx + number * world.size, copy_containers(batch), is_repeat=True)
-        for number in range(len(own), most)
-    ]
-    return [dataclasses.replace(each, is_last=number == most) for number, each in enumerate(own + repeats, 1)]

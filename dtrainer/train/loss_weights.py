@@ -44,7 +44,7 @@ class LossWeights:
         self.step_weight: Number = 0.0
         self._sum = gradient_divisor
         """What the step's loss weights add up to, over all ranks."""
-        self._cache: dict[tuple[float, torch.dtype], Tensor] = {}
+        self._cache: dict[float, Tensor] = {}
         """The last loss weight. Most steps have the same one, and making a tensor takes microseconds."""
         self._unscaled: list[Any] = []
         """What the scaler has unscaled in this step. It knows these objects by their ids, so they must stay alive."""
@@ -56,17 +56,16 @@ class LossWeights:
             # The loss weights then average 1, so half precision rounds and overflows alike on any number of ranks.
             self._sum = round(float(batches))
 
-    def for_batch(self, batch_weight: float, loss: Tensor) -> Tensor:
-        """Return the gradient to pass to `loss.backward`."""
-        dtype = torch.float64 if loss.dtype == torch.float64 else torch.float32
+    def for_batch(self, batch_weight: float) -> Tensor:
+        """Return the gradient to pass to `loss.backward`. It is float64, and autograd casts it to the loss's dtype."""
         numerator = batch_weight * self._sum
         if isinstance(self.step_weight, Tensor):
-            weight = (self.step_weight.new_full((), numerator) / self.step_weight.clamp(min=_TINY)).to(dtype)
+            weight = self.step_weight.new_full((), numerator) / self.step_weight.clamp(min=_TINY)
         else:
             value = numerator / max(self.step_weight, _TINY)
-            if (value, dtype) not in self._cache:
-                self._cache = {(value, dtype): torch.scalar_tensor(value, dtype=dtype, device=loss.device)}
-            weight = self._cache[value, dtype]
+            if value not in self._cache:
+                self._cache = {value: torch.scalar_tensor(value, dtype=torch.float64, device=self._device)}
+            weight = self._cache[value]
         return self._scaler.scale(weight) if self._scaler else weight
 
     def unscale(self, optimizers: Sequence[Optimizer], gradients: list[Tensor]) -> None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dtrainer.config import TrainerConfig
-from dtrainer.errors import UsageError
+from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.hosting import hooks_of
 from dtrainer.module import Module, needs_closure
 from dtrainer.parallel import Strategy
+from dtrainer.parallel.strategy import StepStats
 from dtrainer.train.optim.configured import parameters_of
 
 _SEEDS_BETWEEN_OBJECTIVES = 0x9E3779B1
 _NOTHING_FROZEN = nullcontext()
+
+Train = Callable[[Iterable[MicroBatch]], StepStats]
+"""Trains on one step's micro-batches, and returns all ranks' statistics."""
 
 
 class Objective:
@@ -72,19 +76,19 @@ class Objective:
                 parameter.requires_grad_(True)
 
 
-def check_closures(objectives: list[Objective], config: TrainerConfig, strategy: Strategy) -> None:
-    """Refuse what cannot work with an optimizer that computes the step's loss and gradients several times."""
-    for objective in (each for each in objectives if each.needs_closure):
-        name = next(type(each).__name__ for each in objective.optimizers if needs_closure(each))
-        if len(objective.optimizers) > 1:
-            problem = "it would overwrite the gradients of the other optimizers. Let training_step take optimizer_idx"
-        elif config.precision == "fp16":
-            problem = 'fp16 cannot skip part of an update after an overflow. Use precision="bf16" or "fp32"'
-        elif strategy.is_sharded:
-            problem = "that does not work with dt.FSDP. Use dt.DDP"
-        else:
-            continue
-        raise UsageError(f"{name} needs a closure, and {problem}, or use another optimizer.")
+@dataclass
+class AlternatingSteps:
+    """A `Train` that runs the micro-batches once for each objective, with the other objectives' parameters frozen."""
+
+    objectives: list[Objective]
+    steps: list[Train]
+
+    def __call__(self, micro_batches: Iterable[MicroBatch]) -> StepStats:
+        micro_batches = list(micro_batches)
+        for objective, step in zip(self.objectives, self.steps, strict=True):
+            with objective.others_frozen():
+                stats = step(micro_batches)
+        return stats
 
 
 def make_objectives(

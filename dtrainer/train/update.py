@@ -39,7 +39,6 @@ class WeightUpdate:
         self._parameters = list(self.model.parameters())
         self._complex_parameters = [parameter for parameter in self._parameters if parameter.is_complex()]
         self._first_seed = derive_seed(self.state.seed, "update")
-        self._detached: set[Tensor] = set()
 
     def prepare(self) -> None:
         if not hooks_of(self.model).optimizes_itself:
@@ -49,7 +48,6 @@ class WeightUpdate:
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        self._detached.clear()
 
     def apply(
         self, objective: Objective, loss_sum: Number, own: list[BatchLoss], closure: Callable[[], Tensor] | None
@@ -75,6 +73,7 @@ class WeightUpdate:
         self._adjust(objective, gradients, norm)
         for optimizer in objective.optimizers:
             self.optimizers.step(optimizer, closure)
+        self.optimizers.schedulers.mark_updated(objective.optimizers)
         return norm
 
     def finish_gradients_again(self, objective: Objective) -> None:
@@ -100,10 +99,3 @@ class WeightUpdate:
                 gradients = objective.gradients()
                 norm = self.strategy.gradient_norm(gradients)
             self.strategy.clip_gradients(gradients, norm, self.max_norm)
-
-    def detach_gradients_from_graph(self) -> None:
-        """Copy each gradient out of a CUDA graph's memory, once per step. The next micro-batch would overwrite it."""
-        for parameter in self._parameters:
-            if parameter.grad is not None and parameter not in self._detached:
-                parameter.grad = parameter.grad.clone()
-                self._detached.add(parameter)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtrainer.callbacks.runner import CallbackRunner
-from dtrainer.checkpoint.checkpointer import Checkpointer
+from dtrainer.checkpoint.saver import Saver
 from dtrainer.data.source import BatchSource
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import ROW_LABELS, Row, readable
@@ -33,7 +33,7 @@ class ValidationSetup:
     state: TrainingState
     callbacks: CallbackRunner
     schedulers: Schedulers
-    checkpointer: Checkpointer
+    saver: Saver
     progress: Progress
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class ValidationSetup:
             return
         unchanged = tuple(suffix for suffix in self._now if suffix and before.get(suffix) == self._now[suffix])
         metrics = [name for name in row if name not in ROW_LABELS and not name.endswith(unchanged)]
-        with self.checkpointer.keeping_best():
+        with self.saver.keeping_best():
             self.callbacks.forget_scores(metrics)
         self.schedulers.forget_scores(metrics)
 

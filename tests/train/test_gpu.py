@@ -173,7 +173,7 @@ def test_an_ordinary_step_never_waits_for_the_gpu(gpu_ranks, tmp_path, strategy,
     def fit():
         settings = {"device": "cuda", "precision": precision, "accumulate_grad_batches": 2, "gradient_clip_norm": 1.0}
         run = trainer(tmp_path, max_steps=20, log_every="10 steps", callbacks=[ForbidWaits(), dt.EMA()], **settings)
-        with mock.patch("dtrainer.calls.base.make_strategy", strategy):
+        with mock.patch("dtrainer.calls.call.make_strategy", strategy):
             run.fit(make_model(), list(float_points(400)) if as_list else float_points(400))
 
     gpu_ranks.run(fit)

@@ -49,21 +49,37 @@ class DeterministicReducer(GradientReducer):
         self._trainable, self._changed_buffers = TrainableParameters(model, world), ChangedBuffers(model, world)
         self._used = UsedParameters([_DENSE if each.requires_grad else _NONE for each in self._parameters], world)
         self._sum, self._hooks = OrderedSum(world, max_bucket_bytes), ExitStack()
-        self._is_first_pass, self._is_in_backward = True, False
+        self._is_first_pass = True
+        self._is_last_pass = self._is_in_backward = False
 
         # What this rank's gradients have been in this step.
         self._kinds: dict[Tensor, int] = {}
         self._sparse_rows: dict[Tensor, list[Tensor]] = {}
 
-    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+    def start_pass(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
         self._trainable.before_forward()
+
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         return self._changed_buffers.watch(compute_loss)
 
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
-        self._run_pass(loss, loss_weight, is_last=False)
+        self._wait_for_exchange()
+        if (trainable := self._trainable.agree(has_loss=loss is not None)) is not None:
+            self._make_room_for(trainable)
+        self._sum.start_pass(self._is_first_pass, self._is_last_pass)
+        self._is_first_pass = self._is_last_pass
+        if loss is not None:
+            self._is_in_backward = True
+            try:
+                loss.backward(loss_weight)
+            finally:
+                self._is_in_backward = False
+        for parameter in self._sum.places:  # `training_step` may have made a backward pass of its own.
+            self._take_gradient(parameter)
+        self._sum.end_pass()
 
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
-        self._run_pass(loss, loss_weight, is_last=True)
+    def finish_step(self, stats: StepStats) -> StepStats:
         self._wait_for_exchange()
         stats = self._sum_stats(stats)
         for parameter, kind in zip(self._parameters, self._used.on_any_rank, strict=True):
@@ -78,22 +94,6 @@ class DeterministicReducer(GradientReducer):
 
     def close(self) -> None:
         self._hooks.close()
-
-    def _run_pass(self, loss: Tensor | None, loss_weight: Tensor | None, is_last: bool) -> None:
-        self._wait_for_exchange()
-        if (trainable := self._trainable.agree(has_loss=loss is not None)) is not None:
-            self._make_room_for(trainable)
-        self._sum.start_pass(self._is_first_pass, is_last)
-        self._is_first_pass = is_last
-        if loss is not None:
-            self._is_in_backward = True
-            try:
-                loss.backward(loss_weight)
-            finally:
-                self._is_in_backward = False
-        for parameter in self._sum.places:  # `training_step` may have made a backward pass of its own.
-            self._take_gradient(parameter)
-        self._sum.end_pass()
 
     def _sum_stats(self, stats: StepStats) -> StepStats:
         """Run the step's last sync point. It also brings `_used` up to date."""

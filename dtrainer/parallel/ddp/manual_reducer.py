@@ -22,7 +22,7 @@ class ManualReducer(LocalReducer):
     def __init__(self, model: nn.Module, world: World, broadcasts_buffers: bool) -> None:
         self._world, self._buffers = world, StepBroadcast(model, world, broadcasts_buffers)
 
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
+    def finish_step(self, stats: StepStats) -> StepStats:
         totals = self._world.sync.point_in_step("the end of training_step", list(map(float, stats)), {})
         self._buffers.after_step()
         return StepStats(*totals)

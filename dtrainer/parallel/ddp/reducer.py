@@ -23,15 +23,14 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
 from dtrainer.parallel.buffers import broadcast_persistent_buffers
 from dtrainer.parallel.ddp.parameters import ReducedParameters
-from dtrainer.parallel.full_model import LocalReducer
-from dtrainer.parallel.strategy import StepStats
+from dtrainer.parallel.strategy import GradientReducer, StepStats
 from dtrainer.stopwatch import Stopwatch
 
 _SUMMED_NUMBERS = len(StepStats._fields) + 2
 """The last two count the ranks on which `requires_grad` has changed, and the ranks that read that count."""
 
 
-class DDPReducer(LocalReducer):
+class DDPReducer(GradientReducer):
     """Runs all micro-batches but the last under `no_sync`, so that a step reduces its gradients once."""
 
     def __init__(self, model: nn.Module, world: World, options: dict[str, Any]) -> None:
@@ -44,18 +43,30 @@ class DDPReducer(LocalReducer):
         self._allows_unused = options["find_unused_parameters"] or options["static_graph"]
         self._broadcasts_buffers = False
 
-        # What a step's forward passes leave for its last backward pass.
-        self._has_loss = self._has_changed = False
+        # What a step's earlier calls leave for its last backward pass.
+        self._is_last_pass = self._counts_last_loss = self._has_loss = self._has_changed = False
+        self._own_stats = StepStats(0, 0.0, 0.0, 0.0)
         self._unreached: list[Tensor] = []
         """The parameters that DDP waits for, and that the last loss does not reach: it is None, or they are frozen."""
         self._stats_output: Tensor | None = None
+
+        # What the last backward pass leaves for `finish_step`.
+        self._reads_change = False
+        self._without_gradient: set[Tensor] = set()
         self._wrap()
 
-    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+    def start_pass(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
         if self._is_outdated:
             self.close()
             self._wrap()
-        if is_last:
+
+    def before_last_pass(self, stats: StepStats, counts_loss: bool) -> None:
+        self._own_stats = stats
+        self._counts_last_loss = counts_loss
+
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
+        if self._is_last_pass:
             loss, self._stats_output = self._ddp(functools.partial(self._last_forward, compute_loss))
         else:
             with self._ddp.no_sync():
@@ -63,23 +74,22 @@ class DDPReducer(LocalReducer):
         self._has_loss = self._has_loss or loss is not None
         return loss
 
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
-        # On a GPU, reading a sum waits for the device. So there, a rank reads whether `requires_grad` has changed only
-        # if it saw a change itself, or could not have seen one.
-        reads = self._has_changed or not self._has_loss or devices.is_free_to_read(self._module.stats)
-        without_gradient = {parameter for parameter in self._unreached if parameter.grad is None}
-        if self._unreached or self._allows_unused:
-            self._parameters.fill_missing_sparse_gradients()
+    def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
+        if self._is_last_pass:
+            self._last_backward(loss, loss_weight)
+        elif loss is not None:
+            loss.backward(loss_weight)
 
-        numbers = [*stats, self._has_changed, reads]
-        *sums, changed_ranks, reading_ranks = self._sum_in_backward(loss, loss_weight, numbers)
-
+    def finish_step(self, stats: StepStats) -> StepStats:
+        if not _compat.ddp_reduced_all_gradients(self._ddp):
+            raise self._unused_parameters_error()
+        *sums, changed_ranks, reading_ranks = self._read_sums()
         if self._allows_unused:
             self._parameters.drop_empty_sparse_gradients()
-        if reads and round(float(changed_ranks)):
+        if self._reads_change and round(float(changed_ranks)):
             if round(float(reading_ranks)) < self._world.size:
                 raise self._partial_change_error()
-            self._parameters.reconcile(without_gradient)
+            self._parameters.reconcile(self._without_gradient)
             self._is_outdated = True
         if self._is_first_step:
             self._end_first_step()
@@ -122,8 +132,19 @@ class DDPReducer(LocalReducer):
         with self._parameters.only_reduced_trainable():
             return _RunHooks.apply(tensor, *parameters)
 
-    def _sum_in_backward(self, loss: Tensor | None, loss_weight: Tensor | None, numbers: list[Number]) -> list[Number]:
-        """Run the step's last backward pass, and return the sums of `numbers` over the ranks."""
+    def _last_backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
+        """Run the backward pass in which DDP reduces the gradients, and the statistics with them."""
+        # On a GPU, reading a sum waits for the device. So there, a rank reads whether `requires_grad` has changed only
+        # if it saw a change itself, or could not have seen one.
+        self._reads_change = self._has_changed or not self._has_loss or devices.is_free_to_read(self._module.stats)
+        self._without_gradient = {parameter for parameter in self._unreached if parameter.grad is None}
+        if self._unreached or self._allows_unused:
+            self._parameters.fill_missing_sparse_gradients()
+        stats = self._own_stats
+        if loss is not None and self._counts_last_loss:
+            stats = stats._replace(loss_count=stats.loss_count + 1, loss_sum=stats.loss_sum + devices.to_number(loss))
+        numbers = [*stats, self._has_changed, self._reads_change]
+
         stats_output, self._stats_output = self._stats_output, None
         assert stats_output is not None
         if self._unreached:  # A backward pass runs a hook at most once, so each further time needs its own pass.
@@ -136,8 +157,8 @@ class DDPReducer(LocalReducer):
         self._module.stats.grad = None
         self._backward(outputs, gradients)
         self.wait_timer.stop()
-        if not _compat.ddp_reduced_all_gradients(self._ddp):
-            raise self._unused_parameters_error()
+
+    def _read_sums(self) -> list[Number]:
         sums = self._module.stats.grad
         assert sums is not None
         return sums.tolist() if devices.is_free_to_read(sums) else list(sums.to(torch.float64, copy=True).unbind())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -85,8 +85,8 @@ class DDPStrategy(FullModelStrategy):
         self._options = options
         self._reducers: list[DDPReducer | DeterministicReducer] = []
 
-    def setup(self) -> None:
-        super().setup()
+    def place(self, saved: Mapping[str, Any]) -> None:
+        super().place(saved)
         broadcast_tensors(self._model.parameters())
         broadcast_persistent_buffers(self._model, self._world)
         broadcast_non_persistent_buffers(self._model, self._world)

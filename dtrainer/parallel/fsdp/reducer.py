@@ -52,7 +52,7 @@ class FSDPReducer(LockstepReducer):
     def follow_filler(self, loss: Tensor) -> None:
         self._filler_loss = loss
 
-    def forward(self, compute_loss: Callable[[], Tensor | None], is_last: bool) -> Tensor | None:
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         losses: list[Tensor | None] = []
 
         def compute_last_output() -> Tensor:
@@ -72,7 +72,8 @@ class FSDPReducer(LockstepReducer):
 
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
         outputs, self._outputs = self._outputs, []
-        if loss_weight is not None:
+        if loss is not None:
+            assert loss_weight is not None
             self._sharded.backward(outputs, [loss_weight], discards=False)
             return
         before = [scalar.grad for scalar in self._scalars]
@@ -82,8 +83,7 @@ class FSDPReducer(LockstepReducer):
         for scalar, gradient in zip(self._scalars, before, strict=True):
             scalar.grad = gradient
 
-    def backward_and_reduce(self, loss: Tensor | None, loss_weight: Tensor | None, stats: StepStats) -> StepStats:
-        self.backward(loss, loss_weight)
+    def finish_step(self, stats: StepStats) -> StepStats:
         totals = self._run_sync_point(stats)
         self._finish_gradients()
         self._buffers.after_step()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -51,6 +51,13 @@ class _Sharding:
     """The modules that had loading code of their own before FSDP added its hooks."""
 
 
+class _SavedAndOwn(NamedTuple):
+    saved: Tensor
+    own: Tensor
+    is_copied: bool
+    """Whether `load_state_dict` would only copy the first to the second."""
+
+
 class FSDPStrategy(Strategy):
     """Shards the model in its first call of a trainer. The model stays sharded, since it may not fit on one rank."""
 
@@ -80,8 +87,9 @@ class FSDPStrategy(Strategy):
     def evaluation_needs_all_ranks(self) -> bool:
         return True
 
-    def setup(self) -> None:
-        self._shard_once(loaded=())
+    def place(self, saved: Mapping[str, Any]) -> None:
+        if not self._find_sharding():
+            self._shard(loaded={pair.own for pair in self._pair_with_own(saved) if pair.is_copied})
         broadcast_persistent_buffers(self._model, self._world)
         broadcast_non_persistent_buffers(self._model, self._world)
 
@@ -104,11 +112,8 @@ class FSDPStrategy(Strategy):
     def _sharding(self) -> _Sharding:
         return vars(state_owner(self._model))[SHARDING_ATTRIBUTE]
 
-    def _shard_once(self, loaded: Collection[Tensor]) -> None:
-        if self._find_sharding():
-            return
+    def _shard(self, loaded: Collection[Tensor]) -> None:
         model, world = self._model, self._world
-        self._refuse_lazy_modules()
         checks.check_parameters(model, loaded)
         blocks = find_blocks(model, "wrap", self._options.wrap)
         if not blocks and self._options.wrap is None and world.is_main:
@@ -172,31 +177,21 @@ class FSDPStrategy(Strategy):
 
     # Checkpoints
 
-    def give_first_values(self) -> None:
-        self._shard_once(loaded=())
-
     def load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        """Shard the model now, so that each rank reads just its rows, and skip the first values that they replace."""
-        custom = self._modules_with_loading_code()
-        may_differ = set(filter(_compat.may_change_entries_on_load, custom))
+        may_differ = set(filter(_compat.may_change_entries_on_load, self._modules_with_loading_code()))
         model_state.check_state(self._model, state, may_differ.__contains__)
-
-        def pairs() -> Iterator[tuple[Tensor, Tensor, bool]]:
-            """Yield a saved tensor, the model's own, and whether `load_state_dict` would only copy between them."""
-            not_copied = {parameter for module in custom for parameter in module.parameters()}
-            for name, own in self._model.state_dict(keep_vars=True).items():
-                saved = state.get(_compat.uncompiled_name(name))
-                if isinstance(own, Tensor) and isinstance(saved, Tensor) and own.shape == saved.shape:
-                    yield saved, own, isinstance(own, nn.Parameter) and own not in not_copied
-
-        if not self._find_sharding():
-            self._refuse_lazy_modules()
-            self._shard_once(loaded={own for _, own, is_copied in pairs() if is_copied})
         return [
-            (saved, own if is_copied else torch.empty_like(own))
-            for saved, own, is_copied in pairs()
-            if shards.is_sharded(own)
+            (pair.saved, pair.own if pair.is_copied else torch.empty_like(pair.own))
+            for pair in self._pair_with_own(state)
+            if shards.is_sharded(pair.own)
         ]
+
+    def _pair_with_own(self, state: Mapping[str, Any]) -> Iterator[_SavedAndOwn]:
+        not_copied = {parameter for module in self._modules_with_loading_code() for parameter in module.parameters()}
+        for name, own in self._model.state_dict(keep_vars=True).items():
+            saved = state.get(_compat.uncompiled_name(name))
+            if isinstance(own, Tensor) and isinstance(saved, Tensor) and own.shape == saved.shape:
+                yield _SavedAndOwn(saved, own, is_copied=isinstance(own, nn.Parameter) and own not in not_copied)
 
     def callback_load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         found = find_state_of_parameters(self._model, state)

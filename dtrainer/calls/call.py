@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import CheckpointLoader
 from dtrainer.config import TrainerConfig
+from dtrainer.data.loaders import open_sources
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
@@ -31,18 +32,19 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.loggers.row_writer import RowWriter
 from dtrainer.module import DataModule, Module
 from dtrainer.parallel import DDP, FSDP, make_strategy
+from dtrainer.parallel.prepare import prepare_model
 from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
 from dtrainer.seeding import default_seed, derive_seed, reseed
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
-from dtrainer.train import lazy_modules
+from dtrainer.train import lazy_modules, run_length
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.trainer_view import TrainerView
 
 
 @dataclass(kw_only=True)
 class Call:
-    """The base of `FitCall` and `EvaluateCall`. It builds the objects that both need, and has their shared set-up."""
+    """What one call of the trainer was given, and the steps of the set-up that all kinds of call share."""
 
     trainer: TrainerView
     """Only for the callbacks."""
@@ -74,7 +76,7 @@ class Call:
         self.run_folder = RunFolder(self.storage, self.world.heartbeat)
         self.row_writer = RowWriter(self.state, self.world, self.progress)
 
-    def _check_ranks_agree(self, call: str) -> None:
+    def check_ranks_agree(self, call: str) -> None:
         """The call's first sync point. Ranks with different settings or models would make different collectives."""
         tensors = {
             f"the model's {name}": (tuple(value.shape), value.dtype, "trainable" if value.requires_grad else "fixed")
@@ -93,16 +95,16 @@ class Call:
         if self.config.deterministic:
             determinism.warn_of_any_call(self.model, self.config, self.world)
 
-    def _choose_seed(self, earlier_seed: int | None) -> None:
+    def choose_seed(self, earlier_seed: int | None) -> None:
         """Use a checkpoint's or an earlier fit's seed, else the trainer's, else rank 0's `seed_everything`."""
         seeds = (earlier_seed, self.config.seed, default_seed())
         self.state.seed = self.world.broadcast(next(seed for seed in seeds if seed is not None))
 
-    def _reseed(self, purpose: str) -> None:
+    def reseed(self, purpose: str) -> None:
         """Seed a piece of the user's set-up code, so that it does the same on every rank and in every launch."""
         reseed(derive_seed(self.state.seed, purpose), self.world.device)
 
-    def _set_up_data(self, **given: Any) -> list[Any]:
+    def set_up_data(self, **given: Any) -> list[Any]:
         """Set up the datamodules, and return a loader for each argument, which is named after a datamodule's method.
 
         An argument that is None is replaced from the call's datamodule or, failing that, from the model's own.
@@ -114,39 +116,67 @@ class Call:
         for datamodule in datamodules:
             for method in given:
                 if given[method] is None:
-                    self._reseed(method)
+                    self.reseed(method)
                     given[method] = getattr(datamodule, method)()
         return list(given.values())
 
     def _prepare_datamodules(self, datamodules: list[DataModule]) -> None:
         """Call `prepare_data` on one rank of each machine, and then `setup` on every rank."""
         if datamodules and self.world.is_first_on_machine():
-            self._reseed("prepare_data")
+            self.reseed("prepare_data")
             with self.world.heartbeat.no_timeout("in prepare_data"):
                 for datamodule in datamodules:
                     datamodule.prepare_data()
         self.world.barrier()
         self.world.heartbeat("in the datamodule's setup")
-        self._reseed("setup")
+        self.reseed("setup")
         for datamodule in datamodules:
             datamodule.setup()
 
-    def _initialize_for_evaluation(self, method: str, source: BatchSource) -> None:
-        """Give any lazy modules their weights."""
-        if not self.strategy.is_sharded:
-            shard = EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size)
-            with torch.no_grad():
-                lazy_modules.initialize(self.model, method, source, shard, self.config, self.world)
+    def open_sources(self, phase: str, loaders: Mapping[str, Any], cleanup: ExitStack) -> dict[str, BatchSource]:
+        """Open the loaders of "val", "test" or "predict", which are given by the suffix of their metrics."""
+        sources = open_sources(f"{phase}_dataloader", loaders, self.world, cleanup)
+        if self.host:
+            self.host.set_lengths(phase, [self._length_of(source, phase) for source in sources.values()])
+        return sources
 
-    def _limit_for(self, phase: str) -> int | float | None:
+    def _length_of(self, source: BatchSource, phase: str) -> int | None:
+        limit = source.resolve_limit(f"limit_{phase}_batches", self.limit_for(phase))
+        shard = EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size, limit)
+        return run_length.epoch_length(source, shard)
+
+    def limit_for(self, phase: str) -> int | float | None:
         """Return the number or the fraction of each loader's batches that "val", "test" or "predict" uses."""
-        return self.config.trial_batches(self.world.size) or (self.config.limit_val_batches if phase == "val" else None)
+        if trial_batches := self.config.trial_batches(self.world.size):
+            return trial_batches
+        # A host sets `limit_val_batches` to the limit of each call's phase.
+        return self.config.limit_val_batches if phase == "val" or self.host else None
 
-    def _make_evaluation(self, phase: str, sources: Mapping[str, BatchSource]) -> Evaluation:
+    def initialize_lazy_modules(self, method: str, source: BatchSource, shard: EpochShard | None = None) -> None:
+        """Run a step method on the first batch, if the model has lazy modules. `shard` is given only for training."""
+        if self.strategy.is_sharded:
+            return
+        with torch.set_grad_enabled(shard is not None):
+            shard = shard or EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size)
+            lazy_modules.initialize(self.model, method, source, shard, self.config, self.world)
+
+    def prepare_model(self, trains: bool, peek: Callable[[str], Any] = lambda name: None) -> None:
+        """`peek` gives the states of the checkpoint that will be loaded, if there is one."""
+        prepare_model(
+            self.model,
+            self.strategy,
+            self.parallel,
+            self.cleanup,
+            trains=trains,
+            saved=peek("model"),
+            is_saved_whole=not peek("left_out"),
+        )
+
+    def make_evaluation(self, phase: str, sources: Mapping[str, BatchSource]) -> Evaluation:
         return Evaluation(
             phase=phase,
             sources=sources,
-            limit=self._limit_for(phase),
+            limit=self.limit_for(phase),
             model=self.model,
             strategy=self.strategy,
             callbacks=self.callbacks,
@@ -155,10 +185,11 @@ class Call:
             config=self.config,
             state=self.state,
             world=self.world,
+            warns_of_empty_row=self.host is None,
         )
 
-    def _open_checkpoint(self, which: str | os.PathLike[str] | None) -> CheckpointLoader:
-        """Read "best", "last" or a path for `_load_weights`. With None, the loader has no checkpoint."""
+    def open_checkpoint(self, which: str | os.PathLike[str] | None) -> CheckpointLoader:
+        """Read "best", "last" or a path for `load_weights`. With None, the loader has no checkpoint."""
 
         def read() -> Checkpoint | None:
             if which is None:
@@ -169,17 +200,17 @@ class Call:
 
         return CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
 
-    def _load_weights(self, loader: CheckpointLoader) -> None:
+    def load_weights(self, loader: CheckpointLoader) -> None:
         """Load the model's state, and that of callbacks such as `EMA`, which belongs to those weights."""
         assert loader.checkpoint is not None
         targets = self.strategy.callback_load_targets if loader.checkpoint.shard_files is None else None
-        frozen = FrozenWeights(self.model, self.strategy, self.world)
+        frozen = FrozenWeights(self.model, self.world)
         frozen.load_state_dict(loader.take("left_out"))
         weights = SavedWeights(self.model, self.strategy, frozen)
         weights.load_state_dict(loader.take("model", weights.load_targets))
         self.callbacks.load_for_evaluation(loader.take("callbacks", targets, self.callbacks.names(for_evaluation=True)))
 
-    def _hyperparameters(self) -> dict[str, Any]:
+    def hyperparameters(self) -> dict[str, Any]:
         """Return those of the model, the datamodule and the script, as JSON values under dotted names."""
         return {
             **hyperparameters.flatten("model", getattr(self.model, "hparams", None)),
@@ -187,12 +218,12 @@ class Call:
             **hyperparameters.flatten("hparams", self.script_hparams),
         }
 
-    def _start_loggers(self, resumed_step: int | None) -> RunInfo:
+    def start_loggers(self, resumed_step: int | None) -> RunInfo:
         """Only rank 0 calls this."""
         settings = {f"trainer.{name}": value for name, value in self.config.as_dict().items()}
         settings |= {
             "model": type(self.model).__name__,
-            **self._hyperparameters(),
+            **self.hyperparameters(),
             **self.attributes.cli_settings,
             "trainer.seed": self.state.seed,
         }

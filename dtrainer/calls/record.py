@@ -1,0 +1,101 @@
+"""A run's objects, and where the run is kept: in a folder (`folder_record.py`), by a host (`hosted.py`) or nowhere."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import shutil
+import tempfile
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from dtrainer.calls.call import Call
+from dtrainer.checkpoint.saver import Saver
+from dtrainer.metrics.timer import StepTimer
+from dtrainer.train.data import TrainingData
+from dtrainer.train.evaluate import Evaluation
+from dtrainer.train.finite import FiniteCheck
+from dtrainer.train.fit import FitLoop
+from dtrainer.train.objective import Objective
+from dtrainer.train.optim.optimizers import Optimizers
+from dtrainer.train.resume import SavedSettings
+from dtrainer.train.step import TrainStep
+
+
+@dataclass(kw_only=True)
+class Step:
+    """The training step, with those of its parts that the loop uses too."""
+
+    run: TrainStep
+    objectives: list[Objective]
+    optimizers: Optimizers
+    finite: FiniteCheck
+    timer: StepTimer
+
+
+@dataclass(kw_only=True)
+class Training:
+    """Everything that `FitLoop` needs."""
+
+    saver: Saver
+    settings: SavedSettings
+    data: TrainingData
+    validation: Evaluation | None
+    step: Step
+    changes: list[str]
+    """After a resume: notices of what differs from the checkpoint."""
+
+
+class RunRecord:
+    """What `fit` asks of the place that keeps its run, in this order. Every rank calls each method.
+
+    This base class keeps nothing, and so is the record of a trial with `fast_dev_run`.
+    """
+
+    location = "none: fast_dev_run writes nothing"
+    """For the opening summary."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def saving_rows(self) -> AbstractContextManager[None]:
+        """Return a context for all of `fit`, in which its rows are kept."""
+        return nullcontext()
+
+    def open(self) -> Saver:
+        """Return what restores the run's objects, and later saves them."""
+        return Saver(self.call.world, self.call.strategy.is_sharded)
+
+    def check_can_continue(self, settings: SavedSettings) -> None:
+        """Once the state and the settings are restored: raise an error if this launch must not go on from them."""
+
+    def position_data(self, data: TrainingData) -> None:
+        """Called with the training data, before its state is restored."""
+
+    def changed_arguments(self, settings: SavedSettings) -> list[str]:
+        """Return notices of the command line's arguments that differ from the last launch's."""
+        return []
+
+    def start_launch(self, training: Training) -> None:
+        """Called if the launch will train, before `on_fit_start`. Until then, nothing that is kept may change."""
+
+    def before_loop(self, loop: FitLoop) -> None:
+        """Called right before the loop runs."""
+
+    def after_last_step(self) -> None:
+        """Called if this launch has finished the run."""
+
+    def describe_stop(self, cause: str) -> str:
+        """Return the notice for a launch that a signal or `max_time` has stopped."""
+        return f"Stopped by {cause}."
+
+    def load_best_weights(self) -> None:
+        """Do what `load_best_model_at_end` asks for."""
+
+
+@functools.cache
+def scratch_dir() -> str:
+    """Return the folder that stands in for the run's, so that callbacks can write. It is deleted at the exit."""
+    folder = tempfile.mkdtemp(prefix="dtrainer-fast-dev-run-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

@@ -1,0 +1,141 @@
+"""Builds the objects of a run, in order. On a resume, each one is restored before the next is built from it."""
+
+from __future__ import annotations
+
+from dtrainer.calls import model_warnings
+from dtrainer.calls.call import Call
+from dtrainer.calls.loaders import Loaders
+from dtrainer.calls.record import RunRecord, Step, Training
+from dtrainer.hosting import hooks_of
+from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.saved_state import TrainingMetricsState
+from dtrainer.metrics.timer import StepTimer
+from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
+from dtrainer.train import resume, run_length
+from dtrainer.train.closure import ClosureStep, check_closures
+from dtrainer.train.data import TrainingData
+from dtrainer.train.finite import FiniteCheck
+from dtrainer.train.idle_ranks import IdleRanks
+from dtrainer.train.loss_weights import LossWeights
+from dtrainer.train.objective import AlternatingSteps, Objective, Train, make_objectives
+from dtrainer.train.optim.optimizers import Optimizers
+from dtrainer.train.passes import CopyingGradients, Passes, RunPasses
+from dtrainer.train.step import ObjectiveStep, TrainStep
+from dtrainer.train.step_method import StepMethod, require_method
+from dtrainer.train.step_totals import StepTotals
+from dtrainer.train.update import WeightUpdate
+
+
+def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Recorder) -> Training:
+    """Nothing that the record keeps changes here, so a resume that is refused leaves the run as it was."""
+    model, state, world, attributes = call.model, call.state, call.world, call.attributes
+    require_method(model, "training_step")
+    saver = record.open()
+
+    saver.register_and_restore("state", state)
+    call.choose_seed(state.seed if saver.resumed_from else None)
+    attributes.fit_seed = state.seed
+    settings = resume.SavedSettings(call.config, attributes.cli_settings, call.hyperparameters(), state, world.device)
+    saver.register_and_restore("settings", settings)
+    record.check_can_continue(settings)
+
+    data, val_sources = loaders.open()
+    record.position_data(data)
+    saver.register_and_restore("data", data)
+    data.check_intervals(validates=bool(val_sources))
+    attributes.total_steps = data.total_steps
+    attributes.why_no_total_steps = run_length.why_no_total_steps(call.config, data.source)
+
+    frozen = FrozenWeights(model, world)
+    weights = SavedWeights(model, call.strategy, frozen)
+    enter_training_mode(call)
+    if not saver.resumed_from:
+        call.initialize_lazy_modules("training_step", data.source, data.first_shard())
+    call.prepare_model(trains=True, peek=saver.peek)
+    saver.register_and_restore("left_out", frozen)
+    saver.register_and_restore("model", weights, weights.load_targets)
+    frozen.remember_first_values()
+
+    validation = call.make_evaluation("val", val_sources) if val_sources else None
+    step = build_step(call, data, recorder)
+
+    call.callbacks.reset_state_dict()
+    targets = None if saver.resumes_from_shards else call.strategy.callback_load_targets
+    saver.register_and_restore("callbacks", call.callbacks, targets, keys=call.callbacks.names())
+    call.callbacks.forget_missing_checkpoints(saver.saved_steps())
+    saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))
+    saver.register_and_restore("optimizers", step.optimizers, step.optimizers.load_targets)
+    saver.check_saveable()
+
+    changes = [text for each in (settings, data, frozen, call.callbacks, step.optimizers) for text in each.changes]
+    changes += record.changed_arguments(settings)
+    return Training(saver=saver, settings=settings, data=data, validation=validation, step=step, changes=changes)
+
+
+def build_step(call: Call, data: TrainingData, recorder: Recorder) -> Step:
+    """Call `configure_optimizers`, and put the step together. The model must be prepared."""
+    model, config, strategy, state, world = call.model, call.config, call.strategy, call.state, call.world
+    world.heartbeat("in configure_optimizers")
+    call.reseed("configure_optimizers")
+    optimizers = Optimizers(model, strategy, config, state, data.total_steps, world)
+    call.attributes.optimizers = optimizers.all
+
+    finite = FiniteCheck(model, config, state, world)
+    timer = StepTimer(world, strategy.take_reduce_wait_s)
+    training_step = StepMethod(model, "training_step", config, world.device)
+    is_mixed_precision = config.precision != "fp32"
+    loss_weights = LossWeights(strategy.gradient_divisor, is_mixed_precision, optimizers.scaler, world.device)
+    update = WeightUpdate(
+        model=model,
+        optimizers=optimizers,
+        strategy=strategy,
+        loss_weights=loss_weights,
+        finite=finite,
+        callbacks=call.callbacks,
+        max_norm=config.gradient_clip_norm,
+        state=state,
+        world=world,
+    )
+    alternates = "optimizer_idx" in training_step.keywords
+    objectives = make_objectives(model, optimizers.all, alternates, strategy, data.batches_per_step)
+    check_closures(objectives, config, strategy)
+    totals = StepTotals(objectives[0].reducer.stats_dtype, world)
+    idle_ranks = IdleRanks(model, data, strategy, objectives[0].reducer, world)
+
+    def train_for(objective: Objective) -> Train:
+        compute_loss = idle_ranks.compute_loss(training_step, objective)
+        passes: RunPasses = Passes(model=model, strategy=strategy, reducer=objective.reducer, compute_loss=compute_loss)
+        if training_step.uses_cuda_graphs:
+            passes = CopyingGradients(passes, model)
+        ordinary = ObjectiveStep(
+            objective=objective,
+            passes=passes,
+            idle_ranks=idle_ranks,
+            totals=totals,
+            loss_weights=loss_weights,
+            update=update,
+            hooks=hooks_of(model),
+            recorder=recorder,
+            state=state,
+            world=world,
+        )
+        return ClosureStep(ordinary) if objective.needs_closure else ordinary
+
+    steps = [train_for(objective) for objective in objectives]
+    train_step = TrainStep(
+        train=AlternatingSteps(objectives, steps) if alternates else steps[0],
+        idle_ranks=idle_ranks,
+        totals=totals,
+        loss_weights=loss_weights,
+        schedulers=optimizers.schedulers,
+        timer=timer,
+    )
+    return Step(run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, timer=timer)
+
+
+def enter_training_mode(call: Call) -> None:
+    """A submodule that the user put in eval mode stays in it, as a frozen backbone should."""
+    if not call.model.training:
+        call.model.train()
+    if call.world.is_main:
+        model_warnings.warn_of_eval_mode(call.model)
