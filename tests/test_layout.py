@@ -77,7 +77,7 @@ def test_private_names_of_torch_and_torchmetrics_are_only_in_compat():
         "_replace",
         "_actions",
     }  # Python's own, and argparse's.
-    of_other_libraries |= {"_typehints", "_typehint"}  # jsonargparse's, which tests/cli/test_values.py covers.
+    del trees["cli/typed_parser.py"]  # It has jsonargparse's.
     del trees["lightning/trainer/internals.py"]  # It has Lightning's.
     for file, tree in trees.items():
         unknown = used_private_names(tree) - ours - of_other_libraries

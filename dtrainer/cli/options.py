@@ -106,6 +106,9 @@ class _Parser(typed_parser.TypedParser):
             config = self.parse_string(self.config_texts[path], path, **options)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
+        for name, value in vars(config).items():
+            if isinstance(value, configs.Unquoted):  # A switch such as dry_run has no annotation to be read by.
+                config[name] = value.value()
         # The config.yaml in a run folder refers to that folder, even if the folder has been moved.
         if path.name == CONFIG and open_storage(path.parent).exists(LAUNCHES):
             config["trainer.run_dir"] = str(path.parent)
@@ -226,15 +229,19 @@ class Options:
             metavar="CLASS",
             help="A class such as data.Digits. --data.NAME sets an argument.",
         )
-        parser.add_class_arguments(dt.Trainer, "trainer", fail_untyped=False)
+        add(
+            "--trainer.parallel",
+            type=Parallel,
+            metavar="CLASS",
+            help="DDP gives each rank the whole model, and FSDP shards it over the ranks.",
+        )
+        parser.add_class_arguments(dt.Trainer, "trainer", skip={"parallel"}, fail_untyped=False)
         for action in parser._actions:
             if action.dest in ("model", "data"):
                 # Accept arguments without type annotations, as most Lightning code has none.
                 action.sub_add_kwargs = {"fail_untyped": False}  # type: ignore[attr-defined]
-            if action.dest == "trainer.parallel":
-                action._typehint = Parallel  # type: ignore[attr-defined]
             if action.dest == "trainer.parallel.help":
-                action.nargs, action.const = "?", "DDP"
+                action.const = "DDP"
         parser.set_defaults({**_DEFAULTS, **defaults})
         return parser
 

@@ -1,12 +1,12 @@
 """Makes jsonargparse read every value through `values.read`.
 
-jsonargparse has no public hook that sees a value together with its annotation, so this file uses private names of it.
-tests/cli/test_values.py fails if they change.
+This is the only file that uses private names of jsonargparse, and tests/cli/test_values.py fails if they change. The
+public `set_loader` is not enough, because a loader never sees the annotation. If it left `0` as text, a stored config
+would give "0" to a `str | int`. If it read numbers, `1.10` would reach a `str` as 1.1.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 from typing import Any
 
@@ -15,7 +15,6 @@ import yaml
 from jsonargparse._typehints import ActionTypeHint, NestedArg
 
 from dtrainer.cli import configs, values
-from dtrainer.cli.configs import Unquoted
 from dtrainer.cli.values import Annotation, Flag
 
 MODE = "dtrainer"
@@ -49,13 +48,11 @@ class TypedParser(jsonargparse.ArgumentParser):
             if type(action) is ActionTypeHint:
                 action.__class__ = _TypedAction
 
-    def _check_value_key(self, action: argparse.Action, value: Any, *arguments: Any, **options: Any) -> Any:
-        # A switch such as dry_run has no annotation, and neither has the group of a dataclass's fields.
-        if not isinstance(action, _TypedAction) and isinstance(value, Flag | Unquoted):
-            value = value.value() if isinstance(value, Unquoted) else _read_group(value)
-            if isinstance(value, dict):
-                value = action.check_type(value, self)  # type: ignore[attr-defined]
-        return super()._check_value_key(action, value, *arguments, **options)
+    def parse_object(self, settings: Any, *arguments: Any, **options: Any) -> jsonargparse.Namespace:
+        for name in self.groups or ():  # The fields of a dataclass form a group, which has no annotation.
+            if isinstance(settings.get(name), Flag):
+                settings[name] = _read_group(settings[name])
+        return super().parse_object(settings, *arguments, **options)
 
 
 class _Text(str):

@@ -154,6 +154,13 @@ def test_a_number_in_a_config_stays_a_number_where_text_is_allowed_too():
     assert (found["padding"], found["choice"]) == (1, 16)
 
 
+def test_a_switch_in_a_config_is_true_or_false():
+    Path("run.yaml").write_text("dry_run: off\nprint_config: true")
+    config = Options("fit", [*CLASSES, "--config", "run.yaml"]).resolve()
+    assert config.dry_run is False
+    assert config.print_config is True
+
+
 def test_an_argument_of_a_logger_stays_as_typed():
     Path("run.yaml").write_text("trainer:\n  loggers: [{class_path: TensorBoardLogger, init_args: {log_dir: 1.10}}]")
     found = parse("--config", "run.yaml", "--trainer.loggers+=TensorBoardLogger", "--trainer.loggers.log_dir", "[a]")
@@ -175,6 +182,7 @@ def test_a_run_trains_into_the_folder_that_was_typed():
         ({"count": "1.5e0"}, "Expected a whole number"),
         ({"count": "1e999"}, "Expected a whole number"),
         ({"path": "s3://bucket/a"}, "is a URL"),
+        ({"source": "5"}, "source: Unable to load"),
     ],
 )
 def test_a_value_that_does_not_fit_is_refused(form, model, expected):
