@@ -69,6 +69,20 @@ def test_fsdp_is_skipped_if_a_rank_cannot_see_the_folder(two_ranks, tmp_path):
     assert status == 0 and re.match("skipped .* rank 1 cannot see this one", lines["fsdp"])
 
 
+def test_fsdp_avoids_the_all_gather_that_crashes_gloo_on_a_gpu(two_ranks, tmp_path):
+    """gloo's coalesced all-gather, which `DTensor.full_tensor` uses, reads a CUDA tensor as if it were on the CPU."""
+
+    def collectives():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            status, lines, _ = run(tmp_path, "fsdp")
+        assert status == 0, lines
+        return {event.name for event in profile.events() if event.name.startswith("c10d::")}
+
+    for names in two_ranks.run(collectives):
+        assert "c10d::allreduce_" in names
+        assert not [name for name in names if "coalesced" in name]
+
+
 @pytest.mark.gpu
 def test_it_passes_on_all_gpus_with_tf32(tmp_path):
     def with_tf32():

@@ -20,6 +20,7 @@ from dtrainer.cli.self_test.workload import (
     Model,
     accumulate_with_plain_loop,
     flat_weights,
+    gather_flat_weights,
     make_network,
     train_on_all_ranks,
     train_with_plain_loop,
@@ -158,7 +159,7 @@ def _compare_with_plain_loop(
     loss = train_on_all_ranks(context, name, model, precision=precision, **settings)
     with world.watch():
         world.heartbeat("in the self-test's plain loop")
-        weights = flat_weights(model)
+        weights = gather_flat_weights(model, world)
         if not world.is_main:
             return ""
         expected_weights, expected_loss = train_with_plain_loop(world.size, world.device)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from dtrainer import devices, shards
 from dtrainer.cli.self_test.check import Context
+from dtrainer.distributed import World
 from dtrainer.module import Module, Schedule
 from dtrainer.trainer import Trainer
 
@@ -35,10 +36,27 @@ def make_network(seed: int, dropout: float = 0.0) -> nn.Module:
 
 
 def flat_weights(network: nn.Module) -> Tensor:
-    """Return all weights as one float64 vector on the CPU. If they are sharded, every rank must call this."""
-    parts: list[Any] = [weight.detach() for weight in network.parameters()]
-    weights = [part.full_tensor() if shards.is_distributed(part) else part for part in parts]
-    return torch.cat([weight.cpu().double().flatten() for weight in weights])
+    """Return the weights of an unsharded network as one float64 vector on the CPU."""
+    return _flatten(network.parameters())
+
+
+def gather_flat_weights(network: nn.Module, world: World) -> Tensor:
+    """Like `flat_weights`, for a network that may be sharded over all ranks. Every rank must call this.
+
+    `DTensor.full_tensor` would crash the process if the ranks share a GPU: gloo's coalesced all-gather reads a CUDA
+    tensor as if it were on the CPU.
+    """
+    weights = []
+    for parameter in network.parameters():
+        weight = parameter.detach()
+        if shards.is_distributed(weight):
+            weight = world.all_gather(shards.local(weight))
+        weights.append(weight)
+    return _flatten(weights)
+
+
+def _flatten(weights: Iterable[Tensor]) -> Tensor:
+    return torch.cat([weight.detach().cpu().double().flatten() for weight in weights])
 
 
 def _make_samples(ranks: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
