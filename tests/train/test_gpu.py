@@ -5,11 +5,12 @@ One GPU is enough: NCCL with one rank, and gloo with two.
 
 import contextlib
 import dataclasses
-import io
+import faulthandler
 import json
 import os
 import re
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -360,15 +361,33 @@ def test_sparse_gradients_are_refused_on_several_gpus(gpu_ranks, tmp_path, first
     assert gpu_ranks.run(fit) == [first_trained_step] * 2
 
 
+@contextlib.contextmanager
+def output_in(path):
+    """Write what is printed to a file that outlives a crash, and after a crash the stack of each thread."""
+    with path.open("w", buffering=1) as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+        faulthandler.enable(file)
+        try:
+            yield
+        finally:
+            faulthandler.disable()
+
+
 def test_the_self_test_passes(gpu_ranks, tmp_path):
+    logs = [tmp_path / f"rank-{rank}.log" for rank in range(gpu_ranks.size)]
+
     def self_test():
         # PyTorch's FSDP needs more of a device than the simulated GPU has.
         checks = [check for check in self_test_checks.CHECKS if not (is_simulated() and check.__name__ == "check_fsdp")]
-        with mock.patch.object(self_test_checks, "CHECKS", checks), contextlib.redirect_stdout(output := io.StringIO()):
-            return main(["doctor", "--self-test", str(tmp_path), "--device", "cuda"]), output.getvalue()
+        with mock.patch.object(self_test_checks, "CHECKS", checks), output_in(logs[int(os.environ["RANK"])]):
+            return main(["doctor", "--self-test", str(tmp_path), "--device", "cuda"])
 
-    status, output = gpu_ranks.run(self_test)[0]
-    assert status == 0 and re.search(r"^fp16 +ok", output, re.MULTILINE), output
+    try:
+        statuses = gpu_ranks.run(self_test)
+    finally:
+        for log in filter(Path.exists, logs):  # pytest shows this if the test fails.
+            print(f"{log.name}:\n{log.read_text()}")
+    assert statuses == [0] * gpu_ranks.size
+    assert re.search(r"^fp16 +ok", logs[0].read_text(), re.MULTILINE)
 
 
 def test_a_non_finite_loss_names_its_batch_although_it_is_found_later(gpu_ranks, tmp_path):
