@@ -76,6 +76,9 @@ def test_under_autocast_the_gpu_holds_only_a_few_blocks_at_a_time(gpu_ranks, tmp
             wide = (nn.Sequential(nn.Linear(5, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 5)) for _ in range(32))
             self.blocks = nn.ModuleList(wide)
 
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-5)  # At Stack's rate, layers this wide diverge in one step.
+
     def peak_over_weights():
         model = Deep(torch.float32)
         weights_bytes = sum(parameter.nbytes for parameter in model.parameters())
