@@ -19,8 +19,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contenders import BASELINE, PEERS, SHARDED_BASELINE, TOKENS_BASELINE
-from benchmarks.resume import CASES
+from benchmarks.loops import BASELINE, PEERS, SHARDED_BASELINE, TOKENS_BASELINE
+from benchmarks.costs.resume import CASES
 
 TITLES = {
     "tensors": "MLP, TensorDataset",
@@ -83,7 +83,7 @@ def race(
     workload: str, ranks: int, rounds: int, names: list[str], device: str = "cpu", baseline: str = BASELINE
 ) -> None:
     """Time the named contenders on one workload, and print their ratios to the baseline."""
-    times = launch("benchmarks.race", device, workload, rounds, baseline, *names, ranks=ranks)
+    times = launch("benchmarks.costs.race", device, workload, rounds, baseline, *names, ranks=ranks)
     title = TITLES.get(workload) or f"GPT-2's size in bf16 on {torch.cuda.get_device_name()}"
     noun = "rank" if ranks == 1 else "ranks"
     print(f"\n{title}, {ranks} {noun}: median ratio (quartiles) of {rounds} rounds")
@@ -109,13 +109,13 @@ def import_s() -> float:
 
 def bucket() -> None:
     """This process is the S3 server, so that shares the machine's cores with the training."""
-    from tests.buckets import BUCKET, Store
+    from tests.support.s3_server import BUCKET, Store
 
     print("\nA 1 GB checkpoint in a bucket, and on the local disk")
     with contextlib.closing(Store()) as store:
         os.environ.update(store.environment)
         pairs = [
-            [launch("benchmarks.scale", "checkpoint", url) for url in (f"s3://{BUCKET}/{number}", "")]
+            [launch("benchmarks.costs.scale", "checkpoint", url) for url in (f"s3://{BUCKET}/{number}", "")]
             for number in range(3)
         ]
     for name, what in (("held_s", "s of pause"), ("lost_s", "s lost in all"), ("extra_mib", "MiB more memory")):
@@ -126,7 +126,7 @@ def bucket() -> None:
 
 def scale() -> None:
     print("\nScale")
-    save, plain_s = launch("benchmarks.scale", "checkpoint"), launch("benchmarks.scale", "plain_save")
+    save, plain_s = launch("benchmarks.costs.scale", "checkpoint"), launch("benchmarks.costs.scale", "plain_save")
     fraction, copies = save["held_s"] / plain_s, save["extra_mib"] / save["state_mib"]
     print(
         f"  A 1 GB checkpoint pauses training for at most {save['held_s']:.2f} s; a plain save and sync takes", end=" "
@@ -134,14 +134,14 @@ def scale() -> None:
     print(f"{plain_s:.2f} s: {fraction:.2f} of it, {verdict(fraction <= 1 / 3)}")
     print(f"  It takes {copies:.2f} more copies of the state in memory: {verdict(round(copies, 2) <= 1)}")
 
-    ours, theirs = (launch("benchmarks.scale", "memory", name, ranks=1)["peak_mib"] for name in ("dtrainer", BASELINE))
+    ours, theirs = (launch("benchmarks.costs.scale", "memory", name, ranks=1)["peak_mib"] for name in ("dtrainer", BASELINE))
     print(f"  Peak memory on the GPT is {ours:.0f} MiB, and {theirs:.0f} by hand: {verdict(ours <= 1.1 * theirs)}")
 
-    flat = launch("benchmarks.scale", "flatness")
+    flat = launch("benchmarks.costs.scale", "flatness")
     print(f"  Up to step 5,000: {flat['first_us']:.0f} µs a step, {flat['first_mib']:.0f} MiB;", end=" ")
     print(f"up to step 50,000: {flat['last_us']:.0f} µs, {flat['last_mib']:.0f} MiB")
 
-    small, large = (launch("benchmarks.scale", "large_dataset", samples) for samples in (10**4, 10**9))
+    small, large = (launch("benchmarks.costs.scale", "large_dataset", samples) for samples in (10**4, 10**9))
     for name, unit, allowed_increase in (
         ("start_s", "s to start", 2),
         ("resume_s", "s to resume", 2),
@@ -150,7 +150,7 @@ def scale() -> None:
         is_met = large[name] - small[name] <= allowed_increase
         print(f"  1e9 samples take {large[name]:.2f} {unit}, and 1e4 take {small[name]:.2f}: {verdict(is_met)}")
 
-    ranks = launch("benchmarks.scale", "many_ranks")
+    ranks = launch("benchmarks.costs.scale", "many_ranks")
     print(f"  Finding and loading a batch takes {ranks['1']:.1f} µs as 1 rank, and {ranks['1024']:.1f} as one of 1,024")
     added_s = import_s()
     print(f"  import dtrainer adds {added_s:.2f} s to import torch: {verdict(added_s <= 0.3)}")
@@ -162,7 +162,7 @@ def resume(case: str, ranks: int) -> None:
     with tempfile.TemporaryDirectory() as run_dir:
         for fresh, loading in (("fit", "resume"), ("validate", "validate-checkpoint")):
             peaks_mib = [
-                launch("benchmarks.resume", run_dir, case, call, ranks=ranks)["peaks_mib"] for call in (fresh, loading)
+                launch("benchmarks.costs.resume", run_dir, case, call, ranks=ranks)["peaks_mib"] for call in (fresh, loading)
             ]
             for rank, (fresh_mib, loading_mib) in enumerate(zip(*peaks_mib, strict=True)):
                 ratio = loading_mib / fresh_mib
@@ -171,7 +171,7 @@ def resume(case: str, ranks: int) -> None:
 
 
 def deterministic_memory(ranks: int) -> None:
-    default, deterministic = (launch("benchmarks.scale", "step_memory", mode, ranks=ranks) for mode in (False, True))
+    default, deterministic = (launch("benchmarks.costs.scale", "step_memory", mode, ranks=ranks) for mode in (False, True))
     copies = (deterministic["peak_mib"] - default["peak_mib"]) / default["gradients_mib"]
     print(
         f"  With {default['gradients_mib']:.0f} MiB of gradients, the peak is {deterministic['peak_mib']:,.0f} MiB,",
@@ -181,7 +181,7 @@ def deterministic_memory(ranks: int) -> None:
 
 
 def fsdp_collectives() -> None:
-    counts = launch("benchmarks.fsdp", "collectives")
+    counts = launch("benchmarks.costs.fsdp", "collectives")
     extra, sync_points = counts["dtrainer"] - counts["by_hand"], counts["sync_points"]
     print(
         f"\nOn 256 fake ranks, FSDP makes {counts['by_hand']:g} collectives a step. dtrainer adds {extra:g},", end=" "
@@ -195,7 +195,7 @@ def fsdp_memory(ranks: int) -> None:
     for parallel in ("DDP", "FSDP"):
         with tempfile.TemporaryDirectory() as run_dir:
             fit_mib, resume_mib = (
-                launch("benchmarks.fsdp", "memory", run_dir, parallel, steps, ranks=ranks)["peak_mib"]
+                launch("benchmarks.costs.fsdp", "memory", run_dir, parallel, steps, ranks=ranks)["peak_mib"]
                 for steps in (3, 6)
             )
         largest_mib[parallel] = max(fit_mib, resume_mib)
@@ -205,10 +205,10 @@ def fsdp_memory(ranks: int) -> None:
 
 
 def chat() -> None:
-    from benchmarks.chat import CASES, MODEL
+    from benchmarks.costs.chat import CASES, MODEL
 
     for case, options in CASES.items():
-        ours, theirs = (launch("benchmarks.chat", name, case) for name in ("dtrainer", "TRL"))
+        ours, theirs = (launch("benchmarks.costs.chat", name, case) for name in ("dtrainer", "TRL"))
         print(f"\n{MODEL}, {case}: dtrainer against TRL")
         speeds, peaks = ((ours[name], theirs[name]) for name in ("tokens_per_s", "peak_mib"))
         print(f"  {speeds[0]:.0f} tokens/s against {speeds[1]:.0f}: {verdict(speeds[0] >= speeds[1])}")
@@ -222,9 +222,9 @@ def pretraining() -> None:
     for tokens in (10**8, 10**9):
         print(f"\nPre-training on shards of {tokens:.0e} tokens")
         with tempfile.TemporaryDirectory() as folder:
-            launch("benchmarks.pretraining", folder, tokens, 0)
+            launch("benchmarks.costs.pretraining", folder, tokens, 0)
             for number, (what, ranks) in enumerate([("A start on 1 rank", 1), ("A resume on 2 ranks", 2)], 1):
-                found = launch("benchmarks.pretraining", folder, tokens, number, ranks=ranks)
+                found = launch("benchmarks.costs.pretraining", folder, tokens, number, ranks=ranks)
                 print(f"  {what}: {found['first_step_s']:.1f} s to the first step's end, {found['peak_mib']:,.0f} MiB")
 
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, default_collate
 
 import dtrainer as dt
-from benchmarks import tokens
+from benchmarks.costs import tokens
 from benchmarks.trial import Trial
 
 

@@ -123,7 +123,7 @@ def checkpoint(folder: Path, url: str = "") -> dict[str, float]:
 
 def memory(folder: Path, contender: str) -> dict[str, float]:
     """Under torchrun: the peak of a whole run of the built-in GPT, its checkpoint included."""
-    from benchmarks.race import join, run_heat
+    from benchmarks.costs.race import join, run_heat
 
     run_heat(contender, "gpt", join("cpu"), folder)
     return {"peak_mib": peak_mib()}

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dtrainer as dt
-from benchmarks.scale import peak_mib
+from benchmarks.costs.scale import peak_mib
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.loops import CONTENDERS
 from benchmarks.trial import Trial
 from benchmarks.workloads import WORKLOADS, Stopwatch
 from dtrainer.distributed.gloo_threads import batch_scheduling

@@ -19,8 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtrainer as dt
-from benchmarks.contenders import shard_by_hand
-from benchmarks.scale import MIB, give_freed_memory_back, peak_mib
+from benchmarks.loops import shard_by_hand
+from benchmarks.costs.scale import MIB, give_freed_memory_back, peak_mib
 from benchmarks.workloads import LanguageModel
 from dtrainer.distributed.sync import Synchronizer
 from dtrainer.recipes.gpt import GPT
