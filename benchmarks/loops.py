@@ -1,37 +1,24 @@
-"""The trainers that are compared. Each trains a workload the way its own documentation does, with its defaults.
+"""The training loops that are compared. Each trains a `Trial` in the way that its documentation shows.
 
-None of them wraps the model in DDP on one rank. `race.py` gives all of them dtrainer's scheduling policy for gloo.
+`compile` is False, True or a mode of `torch.compile`. The peers run on one rank, with their progress bars, summaries
+and checkpoints off. `dt.Trainer` keeps its own on.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-from unittest import mock
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, default_collate
 
 import dtrainer as dt
-from benchmarks.costs import tokens
 from benchmarks.trial import Trial
 
 
-def with_ddp(model: nn.Module) -> nn.Module:
-    return DistributedDataParallel(model) if dist.get_world_size() > 1 else model
-
-
-@contextlib.contextmanager
-def as_plain_process_on_one_rank():
-    """Accelerate, and so the Hugging Face Trainer, wraps the model in DDP whenever LOCAL_RANK is set."""
-    with mock.patch.dict(os.environ):
-        if dist.get_world_size() == 1:
-            del os.environ["LOCAL_RANK"]
-        yield
+def _mode(compile: bool | str) -> str | None:
+    return compile if isinstance(compile, str) else None
 
 
 def shard_by_hand(model: nn.Module) -> None:
@@ -43,163 +30,154 @@ def shard_by_hand(model: nn.Module) -> None:
     fully_shard(model)
 
 
-def by_hand_sharded(trial: Trial) -> None:
-    """The baseline for FSDP. Its mixed precision is autocast, as dtrainer's is."""
-    shard_by_hand(trial.model.to(trial.device))
-    by_hand(trial, wrap=False)
-
-
-def by_hand(trial: Trial, wrap: bool = True, compile: bool = False) -> None:
+def by_hand(trial: Trial, compile: bool | str = False, shard: bool = False) -> None:
     """The baseline: a plain PyTorch loop with no logging, progress bar, checkpoints or checks."""
-    work, device, sampler = trial.work, trial.device, DistributedSampler(trial.dataset)
-    model = trial.model.to(device)
-    model = with_ddp(model) if wrap else model
-    model = torch.compile(model) if compile else model
-    optimizer, loader = trial.optimizer(), trial.loader(sampler=sampler)
-    for epoch in range(work.epochs):
-        sampler.set_epoch(epoch)
+    model = trial.model.to(trial.device)
+    if shard:
+        shard_by_hand(model)
+    elif trial.ranks > 1:
+        model = DistributedDataParallel(model)
+    if compile:
+        model = torch.compile(model, mode=_mode(compile))
+    optimizer = trial.optimizer()
+    scheduler = trial.scheduler(optimizer)
+    sampler = DistributedSampler(trial.dataset) if trial.ranks > 1 else None
+    loader = trial.loader(sampler)
+
+    for epoch in range(trial.epochs):
+        if sampler:
+            sampler.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
-            if device.type == "cuda":
-                with torch.autocast("cuda", torch.bfloat16, enabled=work.bf16):
-                    loss = model(batch.to(device, non_blocking=True))
+            if trial.is_on_gpu:
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = model([part.to(trial.device, non_blocking=True) for part in batch])
             else:
                 loss = model(batch)
             loss.backward()
-            if work.clip_norm:
-                nn.utils.clip_grad_norm_(model.parameters(), work.clip_norm)
+            if trial.work.clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), trial.work.clip_norm)
             optimizer.step()
+            if scheduler:
+                scheduler.step()
 
 
-def dtrainer(trial: Trial, parallel: type = dt.DDP, **settings: bool) -> None:
-    class Model(dt.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = trial.model
+class TrialModule(dt.Module):
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self.trial = trial
+        self.model = trial.model
 
-        def training_step(self, batch):
-            return self.model(batch)
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return self.model(batch)
 
-        def configure_optimizers(self):
-            return trial.optimizer()
+    def configure_optimizers(self) -> Any:
+        optimizer = self.trial.optimizer()
+        if scheduler := self.trial.scheduler(optimizer):
+            return optimizer, dt.Schedule(scheduler, every="step")
+        return optimizer
 
+
+def dtrainer(trial: Trial, module: type[TrialModule] = TrialModule, **settings: Any) -> None:
     trainer = dt.Trainer(
-        trial.folder,
-        max_epochs=trial.work.epochs,
+        trial.folder / "run",
+        max_epochs=trial.epochs,
+        accumulate_grad_batches=trial.work.accumulation,
         gradient_clip_norm=trial.work.clip_norm,
-        precision="bf16" if trial.work.bf16 else "fp32",
+        log_every=f"{trial.work.log_every_steps} steps",
+        precision="bf16" if trial.is_on_gpu else "fp32",
         device=trial.device.type,
-        parallel=parallel(),
-        log_every="10 steps" if trial.work.is_gpt and trial.device.type == "cpu" else "50 steps",
         **settings,
     )
-    trainer.fit(Model(), trial.loader(shuffle=True))
+    trainer.fit(module(trial), trial.loader())
 
 
-def lightning(trial: Trial, use_dtrainer: bool = False) -> None:
+def lightning(trial: Trial, compile: bool | str = False, use_dtrainer: bool = False) -> None:
+    """One Lightning script, with Lightning's trainer or with `dtrainer.lightning.Trainer`."""
     import lightning as L
 
-    from dtrainer.lightning import Trainer
+    if use_dtrainer:
+        from dtrainer.lightning import Trainer
+    else:
+        from lightning import Trainer
 
     class Model(L.LightningModule):
-        def __init__(self):
+        def __init__(self) -> None:
             super().__init__()
             self.model = trial.model
 
-        def training_step(self, batch):
+        def training_step(self, batch: list[Tensor]) -> Tensor:
             loss = self.model(batch)
             self.log("train_loss", loss)
             return loss
 
-        def configure_optimizers(self):
-            return trial.optimizer()
+        def configure_gradient_clipping(self, *arguments: Any, **options: Any) -> None:
+            # In mixed precision, Lightning refuses `gradient_clip_val` for a fused optimizer.
+            nn.utils.clip_grad_norm_(self.parameters(), trial.work.clip_norm)
 
-    trainer = (Trainer if use_dtrainer else L.Trainer)(
+        def configure_optimizers(self) -> Any:
+            optimizer = trial.optimizer()
+            return [optimizer], [{"scheduler": trial.scheduler(optimizer), "interval": "step"}]
+
+    if compile:
+        trial.model.compile(mode=_mode(compile))
+    trainer = Trainer(
         default_root_dir=trial.folder,
-        accelerator="cpu",
-        devices=dist.get_world_size(),
-        strategy="ddp" if dist.get_world_size() > 1 else "auto",
-        max_epochs=trial.work.epochs,
+        accelerator=trial.device.type,
+        devices=1,
+        precision="bf16-mixed" if trial.is_on_gpu else "32-true",
+        max_epochs=trial.epochs,
+        logger=L.pytorch.loggers.CSVLogger(trial.folder),
+        log_every_n_steps=trial.work.log_every_steps,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
     )
-    trainer.fit(Model(), trial.loader(shuffle=True))
+    trainer.fit(Model(), trial.loader())
 
 
-@as_plain_process_on_one_rank()
-def hugging_face(trial: Trial) -> None:
+def hugging_face_settings(is_on_gpu: bool) -> dict[str, Any]:
+    """Return the arguments that spare the Hugging Face Trainer, and TRL's, all work that is not training."""
+    return {
+        "use_cpu": not is_on_gpu,
+        "bf16": is_on_gpu,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": 50,
+        "logging_nan_inf_filter": False,  # It would wait for the device in every step.
+    }
+
+
+def hugging_face(trial: Trial, compile: bool = False) -> None:
     import transformers
 
     class Model(nn.Module):
-        def __init__(self):
+        def __init__(self) -> None:
             super().__init__()
             self.model = trial.model
 
-        def forward(self, batch):
+        def forward(self, batch: list[Tensor]) -> dict[str, Tensor]:
             return {"loss": self.model(batch)}
 
     arguments = transformers.TrainingArguments(
         str(trial.folder),
-        num_train_epochs=trial.work.epochs,
+        num_train_epochs=trial.epochs,
         per_device_train_batch_size=trial.work.batch_size,
-        max_grad_norm=0,  # No other contender clips this workload.
-        use_cpu=True,
-        ddp_backend="gloo" if dist.get_world_size() > 1 else None,
+        max_grad_norm=trial.work.clip_norm,
+        dataloader_num_workers=trial.loader_workers,
+        accelerator_config={"non_blocking": trial.is_on_gpu},
         remove_unused_columns=False,
-        report_to="none",
+        torch_compile=compile,
+        **hugging_face_settings(trial.is_on_gpu),
     )
-    transformers.Trainer(
-        Model(),
+    model = Model().to(trial.device)
+    optimizer = trial.optimizer()
+    trainer = transformers.Trainer(
+        model,
         arguments,
         data_collator=lambda samples: {"batch": default_collate(samples)},
         train_dataset=trial.dataset,
-        optimizers=(trial.optimizer(), None),
-    ).train()
-
-
-@as_plain_process_on_one_rank()
-def accelerate(trial: Trial) -> None:
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
-    model, optimizer, loader = accelerator.prepare(trial.model, trial.optimizer(), trial.loader(shuffle=True))
-    for _ in range(trial.work.epochs):
-        for batch in loader:
-            optimizer.zero_grad()
-            accelerator.backward(model(batch))
-            optimizer.step()
-
-
-def ignite(trial: Trial) -> None:
-    from ignite.engine import Engine, Events
-
-    model, optimizer, sampler = with_ddp(trial.model), trial.optimizer(), DistributedSampler(trial.dataset)
-
-    def step(engine, batch):
-        optimizer.zero_grad()
-        loss = model(batch)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    engine = Engine(step)
-    engine.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(engine.state.epoch))
-    engine.run(trial.loader(sampler=sampler), max_epochs=trial.work.epochs)
-
-
-BASELINE, SHARDED_BASELINE, TOKENS_BASELINE = "Hand-written loop", "Hand-written FSDP loop", "Hand-written token loop"
-CONTENDERS = {
-    BASELINE: by_hand,
-    "dtrainer": dtrainer,
-    "dtrainer, deterministic": functools.partial(dtrainer, deterministic=True),
-    TOKENS_BASELINE: tokens.by_hand,
-    "dtrainer, tokens": tokens.dtrainer,
-    "Hand-written, compiled": functools.partial(by_hand, compile=True),
-    "dtrainer, compiled": functools.partial(dtrainer, compile=True),
-    SHARDED_BASELINE: by_hand_sharded,
-    "dtrainer, FSDP": functools.partial(dtrainer, parallel=dt.FSDP),
-    "Lightning": lightning,
-    "dtrainer.lightning": lambda trial: lightning(trial, use_dtrainer=True),
-    "Hugging Face Trainer": hugging_face,
-    "Accelerate": accelerate,
-    "Ignite": ignite,
-}
-PEERS = ["Lightning", "Hugging Face Trainer", "Accelerate", "Ignite"]
+        optimizers=(optimizer, trial.scheduler(optimizer)),
+    )
+    trainer.train()

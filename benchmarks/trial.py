@@ -1,37 +1,50 @@
-"""What a contender is given."""
+"""What a training loop is given, so that all loops train the same model in the same way."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, Dataset
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.utils.data import DataLoader, Sampler
 
-from benchmarks.workloads import Stopwatch, Workload
+from benchmarks.workloads import Workload
+
+GPU_LOADER_WORKERS = 4
 
 
-@dataclass
 class Trial:
-    """The model, data and stopwatch for one timed run of one contender."""
+    """A new model and its data, for one timed run. It is trained in bf16 on a GPU, and in float32 on the CPU."""
 
-    work: Workload
-    model: nn.Module
-    dataset: Dataset
-    device: torch.device
-    folder: Path
-    stopwatch: Stopwatch
+    def __init__(self, work: Workload, device: torch.device, folder: Path, epoch_steps: int, epochs: int = 1) -> None:
+        self.work = work
+        self.device = device
+        self.folder = folder
+        self.epochs = epochs
+        self.steps = epochs * epoch_steps
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self.is_on_gpu = device.type == "cuda"
+        self.loader_workers = GPU_LOADER_WORKERS if self.is_on_gpu else 0
+        torch.manual_seed(0)
+        self.dataset = work.make_dataset(epoch_steps * work.accumulation * work.batch_size * self.ranks)
+        self.model = work.make_model()
 
-    def loader(self, **order) -> DataLoader:
-        return DataLoader(self.dataset, self.work.batch_size, pin_memory=self.device.type == "cuda", **order)
+    def loader(self, sampler: Sampler | None = None) -> DataLoader:
+        return DataLoader(
+            self.dataset,
+            self.work.batch_size,
+            shuffle=sampler is None,
+            sampler=sampler,
+            num_workers=self.loader_workers,
+            pin_memory=self.is_on_gpu,
+        )
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        tick, is_gpt = self.stopwatch.tick, self.work.is_gpt
+    def optimizer(self) -> Optimizer:
+        return self.work.make_optimizer(self.model.parameters())
 
-        class Timed(torch.optim.AdamW if is_gpt else torch.optim.SGD):
-            def step(self, closure=None):
-                tick()
-                return super().step(closure)
-
-        return Timed(self.model.parameters(), 1e-4, fused=True) if is_gpt else Timed(self.model.parameters(), 0.01)
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        if not self.work.has_schedule:
+            return None
+        return LambdaLR(optimizer, lambda step: 1 - step / self.steps)

@@ -1,129 +1,113 @@
-"""The models and datasets of the benchmarks, and the stopwatch that times every contender in the same way."""
+"""The workloads that every training loop can run: a model with its data, its optimizer and its sizes."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.optim import SGD, AdamW, Optimizer
+from torch.utils.data import Dataset
 
-from dtrainer.recipes.gpt import GPT, Blocks
+from benchmarks.models import CLASSES, IGNORED, MLP, Bert, LanguageModel, ResNet, TinyMLP, TokenMLP
 
-IGNORED = -100
-"""The label of a token that has no loss."""
-
-
-class Stopwatch:
-    """Times the steps from the first update after the warm-up to the last. The optimizer calls `tick`."""
-
-    def __init__(self, warmup: int, steps: int, device: torch.device) -> None:
-        self.calls = 0
-        self._first_step = warmup + 1
-        self._last_step = steps
-        self._times: list[float] = []
-        self._device = device
-
-    def tick(self) -> None:
-        self.calls += 1
-        if self.calls in (self._first_step, self._last_step):
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()
-            self._times.append(time.perf_counter())
-
-    def step_s(self) -> float:
-        if self.calls != self._last_step:
-            raise RuntimeError(f"A contender made {self.calls} steps, not {self._last_step}.")
-        return (self._times[1] - self._times[0]) / (self._last_step - self._first_step)
-
-
-class MLP(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-
-    def forward(self, batch: list[Tensor]) -> Tensor:
-        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-
-
-class TokenMLP(MLP):
-    """Classifies each of a sample's tokens. It returns the loss, and five values to log."""
-
-    def forward(self, batch: list[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        logits, labels = self.net(batch[0].flatten(0, 1)), batch[1].flatten()
-        loss, logits = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED), logits.detach()
-        values = {"perplexity": loss.detach().exp(), "accuracy": (logits.argmax(1) == labels).float().mean()}
-        return loss, values | {"logit_mean": logits.mean(), "logit_max": logits.max(), "logit_min": logits.min()}
-
-
-class LanguageModel(nn.Module):
-    def __init__(self, **size: int) -> None:
-        super().__init__()
-        self.gpt = GPT(**size)
-
-    def forward(self, batch: Tensor) -> Tensor:
-        return self.gpt.loss(batch)
-
-
-class Pairs(Dataset):
-    """The same samples as the TensorDataset, behind an ordinary `__getitem__`."""
-
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.x, self.y = x, y
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.x[index], self.y[index]
+DISTINCT_SAMPLES = 512
+_ADAMW = partial(AdamW, lr=1e-4, fused=True)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, a dataset and the length of a timed run."""
-
     make_model: Callable[[], nn.Module]
-    """The model's forward takes a batch and returns its loss."""
-    make_dataset: Callable[[int], Dataset]
+    make_columns: Callable[[int], list[Tensor]]
+    """Makes that many random samples, as one tensor for each part of a sample."""
     batch_size: int
-    epochs: int
-    epoch_steps: int
-    warmup_steps: int
-    is_gpt: bool = False
-    """Whether to train with AdamW and gradient clipping, as the GPT recipe does, instead of SGD."""
-    bf16: bool = False
+    make_optimizer: Callable[[Iterable[Tensor]], Optimizer] = _ADAMW
+    clip_norm: float | None = 1.0
+    has_schedule: bool = True
     accumulation: int = 1
+    """Only the loops of `costs/tokens.py` accumulate."""
+    log_every_steps: int = 50
+    tokens_per_sample: int | None = None
+    """If this is set, the speed is given in tokens and not in samples."""
 
-    @property
-    def clip_norm(self) -> float | None:
-        return 1.0 if self.is_gpt else None
+    def make_dataset(self, samples: int) -> Samples:
+        return Samples(self.make_columns(DISTINCT_SAMPLES), samples)
 
 
-def _points(samples: int) -> tuple[Tensor, Tensor]:
-    return torch.randn(samples, 64), torch.randint(10, (samples,))
+class Samples(Dataset):
+    """Repeats the rows of some tensors, behind an ordinary `__getitem__` for which no trainer has a shortcut."""
+
+    def __init__(self, columns: list[Tensor], length: int) -> None:
+        self.columns = columns
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return tuple([column[index % DISTINCT_SAMPLES] for column in self.columns])
 
 
-def _tokens(samples: int) -> Dataset:
+def _labels(count: int) -> Tensor:
+    return torch.randint(CLASSES, (count,))
+
+
+def _points(count: int, features: int) -> list[Tensor]:
+    return [torch.randn(count, features), _labels(count)]
+
+
+def _images(count: int, pixels: int) -> list[Tensor]:
+    return [torch.randint(256, (count, 3, pixels, pixels), dtype=torch.uint8), _labels(count)]
+
+
+def _sentences(count: int) -> list[Tensor]:
+    return [torch.randint(30_000, (count, 128)), _labels(count)]
+
+
+def _text(count: int, context: int, vocab_size: int) -> list[Tensor]:
+    return [torch.randint(vocab_size, (count, context + 1))]
+
+
+def _labelled_tokens(count: int) -> list[Tensor]:
     """Samples of four tokens, of which a quarter have no loss."""
-    labels = torch.randint(10, (samples, 4)).masked_fill(torch.rand(samples, 4) < 0.25, IGNORED)
-    return Pairs(torch.randn(samples, 4, 64), labels)
+    labels = torch.randint(CLASSES, (count, 4)).masked_fill(torch.rand(count, 4) < 0.25, IGNORED)
+    return [torch.randn(count, 4, 64), labels]
 
 
-def _text(context: int) -> Callable[[int], Dataset]:
-    return lambda samples: Blocks(np.random.default_rng(0).integers(256, size=samples * context + 1), context)
+def _resnet(depth: int, pixels: int, batch_size: int, channels_last: bool) -> Workload:
+    optimizer = partial(SGD, lr=0.01, momentum=0.9, fused=True)
+    return Workload(partial(ResNet, depth, channels_last), partial(_images, pixels=pixels), batch_size, optimizer)
 
 
-def _gpt2() -> nn.Module:
-    return LanguageModel(layers=12, heads=12, width=768, context=1024, vocab_size=50257)
+def _gpt(batch_size: int, context: int, vocab_size: int, **size: int) -> Workload:
+    model = partial(LanguageModel, context=context, vocab_size=vocab_size, **size)
+    return Workload(
+        model, partial(_text, context=context, vocab_size=vocab_size), batch_size, tokens_per_sample=context
+    )
 
 
-WORKLOADS = {
-    "tensors": Workload(MLP, lambda samples: TensorDataset(*_points(samples)), 32, 2, 300, 50),
-    "dataset": Workload(MLP, lambda samples: Pairs(*_points(samples)), 32, 2, 300, 50),
-    "tokens": Workload(TokenMLP, _tokens, 8, 2, 150, 25, accumulation=4),
-    "gpt": Workload(LanguageModel, _text(64), 16, 1, 13, 3, is_gpt=True),
-    "gpt2": Workload(_gpt2, _text(1024), 16, 1, 120, 20, is_gpt=True, bf16=True),
+_MLP = Workload(MLP, partial(_points, features=256), batch_size=256)
+_SMALL_BERT = partial(Bert, num_hidden_layers=2, num_attention_heads=2, hidden_size=128, intermediate_size=512)
+EVERYDAY = {
+    "cuda": {
+        "mlp": _MLP,
+        "resnet18": _resnet(18, pixels=32, batch_size=128, channels_last=True),
+        "resnet50": _resnet(50, pixels=224, batch_size=128, channels_last=True),
+        "bert": Workload(Bert, _sentences, batch_size=32),
+        "gpt2": _gpt(batch_size=8, context=1024, vocab_size=50_304, layers=12, heads=12, width=768),
+    },
+    "cpu": {
+        "mlp": _MLP,
+        "resnet18": _resnet(18, pixels=32, batch_size=8, channels_last=False),
+        "resnet50": _resnet(50, pixels=64, batch_size=2, channels_last=False),
+        "bert": Workload(_SMALL_BERT, _sentences, batch_size=8),
+        "gpt2": _gpt(batch_size=4, context=128, vocab_size=4096, layers=2, heads=2, width=128),
+    },
 }
+"""The everyday models of the main set, at their size for each kind of device."""
+
+TINY = Workload(TinyMLP, partial(_points, features=64), 32, partial(SGD, lr=0.01), clip_norm=None, has_schedule=False)
+TOKENS = replace(TINY, make_model=TokenMLP, make_columns=_labelled_tokens, batch_size=8, accumulation=4)
+BUILT_IN_GPT = replace(_gpt(batch_size=16, context=64, vocab_size=256), has_schedule=False, log_every_steps=10)

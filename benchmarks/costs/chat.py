@@ -1,6 +1,6 @@
 """Fine-tunes a chat model with dtrainer's recipe or with TRL's SFTTrainer, on the same data and with the same options.
 
-Each run is a process of its own, so that its peak memory is its own. It downloads the model.
+It writes the loss of each step. It downloads the model.
 """
 
 from __future__ import annotations
@@ -9,24 +9,16 @@ import json
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import transformers
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dtrainer as dt
-from benchmarks.costs.scale import peak_mib
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = {
-    "All weights": {"lora_rank": None, "lr": 5e-5, "packing": False, "gradient_checkpointing": False},
-    "LoRA": {"lora_rank": 8, "lr": 5e-4, "packing": False, "gradient_checkpointing": False},
-    "LoRA, packing, checkpointing": {"lora_rank": 8, "lr": 5e-4, "packing": True, "gradient_checkpointing": True},
-}
+CASES = {"All weights": {"lora_rank": None, "lr": 5e-5}, "LoRA": {"lora_rank": 8, "lr": 5e-4}}
 CONVERSATIONS, BATCH_SIZE, MAX_LENGTH = 40, 2, 512
 _ENDING = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
 _MARKED_ENDING = (
@@ -51,23 +43,19 @@ def conversations() -> list[dict]:
     return [{"messages": turns()} for _ in range(CONVERSATIONS)]
 
 
-def with_dtrainer(folder: Path, packing: bool, **options) -> list[float]:
+def with_dtrainer(folder: Path, lora_rank: int | None, lr: float) -> list[float]:
     from dtrainer.recipes.causal_lm import CausalLM, ChatData
 
     (folder / "chat.json").write_text(json.dumps(conversations()))
     sizes = {"max_length": MAX_LENGTH, "batch_size": BATCH_SIZE}
-    data = ChatData(
-        MODEL, str(folder / "chat.json"), None, 0, **sizes, packing=packing, shuffle=False, cache_dir=folder
-    )
-    model = CausalLM(MODEL, warmup_steps=2, **options)
+    data = ChatData(MODEL, str(folder / "chat.json"), None, 0, **sizes, shuffle=False, cache_dir=folder)
+    model = CausalLM(MODEL, lr=lr, warmup_steps=2, lora_rank=lora_rank)
     settings = {"gradient_clip_norm": 1.0, "log_every": "1 step", "checkpoint_every": None, "device": "cpu"}
     dt.Trainer(folder / "run", max_epochs=1, **settings).fit(model, datamodule=data)
     return [json.loads(line)["train_loss"] for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
 
 
-def with_trl(
-    folder: Path, packing: bool, lora_rank: int | None, lr: float, gradient_checkpointing: bool
-) -> list[float]:
+def with_trl(folder: Path, lora_rank: int | None, lr: float) -> list[float]:
     import datasets
     import peft
     import trl
@@ -93,8 +81,7 @@ def with_trl(
         learning_rate=lr,
         warmup_steps=2,
         assistant_only_loss=True,
-        packing=packing,
-        gradient_checkpointing=gradient_checkpointing,
+        gradient_checkpointing=False,
         bf16=False,
         logging_steps=1,
         save_strategy="no",
@@ -105,29 +92,14 @@ def with_trl(
         net, settings, train_dataset=datasets.Dataset.from_list(conversations()), processing_class=tokenizer
     )
     trainer.train()
-    trainer.save_model()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def main(results: str, name: str, case: str) -> None:
-    """Time one epoch, from the first forward pass with gradients to the last update."""
-    times = []
-
-    def start(module: torch.nn.Module, inputs: tuple) -> None:
-        if torch.is_grad_enabled() and isinstance(module, torch.nn.Embedding) and not inputs[0].is_meta:
-            times.append(time.perf_counter())
-            hook.remove()
-
-    hook = register_module_forward_pre_hook(start)
-    register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
     dt.seed_everything(0)  # For the adapters' first weights.
     with tempfile.TemporaryDirectory() as folder:
         losses = {"dtrainer": with_dtrainer, "TRL": with_trl}[name](Path(folder), **CASES[case])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    lengths = [len(tokenizer.apply_chat_template(each["messages"])["input_ids"]) for each in conversations()]
-    assert max(lengths) <= MAX_LENGTH
-    speed = sum(lengths) / (times[-1] - times[0])
-    Path(results).write_text(json.dumps({"losses": losses, "tokens_per_s": speed, "peak_mib": peak_mib()}))
+    Path(results).write_text(json.dumps(losses))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtrainer as dt
 from benchmarks.loops import shard_by_hand
-from benchmarks.costs.scale import MIB, give_freed_memory_back, peak_mib
-from benchmarks.workloads import LanguageModel
+from benchmarks.memory import MIB, give_freed_memory_back, peak_mib
+from benchmarks.models import LanguageModel
 from dtrainer.distributed.sync import Synchronizer
 from dtrainer.recipes.gpt import GPT
 
@@ -54,7 +54,7 @@ def collectives() -> dict[str, float]:
 
     shard_by_hand(model := LanguageModel())
     with CountCollectives() as by_hand:
-        model(batch).backward()
+        model([batch]).backward()
     return {
         "by_hand": by_hand.count,
         "dtrainer": counter.mode.count / COUNTED_STEPS,

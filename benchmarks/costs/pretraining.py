@@ -11,7 +11,7 @@ import numpy as np
 import transformers
 
 import dtrainer as dt
-from benchmarks.costs.scale import peak_mib
+from benchmarks.memory import peak_mib
 from dtrainer.recipes.hf import token_shards
 from dtrainer.recipes.pretraining import Corpus, LanguageModel
 

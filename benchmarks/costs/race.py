@@ -1,44 +1,78 @@
-"""Times the contenders. It runs on each rank under torchrun, and each round runs all of them in a shuffled order."""
+"""Times loops against each other on each rank of a torchrun job. Each round runs all of them, in a shuffled order."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import json
 import os
 import random
 import sys
 import tempfile
+import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from benchmarks.loops import CONTENDERS
+import dtrainer as dt
+from benchmarks import loops, workloads
+from benchmarks.costs import tokens
 from benchmarks.trial import Trial
-from benchmarks.workloads import WORKLOADS, Stopwatch
 from dtrainer.distributed.gloo_threads import batch_scheduling
 
 
-def run_heat(name: str, workload: str, device: torch.device, folder: Path) -> float:
-    """Train one contender on one workload, and return its mean step time in seconds."""
-    work = WORKLOADS[workload]
-    torch.manual_seed(0)
-    dataset = work.make_dataset(work.epoch_steps * work.accumulation * work.batch_size * dist.get_world_size())
-    stopwatch = Stopwatch(work.warmup_steps, work.epochs * work.epoch_steps, device)
-    trial = Trial(work, work.make_model(), dataset, device, folder, stopwatch)
-    # Another trainer may have raised the number of threads, or left garbage for the next contender to collect.
-    torch.set_num_threads(1)
-    torch.compiler.reset()
-    gc.collect()
+@dataclass(frozen=True)
+class Course:
+    """A workload, and the length of one timed run of it."""
+
+    work: workloads.Workload
+    epochs: int
+    epoch_steps: int
+    warmup_steps: int
+
+
+COURSES = {
+    "tiny": Course(workloads.TINY, epochs=2, epoch_steps=300, warmup_steps=50),
+    "tokens": Course(workloads.TOKENS, epochs=2, epoch_steps=150, warmup_steps=25),
+    "gpt": Course(workloads.BUILT_IN_GPT, epochs=1, epoch_steps=13, warmup_steps=3),
+    "gpt2": Course(workloads.EVERYDAY["cuda"]["gpt2"], epochs=1, epoch_steps=120, warmup_steps=20),
+}
+LOOPS = {
+    "hand": loops.by_hand,
+    "hand-fsdp": partial(loops.by_hand, shard=True),
+    "hand-tokens": tokens.by_hand,
+    "dtrainer": loops.dtrainer,
+    "dtrainer-deterministic": partial(loops.dtrainer, deterministic=True),
+    "dtrainer-fsdp": partial(loops.dtrainer, parallel=dt.FSDP()),
+    "dtrainer-tokens": partial(loops.dtrainer, module=tokens.TokenModule),
+}
+
+
+def time_step(name: str, course: Course, device: torch.device, folder: Path) -> float:
+    """Train with one loop, and return its mean step time after the warm-up, in seconds."""
+    trial = Trial(course.work, device, folder, course.epoch_steps, course.epochs)
+    steps = 0
+    times = []
+
+    def after_update(*_: object) -> None:
+        nonlocal steps
+        steps += 1
+        if steps in (course.warmup_steps, trial.steps):
+            if trial.is_on_gpu:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter())
+
+    gc.collect()  # Or this loop would collect the last one's garbage.
     dist.barrier()
-    error = AssertionError(f"{name} uses DDP on one rank, where the others do not.")
-    refusing_ddp = mock.patch.object(DistributedDataParallel, "__init__", side_effect=error)
-    with batch_scheduling(), refusing_ddp if dist.get_world_size() == 1 else contextlib.nullcontext():
-        CONTENDERS[name](trial)
-    return stopwatch.step_s()
+    # Every loop gets the scheduling policy that dtrainer sets for gloo's threads.
+    with batch_scheduling(), register_optimizer_step_post_hook(after_update):
+        LOOPS[name](trial)
+    if steps != trial.steps:
+        raise RuntimeError(f"{name} made {steps} steps; expected {trial.steps}.")
+    return (times[1] - times[0]) / (trial.steps - course.warmup_steps)
 
 
 def join(device_type: str) -> torch.device:
@@ -51,7 +85,7 @@ def join(device_type: str) -> torch.device:
     return device
 
 
-def main(results: str, device_type: str, workload: str, rounds: str, *names: str) -> None:
+def main(results: str, device_type: str, course: str, rounds: str, *names: str) -> None:
     device = join(device_type)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(int(rounds)):
@@ -59,7 +93,7 @@ def main(results: str, device_type: str, workload: str, rounds: str, *names: str
             with tempfile.TemporaryDirectory(dir=Path(results).parent) as own_folder:
                 folders = [own_folder]
                 dist.broadcast_object_list(folders)
-                times[name].append(run_heat(name, workload, device, Path(folders[0])))
+                times[name].append(time_step(name, COURSES[course], device, Path(folders[0])))
                 dist.barrier()
     if dist.get_rank() == 0:
         Path(results).write_text(json.dumps(times))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dtrainer as dt
-from benchmarks.costs.scale import peak_mib
+from benchmarks.memory import peak_mib
 
 WIDTH, LAYERS = 4096, 16
 STEPS = 3

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import json
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -20,30 +18,19 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dtrainer as dt
-from benchmarks.workloads import MLP, WORKLOADS
+from benchmarks.memory import MIB, give_freed_memory_back, peak_mib
+from benchmarks.models import TinyMLP
+from benchmarks.workloads import TINY
 from dtrainer.data.indexed import IndexedSource
 from dtrainer.data.sharding import EpochShard
 from dtrainer.recipes.gpt import GPT
 from dtrainer.storage import open_storage
 
-MIB = 2**20
-M_MMAP_THRESHOLD = -3
-
-
-def peak_mib() -> float:
-    """`getrusage` would count the peak of the process that started this one."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def give_freed_memory_back() -> None:
-    """Otherwise glibc keeps freed tensors of up to 32 MiB, and the peak depends on the order of the allocations."""
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
-
 
 class Small(dt.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = MLP()
+        self.model = TinyMLP()
 
     def training_step(self, batch):
         return self.model(batch)
@@ -108,7 +95,7 @@ def checkpoint(folder: Path, url: str = "") -> dict[str, float]:
 
     dt.Trainer(folder / "warm-up", max_steps=100).fit(Small(), DataLoader(endless_points(3200), 32))
     before_mib = psutil.Process().memory_info().rss / MIB
-    watch, loader = SaveWhenWritten(), DataLoader(WORKLOADS["tensors"].make_dataset(3200), 32)
+    watch, loader = SaveWhenWritten(), DataLoader(TensorDataset(*TINY.make_columns(3200)), 32)
     settings = {"checkpoint_every": "1 h", "keep_checkpoints": 1, "callbacks": [watch]}
     dt.Trainer(run_dir, max_steps=10**7, **settings).fit(model, loader)
     times_s, first, last = watch.times_s, watch.saved_steps[0], watch.saved_steps[5]
@@ -119,14 +106,6 @@ def checkpoint(folder: Path, url: str = "") -> dict[str, float]:
         "extra_mib": peak_mib() - before_mib,
         "state_mib": sum(tensor.nbytes for tensor in model.state_dict().values()) / MIB,
     }
-
-
-def memory(folder: Path, contender: str) -> dict[str, float]:
-    """Under torchrun: the peak of a whole run of the built-in GPT, its checkpoint included."""
-    from benchmarks.costs.race import join, run_heat
-
-    run_heat(contender, "gpt", join("cpu"), folder)
-    return {"peak_mib": peak_mib()}
 
 
 def step_memory(folder: Path, deterministic: str) -> dict[str, float]:
@@ -147,7 +126,7 @@ def step_memory(folder: Path, deterministic: str) -> dict[str, float]:
 
 def flatness(folder: Path) -> dict[str, float]:
     """The first tenth of a run, beside its last tenth."""
-    watch, loader = Timeline(every=250), DataLoader(WORKLOADS["tensors"].make_dataset(32_000), 32, shuffle=True)
+    watch, loader = Timeline(every=250), DataLoader(TensorDataset(*TINY.make_columns(32_000)), 32, shuffle=True)
     dt.Trainer(folder, max_steps=50_000, log_every="10 steps", callbacks=[watch]).fit(Small(), loader)
     step_us = [(after - before) / 250 * 1e6 for before, after in itertools.pairwise(watch.times_s)]
     return {

@@ -8,14 +8,13 @@ import json
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-import dtrainer as dt
+from benchmarks.loops import TrialModule
+from benchmarks.models import IGNORED
 from benchmarks.trial import Trial
-from benchmarks.workloads import IGNORED
-
-LOG_EVERY = 50
 
 
 def by_hand(trial: Trial) -> None:
@@ -24,7 +23,7 @@ def by_hand(trial: Trial) -> None:
     model = DistributedDataParallel(trial.model) if ranks > 1 else trial.model
     optimizer, loader = trial.optimizer(), trial.loader(sampler=sampler)
     step, sums, logged_tokens = 0, torch.zeros(5), 0
-    for epoch in range(work.epochs):
+    for epoch in range(trial.epochs):
         sampler.set_epoch(epoch)
         batches = iter(loader)
         while micro_batches := list(itertools.islice(batches, work.accumulation)):
@@ -41,7 +40,7 @@ def by_hand(trial: Trial) -> None:
                 sums.add_(torch.stack(list(values.values())), alpha=count)
             optimizer.step()
             step, logged_tokens = step + 1, logged_tokens + step_tokens
-            if step % LOG_EVERY == 0:
+            if step % work.log_every_steps == 0:
                 dist.all_reduce(sums)
                 if dist.get_rank() == 0:
                     with (trial.folder / "metrics.jsonl").open("a") as file:
@@ -49,22 +48,11 @@ def by_hand(trial: Trial) -> None:
                 sums, logged_tokens = torch.zeros(5), 0
 
 
-def dtrainer(trial: Trial) -> None:
-    class Model(dt.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = trial.model
+class TokenModule(TrialModule):
+    def batch_weight(self, batch: list[Tensor]) -> Tensor:
+        return (batch[1] != IGNORED).sum()
 
-        def batch_weight(self, batch):
-            return (batch[1] != IGNORED).sum()
-
-        def training_step(self, batch):
-            loss, values = self.model(batch)
-            self.log_dict(values)
-            return loss
-
-        def configure_optimizers(self):
-            return trial.optimizer()
-
-    settings = {"max_epochs": trial.work.epochs, "accumulate_grad_batches": trial.work.accumulation, "device": "cpu"}
-    dt.Trainer(trial.folder, log_every=f"{LOG_EVERY} steps", **settings).fit(Model(), trial.loader(shuffle=True))
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        loss, values = self.model(batch)
+        self.log_dict(values)
+        return loss
