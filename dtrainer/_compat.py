@@ -11,7 +11,7 @@ import functools
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -116,6 +116,18 @@ def counting_gradients(parameters: Sequence[Tensor]) -> Iterator[Counter[Tensor]
                 parameter._backward_hooks = None
 
 
+NOT_A_LEAF = "you can only change requires_grad flags of leaf variables"
+"""A part of the error for an assignment to `requires_grad` of a tensor that was computed from others."""
+
+GRADIENT_OF_ANOTHER_DTYPE = "attempting to assign a gradient with dtype"
+"""A part of the error for an assignment to `grad`."""
+
+
+def run_backward_when_ready(tensor: Any) -> None:
+    """Have autograd run the node that made this tensor as soon as it has its gradient, and not in order of age."""
+    tensor.grad_fn._set_sequence_nr(2**63)
+
+
 def sparse_entries(tensor: Tensor) -> int:
     """Return how many entries a sparse tensor stores, without waiting for its device."""
     return tensor._nnz()
@@ -159,16 +171,34 @@ def call_before_fsdp_reduces(module: Any, callback: Callable[[], None]) -> None:
     group.post_backward = call_and_reduce
 
 
-def reset_fsdp_pass(root: Any) -> None:
-    """Make FSDP forget a forward or backward pass that has not ended. Until then, it would not reshard."""
+def reset_fsdp_pass(root: Any, keeps_gradients: bool) -> None:
+    """Make FSDP forget a forward or backward pass that has not ended. Until then, it would not reshard.
+
+    With `keeps_gradients`, those that HSDP has yet to add up over the replicas stay.
+    """
+    context = root._get_fsdp_state()._state_ctx
+    groups = [state._fsdp_param_group for state in context.all_states if state._fsdp_param_group]
+    gradients = [group._partial_reduce_output if keeps_gradients else None for group in groups]
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
-        return
-    context = root._get_fsdp_state()._state_ctx  # torch 2.11 lacks that method.
-    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
-    for state in context.all_states:
-        for owner in filter(None, (state, state._fsdp_param_group)):
+    else:  # torch 2.11 lacks that method.
+        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+        for owner in (*context.all_states, *groups):
             owner._training_state = type(owner._training_state).IDLE
+    for group, gradient in zip(groups, gradients, strict=True):
+        group._partial_reduce_output = gradient
+
+
+def reduce_gradients_in_float32(module: Any) -> None:
+    """For a unit with a `MixedPrecisionPolicy`: follow parameters that have become float32, or will be unfrozen.
+
+    FSDP notes the dtypes once, before its first pass, and only those of the parameters that are trainable then.
+    """
+    group = module._get_fsdp_state()._fsdp_param_group
+    for parameter in group.fsdp_params:
+        parameter.reset_sharded_param()
+        parameter.init_dtype_attrs(group.mp_policy)
+    group._orig_dtype = group._reduce_dtype = torch.float32
 
 
 def class_before_fsdp(module: nn.Module) -> type:
@@ -247,6 +277,70 @@ def unwrap_compiled(module: Any) -> tuple[Any, Callable[[Any], Any] | None, bool
     return compiled._orig_mod, compiled.dynamo_ctx, bool(options.get("triton.cudagraphs"))
 
 
+def compiler_settings_for_blocks() -> AbstractContextManager[None]:
+    """Return a context in which DDP does not cut a graph at its buckets, and a function may have more variants.
+
+    A block has one for each combination of mask or none, fixed or varying sizes, and an input with or without gradient.
+    """
+    import torch._dynamo
+
+    limit = max(torch._dynamo.config.recompile_limit, 32)
+    return torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=limit)
+
+
+@contextmanager
+def calling_before_compiling(callback: Callable[[], None]) -> Iterator[None]:
+    """In the `with` block, call `callback` whenever `torch.compile` starts to compile something."""
+    from torch._dynamo.callback import callback_handler
+
+    def on_start(*_: Any) -> None:
+        callback()
+
+    callback_handler.register_start_callback(on_start)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # `torch.compiler.reset` has removed it.
+            callback_handler.remove_start_callback(on_start)
+
+
+def compiling_to_recompute_weight_casts() -> AbstractContextManager[None]:
+    """Return a context in which newly compiled code saves a weight for its backward pass, and not a cast of it."""
+    from torch._inductor import config
+
+    if config.joint_custom_post_pass is not None:  # It is the user's.
+        return nullcontext()
+    return config.patch(joint_custom_post_pass=_weight_cast_pass())
+
+
+@functools.cache
+def _weight_cast_pass() -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    def recompute(node: torch.fx.Node) -> None:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.setdefault("ac_graph_id", 0)
+        for user in node.users:
+            if getattr(user.target, "is_view", False):
+                recompute(user)
+
+    class RecomputeWeightCasts(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            # Nothing tells a weight from the forward pass's other inputs, so their casts are recomputed too.
+            for node in graph.find_nodes(op="placeholder"):
+                is_changed = any(user.target is torch.ops.aten.copy_.default for user in node.users)
+                for user in node.users if node.name.startswith("primals") and not is_changed else ():
+                    if user.target is torch.ops.prims.convert_element_type.default:
+                        recompute(user)
+
+        def uuid(self) -> str:
+            """It is a part of the key in the compiler's cache, so it must change with the code above."""
+            return "dtrainer: recompute weight casts, 1"
+
+    return RecomputeWeightCasts()
+
+
 def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Return the version of each submodule, which `Module.state_dict` attaches for `load_state_dict` to read."""
     return getattr(state_dict, "_metadata", {})
@@ -282,6 +376,11 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 yield f"{path}.{name}" if path else name, buffer
+
+
+def set_parameter(module: Any, name: str, tensor: Tensor) -> None:
+    """Put a tensor in a parameter's place. Unlike `setattr`, this takes one that is computed from other tensors."""
+    module._parameters[name] = tensor
 
 
 def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
@@ -372,6 +471,8 @@ def turn_into(tensor: Tensor, other: Tensor) -> bool:
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    for slot in getattr(tensor, "__slots__", ()):  # A `DTensor` keeps its local tensor in one.
+        setattr(tensor, slot, getattr(other, slot))
     if hooks[0]:
         tensor._backward_hooks = hooks[0]
     if hooks[1]:

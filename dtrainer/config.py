@@ -8,17 +8,24 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+import torch
+
 from dtrainer.errors import UsageError
 from dtrainer.intervals import Interval, parse_seconds
 from dtrainer.state import TrainingState
 
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 INTERVALS = ("validate_every", "log_every", "checkpoint_every")
 
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    """The arguments of `Trainer` that must be equal on all ranks, under the same names. Times are in seconds."""
+    """The arguments of `Trainer` that must be equal on all ranks, under the same names. Times are in seconds.
+
+    Early in each call, `calls/automatic.py` replaces every "auto" with a value.
+    """
 
     max_epochs: int | None
     max_steps: int | None
@@ -33,6 +40,10 @@ class TrainerConfig:
     limit_train_batches: int | float | None
     limit_val_batches: int | float | None
     precision: str
+    master_weights: bool | str
+    """True is for all weights, and "half" for those that arrive in half precision. See `parallel/master_weights.py`."""
+    channels_last: bool | str
+    cudnn_benchmark: bool
     gradient_clip_norm: float | None
     on_nonfinite: str
     seed: int | None
@@ -65,12 +76,15 @@ class TrainerConfig:
             num_sanity_val_steps=check_count("num_sanity_val_steps", given.num_sanity_val_steps, -1),
             limit_train_batches=_check_limit("limit_train_batches", given.limit_train_batches),
             limit_val_batches=_check_limit("limit_val_batches", given.limit_val_batches),
-            precision=check_choice("precision", given.precision, ("fp32", "bf16", "fp16")),
+            precision=check_choice("precision", given.precision, ("auto", *PRECISIONS)),
+            master_weights=check_choice("master_weights", given.master_weights, ("auto", True, False)),
+            channels_last=check_choice("channels_last", given.channels_last, ("auto", True, False)),
+            cudnn_benchmark=bool(check_choice("cudnn_benchmark", given.cudnn_benchmark, (False, True))),
             gradient_clip_norm=_check_clip_norm(given.gradient_clip_norm),
             on_nonfinite=check_choice("on_nonfinite", given.on_nonfinite, ("raise", "skip")),
             seed=_check_optional_count("seed", given.seed, 0),
             deterministic=bool(check_choice("deterministic", given.deterministic, (False, True))),
-            compile=check_choice("compile", given.compile, (False, True, *COMPILE_MODES)),
+            compile=check_choice("compile", given.compile, (False, True, "blocks", *COMPILE_MODES)),
             timeout=parse_seconds("timeout", given.timeout),
             fast_dev_run=_check_fast_dev_run(given.fast_dev_run),
             overfit_batches=_check_limit("overfit_batches", given.overfit_batches) or 0,
@@ -84,6 +98,11 @@ class TrainerConfig:
             raise UsageError(
                 "Both global_batch_size and accumulate_grad_batches are set, and each would decide "
                 "the size of a step. Keep one of them."
+            )
+        if config.cudnn_benchmark and config.deterministic:
+            raise UsageError(
+                "Both cudnn_benchmark and deterministic are set, but cuDNN would choose its kernels by their timings. "
+                "Keep one of them."
             )
         if batches := config.overfit_batches:
             limit_val_batches = batches if config.limit_val_batches is None else config.limit_val_batches
@@ -101,6 +120,10 @@ class TrainerConfig:
             checkpoint_every=Interval(),
             num_sanity_val_steps=0,
         )
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return AUTOCAST_DTYPES.get(self.precision)
 
     @property
     def has_length(self) -> bool:

@@ -10,7 +10,8 @@ import functools
 import glob
 import os
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -131,6 +132,38 @@ def describe_arithmetic(device: torch.device) -> str:
     threads = torch.get_num_threads()
     on_cpu = f"{torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
     return f"torch {torch.__version__}, {device_name(device) if is_gpu(device) else on_cpu}"
+
+
+def has_bf16(gpu: torch.device) -> bool:
+    """Return whether the GPU computes in bfloat16 itself. Older ones only emulate it, which is slower than float32."""
+    return _gpu().is_bf16_supported(including_emulation=False)
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    """Let a GPU's float32 matrix products use TensorFloat-32 during the `with` block. Its convolutions always may."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if before == "tf32":
+        yield
+        return
+    # The older flag sets the newer one too. The compiler reads the older, which is an error if the two disagree.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
+
+
+@contextmanager
+def autotuning_cudnn() -> Iterator[None]:
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def peak_memory_bytes(gpu: torch.device) -> int:

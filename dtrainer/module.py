@@ -50,6 +50,15 @@ class Module(nn.Module):
     save_frozen_weights: bool = True
     """Set this to False to keep frozen weights out of checkpoints. Each launch must then build the same ones."""
 
+    preferred_precision: str = "fp32"
+    """What `precision="auto"` means for this module on a GPU. "bf16" applies only if the GPU has that type."""
+
+    prefers_master_weights: bool = False
+    """Set this to True if the step methods may see half-precision weights when the precision is "bf16" or "fp16"."""
+
+    prefers_channels_last: bool = False
+    """Set this to True if the model's convolutions should use that memory format on a GPU."""
+
     own_callbacks: Sequence[Any] = ()
     """`dt.Callback` objects that come with the model. They run before the trainer's, and their state is saved too."""
 

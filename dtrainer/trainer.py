@@ -65,7 +65,14 @@ class Trainer:
         num_sanity_val_steps: How many batches of each validation loader to try before training. -1 is all of them.
         limit_train_batches: Use only this number (an int) or fraction (a float) of the batches, over all ranks.
         limit_val_batches: The same, for each validation loader.
-        precision: "bf16" and "fp16" run the step methods under autocast. "fp32" uses the model's own dtype.
+        precision: "bf16" and "fp16" run the step methods under autocast. "fp32" uses the model's own dtype, and "tf32"
+            also allows TensorFloat-32 in a GPU's matrix products. "auto" is "fp32", unless the module prefers another.
+        master_weights: With True, the step methods see weights in the half precision, and the optimizers update
+            float32 ones. "auto" does that if the module prefers it, and for weights that are in half precision
+            already. False trains each weight in the dtype that it has.
+        channels_last: Give the weights of convolutions that memory format. "auto" does so on a GPU, if the module
+            prefers it. FSDP ignores this.
+        cudnn_benchmark: Let cuDNN choose its kernels by timing them. It is faster, but runs may round differently.
         gradient_clip_norm: Clip each step's gradient to this norm.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.
@@ -75,7 +82,8 @@ class Trainer:
             that checkpoint.
         device: "auto" uses a GPU if there is one.
         parallel: dt.DDP gives each rank the whole model, and dt.FSDP shards it over the ranks.
-        compile: Compile the step methods. Pass True or a mode of torch.compile.
+        compile: "blocks" compiles each repeated block, and a mode of torch.compile the whole step methods. True is
+            "blocks" for a transformers model and under FSDP, and else compiles the step methods.
         timeout: Under torchrun, how long a rank may make no progress before the job ends with an error.
         callbacks: Code to run at fixed points, such as dt.KeepBest.
         loggers: Where rows go besides metrics.jsonl and metrics.csv.
@@ -107,7 +115,10 @@ class Trainer:
         num_sanity_val_steps: int = 2,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto",
+        master_weights: bool | Literal["auto"] = "auto",
+        channels_last: bool | Literal["auto"] = "auto",
+        cudnn_benchmark: bool = False,
         gradient_clip_norm: float | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
@@ -139,6 +150,9 @@ class Trainer:
         self.limit_train_batches = limit_train_batches
         self.limit_val_batches = limit_val_batches
         self.precision = precision
+        self.master_weights = master_weights
+        self.channels_last = channels_last
+        self.cudnn_benchmark = cudnn_benchmark
         self.gradient_clip_norm = gradient_clip_norm
         self.on_nonfinite = on_nonfinite
         self.seed = seed
@@ -329,6 +343,11 @@ class Trainer:
         return self._attributes.state.metrics
 
     @property
+    def active_settings(self) -> dict[str, Any]:
+        """The `precision`, `master_weights`, `channels_last` and `compile` of the current or last call."""
+        return self._attributes.active_settings
+
+    @property
     def optimizers(self) -> list[Optimizer]:
         """The optimizers of the current or last `fit`."""
         return self._attributes.optimizers
@@ -410,6 +429,8 @@ class Trainer:
         if self._host:
             progress = HostedProgress(world.is_main, self.progress, self._host.progress_values)
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
+        if model is not self._model:
+            attributes.automatic = {}
         outer_trainer = model._trainer  # A callback of another trainer may be making this call.
         self._model, self._datamodule, attributes.call, model._trainer = model, datamodule, name, self
         try:

@@ -1,6 +1,7 @@
 """Each private name of torch or torchmetrics still does what `_compat.py` needs. After an upgrade, look here first."""
 
 import collections
+import contextlib
 import copy
 import inspect
 import time
@@ -316,7 +317,7 @@ def test_what_is_used_of_fsdp(two_ranks):
 
         with pytest.raises(RuntimeError):
             layer(torch.ones(5))
-        _compat.reset_fsdp_pass(layer)
+        _compat.reset_fsdp_pass(layer, keeps_gradients=False)
         layer.reshard()
         assert layer.weight is sharded
 
@@ -496,3 +497,65 @@ def test_logged_hparams():
             self.save_hyperparameters(logger=is_logged)
 
     assert _compat.logged_hparams(Data(True)) == {"is_logged": True} and _compat.logged_hparams(Data(False)) is None
+
+
+def test_set_parameter_and_run_backward_when_ready():
+    layer, order = nn.Linear(1, 1), []
+    master = layer.weight
+    master.register_post_accumulate_grad_hook(lambda _: order.append("master"))
+    working = master.double()
+    _compat.run_backward_when_ready(working)
+    _compat.set_parameter(layer, "weight", working)
+    younger = torch.ones(1, dtype=torch.float64, requires_grad=True).exp()
+    younger.grad_fn.register_hook(lambda *_: order.append("younger"))
+    (layer.weight * younger).sum().backward()
+    assert order == ["master", "younger"] and next(layer.parameters()) is working
+
+
+def test_messages_about_gradients():
+    weight = torch.ones(1, requires_grad=True)
+    with pytest.raises(RuntimeError, match=_compat.NOT_A_LEAF):
+        weight.double().requires_grad = False
+    with pytest.raises(RuntimeError, match=_compat.GRADIENT_OF_ANOTHER_DTYPE):
+        weight.grad = torch.ones(1, dtype=torch.float64)
+
+
+def test_reduce_gradients_in_float32(two_ranks):
+    def train_after_unfreezing():
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        join()
+        layer = nn.Linear(2, 2, bias=False).requires_grad_(False)
+        fully_shard(layer, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        layer(torch.ones(2))
+        layer.reshard()
+        _compat.reduce_gradients_in_float32(layer)
+        layer.requires_grad_(True)(torch.ones(2)).sum().backward()
+        return layer.weight.grad.dtype
+
+    assert two_ranks.run(train_after_unfreezing) == [torch.float32] * 2
+
+
+def test_compiler_settings_and_calling_before_compiling():
+    torch.compiler.reset()
+    function, calls = torch.compile(lambda x, number: x + len(number), backend="eager", dynamic=False), []
+    with _compat.compiler_settings_for_blocks(), _compat.calling_before_compiling(lambda: calls.append(1)):
+        assert not torch._dynamo.config.optimize_ddp
+        for length in (*range(10), 0):
+            function(torch.ones(1), "a" * length)
+    torch.compile(lambda x: x * 2, backend="eager")(torch.ones(1))
+    assert len(calls) == 10
+
+
+@pytest.mark.slow
+def test_compiling_to_recompute_weight_casts():
+    def saved_dtypes(context):
+        torch.compiler.reset()
+        layer, saved = nn.Linear(3, 5, bias=False), []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
+        with context, hooks, torch.autocast("cpu", torch.bfloat16):
+            torch.compile(layer)(torch.ones(2, 3, requires_grad=True))
+        return [each.dtype for each in saved if each.numel() == 15]
+
+    assert saved_dtypes(contextlib.nullcontext()) == [torch.bfloat16]
+    assert saved_dtypes(_compat.compiling_to_recompute_weight_casts()) == [torch.float32]

@@ -23,13 +23,18 @@ class TrainerAttributes:
     why_no_total_steps: str = "fit has not begun"
     fit_seed: int | None = None
     """The seed of the last `fit`. Later evaluations use it too, so that a datamodule makes the same split."""
+    active_settings: dict[str, Any] = field(default_factory=dict)
+    automatic: dict[str, Any] = field(default_factory=dict)
+    """Those of `active_settings` that the trainer chose. Later evaluations of the same model use them too."""
     rows_before_restart: list[Row] = field(default_factory=list)
     """With resume="restart": the rows of evaluations that came before `fit`, and belong to the new run."""
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
 
-    # The command line sets these two.
+    # The command line sets these.
     cli_settings: dict[str, Any] = field(default_factory=dict)
     """Flat settings of the model and the data, which loggers get along with the trainer's."""
+    min_batches_per_step: int = 1
+    """For a new run that sets no size of a step: the fewest batches that a step has, over all ranks."""
     config_yaml: str | None = None
     """What `fit` saves as `config.yaml`."""

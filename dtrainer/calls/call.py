@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrainer import hyperparameters
+from dtrainer import _compat, devices, hyperparameters
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
-from dtrainer.calls import determinism
+from dtrainer.calls import automatic, determinism
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.folder import CheckpointFolder
@@ -75,6 +76,7 @@ class Call:
         self.checkpoints = CheckpointFolder(self.storage, self.world.heartbeat)
         self.run_folder = RunFolder(self.storage, self.world.heartbeat)
         self.row_writer = RowWriter(self.state, self.world, self.progress)
+        self._last_compiled: tuple[int, bool] | None = None
 
     def check_ranks_agree(self, call: str) -> None:
         """The call's first sync point. Ranks with different settings or models would make different collectives."""
@@ -99,6 +101,27 @@ class Call:
         """Use a checkpoint's or an earlier fit's seed, else the trainer's, else rank 0's `seed_everything`."""
         seeds = (earlier_seed, self.config.seed, default_seed())
         self.state.seed = self.world.broadcast(next(seed for seed in seeds if seed is not None))
+
+    def choose_settings(self, earlier: Mapping[str, Any], as_on_gpu: bool = False) -> None:
+        """Replace each automatic setting in `config` with its `earlier` choice or a new one, and apply the GPU's."""
+        device = self.world.device
+        is_gpu = devices.is_gpu(device)
+        (ranks_without_bf16,) = self.world.sync.point("choosing settings", [is_gpu and not devices.has_bf16(device)])
+        situation = automatic.Situation(
+            model=self.model,
+            config=self.config,
+            is_gpu=is_gpu or as_on_gpu,
+            has_bf16=not ranks_without_bf16,
+            is_fsdp=isinstance(self.parallel, FSDP),
+            wrap=self.parallel.wrap if isinstance(self.parallel, FSDP) else None,
+        )
+        self.attributes.automatic = self.world.broadcast(automatic.choose(situation, earlier))
+        self.config = dataclasses.replace(self.config, **self.attributes.automatic)
+        self.attributes.active_settings = {name: getattr(self.config, name) for name in automatic.NAMES}
+        if self.config.precision == "tf32":
+            self.cleanup.enter_context(devices.allowing_tf32())
+        if self.config.cudnn_benchmark:
+            self.cleanup.enter_context(devices.autotuning_cudnn())
 
     def reseed(self, purpose: str) -> None:
         """Seed a piece of the user's set-up code, so that it does the same on every rank and in every launch."""
@@ -166,11 +189,23 @@ class Call:
             self.model,
             self.strategy,
             self.parallel,
+            self.config,
             self.cleanup,
             trains=trains,
             saved=peek("model"),
             is_saved_whole=not peek("left_out"),
         )
+        if self.config.compile:
+            self.cleanup.enter_context(_compat.calling_before_compiling(self._announce_compiling))
+
+    def _announce_compiling(self) -> None:
+        """Print one line for all that is compiled for a step's training, or for its evaluation."""
+        occasion = self.state.step, self.model.training
+        if occasion != self._last_compiled:
+            self._last_compiled = occasion
+            what = "the model's blocks" if self.config.compile == "blocks" else "the model"
+            purpose = f"training step {self.state.step + 1}" if self.model.training else "evaluation"
+            self.progress.info(f"Compiling {what} for {purpose}. This can take a minute.")
 
     def make_evaluation(self, phase: str, sources: Mapping[str, BatchSource]) -> Evaluation:
         return Evaluation(
@@ -194,7 +229,7 @@ class Call:
         def read() -> Checkpoint | None:
             if which is None:
                 return None
-            checkpoint = self.checkpoints.read(which, only=("left_out", "model", "callbacks"))
+            checkpoint = self.checkpoints.read(which, only=("settings", "left_out", "model", "callbacks"))
             self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
             return checkpoint
 
@@ -203,6 +238,7 @@ class Call:
     def load_weights(self, loader: CheckpointLoader) -> None:
         """Load the model's state, and that of callbacks such as `EMA`, which belongs to those weights."""
         assert loader.checkpoint is not None
+        loader.take("settings")  # The file is closed once every state is taken.
         targets = self.strategy.callback_load_targets if loader.checkpoint.shard_files is None else None
         frozen = FrozenWeights(self.model, self.world)
         frozen.load_state_dict(loader.take("left_out"))

@@ -17,6 +17,7 @@ from dtrainer import _compat, deferred
 from dtrainer.batches import first_dimensions, map_movable
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
+from dtrainer.calls.summary import describe_precision
 from dtrainer.calls.training import build_step, enter_training_mode
 from dtrainer.data.batch_weights import choose_batch_weight
 from dtrainer.data.loaders import empty_loader_error
@@ -85,6 +86,7 @@ class EstimateCall:
         """The log's numbers of the storages that have held gradients."""
         require_method(self._call.model, "training_step")
         self._call.choose_seed(None)
+        self._call.choose_settings(earlier={}, as_on_gpu=is_for_gpu)
         self._load_first_step()
         deferred.materialize(self._call.model, parameters=False)
 
@@ -217,7 +219,7 @@ class EstimateCall:
         samples = first.num_samples or max(first_dimensions(first.batch), default=1)
         return (
             f"{name}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"
-            f"Precision {self._call.config.precision}, batch size {samples}, "
+            f"Precision {describe_precision(self._call)}, batch size {samples}, "
             f"accumulation {math.ceil(self._data.batches_per_step / ranks)}."
         )
 

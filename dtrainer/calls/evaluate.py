@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.data.loaders import loaders_by_suffix
 from dtrainer.data.source import BatchSource
@@ -76,6 +77,7 @@ class EvaluateCall:
             fit_seed = None if call.host else call.attributes.fit_seed  # A host gives each call its seed.
             call.choose_seed(saved.seed if saved else fit_seed)
             sources = self._open_sources(phase, loaders)
+            call.choose_settings(automatic.choices_in(loader.peek("settings")) if saved else call.attributes.automatic)
             if not saved:
                 call.initialize_lazy_modules(EVALUATION_METHODS[phase], next(iter(sources.values())))
             call.prepare_model(trains=False, peek=loader.peek)

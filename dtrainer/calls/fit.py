@@ -71,7 +71,7 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
     if config.deterministic:
         determinism.warn_of_training(call.model, data.source, data.needs_all_ranks, world)
     call.callbacks.call("on_fit_start")
-    if world.is_main:
+    if world.is_main and call.attributes.automatic.get("master_weights") is False:
         model_warnings.warn_of_half_precision_weights(call.model)
     sanity_names = None if first_step else _check_sanity(call, training.validation)
     loop = _build_loop(call, training, recorder, sanity_names)
@@ -193,6 +193,7 @@ def _only_check_sanity(call: Call, loaders: Loaders) -> None:
     call.choose_seed(None)
     call.attributes.total_steps = 0
     sources = loaders.open_only_validation()
+    call.choose_settings(earlier={})
     if sources:
         call.initialize_lazy_modules("validation_step", next(iter(sources.values())))
     call.prepare_model(trains=False)

@@ -32,7 +32,9 @@ class Loaders:
         source = self._open_train(train_loader)
         val_sources = self._open_val(val_loaders) if call.config.validate_every else {}
         needs_all_ranks = call.strategy.training_needs_all_ranks
-        return TrainingData(source, call.model, needs_all_ranks, call.config, call.state, call.world), val_sources
+        min_batches = call.attributes.min_batches_per_step
+        data = TrainingData(source, call.model, needs_all_ranks, call.config, call.state, call.world, min_batches)
+        return data, val_sources
 
     def open_only_validation(self) -> dict[str, BatchSource]:
         (val_loaders,) = self._call.set_up_data(val_dataloader=self._val_loaders)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 from dtrainer.calls.call import Call
@@ -31,7 +30,7 @@ def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     lines = {
-        "Devices": f"{world.size} x {device_name(world.device)}, {_describe_precision(model, config.precision)}",
+        "Devices": f"{world.size} x {device_name(world.device)}, {describe_precision(call)}",
         "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": call.strategy.describe(),
@@ -42,13 +41,18 @@ def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> 
     return "\n".join(f"{name:<13} {value}" for name, value in lines.items() if value)
 
 
-def _describe_precision(model: nn.Module, precision: str) -> str:
+def describe_precision(call: Call) -> str:
     """The precision "fp32" only means that there is no autocast, so the weights' own dtypes are what counts."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    weights = " and ".join(name for dtype, name in DTYPE_NAMES.items() if dtype in dtypes)
+    precision = call.config.precision
+    in_passes = call.strategy.masters.dtypes_in_passes()
+    weights = " and ".join(name for dtype, name in DTYPE_NAMES.items() if dtype in in_passes.values())
     if weights in ("fp32", ""):
         return precision
-    return f"{weights} weights" if precision == "fp32" else f"{precision} autocast, {weights} weights"
+    has_masters = any(each.requires_grad and each.dtype != dtype for each, dtype in in_passes.items())
+    weights += " weights with fp32 masters" if has_masters else " weights"
+    if precision == "fp32":
+        return weights
+    return f"{precision}{' autocast' if call.config.autocast_dtype else ''}, {weights}"
 
 
 def closing(times: TimeSummary, steps: int, world_size: int) -> str:

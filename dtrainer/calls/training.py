@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dtrainer.calls import model_warnings
+from dtrainer.calls import automatic, model_warnings
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, Step, Training
@@ -35,7 +35,10 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     saver.register_and_restore("state", state)
     call.choose_seed(state.seed if saver.resumed_from else None)
     attributes.fit_seed = state.seed
-    settings = resume.SavedSettings(call.config, attributes.cli_settings, call.hyperparameters(), state, world.device)
+    call.choose_settings(automatic.choices_in(saver.peek("settings")) if saver.resumed_from else {})
+    settings = resume.SavedSettings(
+        call.config, attributes.automatic, attributes.cli_settings, call.hyperparameters(), state, world.device
+    )
     saver.register_and_restore("settings", settings)
     record.check_can_continue(settings)
 
@@ -83,7 +86,7 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> Step:
     finite = FiniteCheck(model, config, state, world)
     timer = StepTimer(world, strategy.take_reduce_wait_s)
     training_step = StepMethod(model, "training_step", config, world.device)
-    is_mixed_precision = config.precision != "fp32"
+    is_mixed_precision = config.autocast_dtype is not None or strategy.masters.has_half_precision
     loss_weights = LossWeights(strategy.gradient_divisor, is_mixed_precision, optimizers.scaler, world.device)
     update = WeightUpdate(
         model=model,

@@ -10,6 +10,7 @@ _MODEL = "dtrainer.recipes.gpt.GPT"
 _DATA = "dtrainer.recipes.gpt.Text"
 _KEEP_BEST = "dtrainer.KeepBest"
 _PRINT_SAMPLE = "dtrainer.recipes.gpt.PrintSample"
+_BATCH_SIZE = 16
 CLASSES = {"model": _MODEL, "data": _DATA}
 
 
@@ -31,6 +32,12 @@ def defaults(config: Namespace) -> dict[str, Any]:
         "trainer.log_every": "10 steps",
         "trainer.gradient_clip_norm": 1.0,
     }
+
+
+def min_batches_per_step(config: Namespace) -> int:
+    """With the default batch size, one rank runs two batches in a step, and so trains as two CPU ranks do."""
+    has_default_data = config.get("data.class_path") == _DATA and config.data.init_args.batch_size == _BATCH_SIZE
+    return 2 if is_chosen(config) and has_default_data else 1
 
 
 def add_callbacks(config: Namespace) -> None:

@@ -15,7 +15,7 @@ from jsonargparse import Namespace
 
 import dtrainer as dt
 from dtrainer.checkpoint.folder import CheckpointFolder, read_seed
-from dtrainer.cli import estimate, outputs, resolved
+from dtrainer.cli import default_recipe, estimate, outputs, resolved
 from dtrainer.cli.console import is_first_rank, say
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
@@ -42,6 +42,7 @@ def run(command: str, arguments: Sequence[str]) -> None:
     checkpoint = _choose_checkpoint(command, config)
     trainer, model, data = _build(options, config, checkpoint)
     trainer._attributes.cli_settings = resolved.flat(options.parser, config)
+    trainer._attributes.min_batches_per_step = default_recipe.min_batches_per_step(config)
     _check_data_and_limit(command, trainer, model, data)
     if config.dry_run:
         if trainer.world.is_main:

@@ -20,7 +20,7 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
     if isinstance(parallel, FSDP) and world.has_group:
         from dtrainer.parallel.fsdp.strategy import FSDPStrategy
 
-        return FSDPStrategy(model, world, parallel, config)
+        return FSDPStrategy(model, world, parallel)
     if SHARDING_ATTRIBUTE in vars(state_owner(model)):
         raise UsageError(
             "An earlier call has sharded this model with FSDP. Pass the same parallel=dt.FSDP(...) to this trainer, or "

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dtrainer.errors import UsageError
-from dtrainer.parallel.blocks import Classes, check_classes, find_blocks
+from dtrainer.parallel.blocks import Classes, call_forward, check_classes, find_blocks, replacing_forward
 from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
 _ARGUMENT = "activation_checkpointing"
@@ -46,7 +46,7 @@ def checkpointing_activations(model: nn.Module, setting: bool | Classes, wrap: C
                 stack.callback(getattr(module, f"{kind}_checkpointing_disable"))
         for block in blocks:
             if not getattr(block, "gradient_checkpointing", False):
-                stack.enter_context(_checkpointing(block))
+                stack.enter_context(replacing_forward(block, _forward))
         yield
 
 
@@ -54,27 +54,14 @@ def _hugging_face_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if getattr(module, "supports_gradient_checkpointing", False)]
 
 
-@contextmanager
-def _checkpointing(block: nn.Module) -> Iterator[None]:
-    """Only `forward` is replaced, so the block's hooks, and FSDP's among them, stay outside the checkpoint."""
-    before = {"forward": block.forward} if "forward" in vars(block) else {}
-    # Unlike a closure, a partial is copied and pickled along with its block.
-    vars(block)["forward"] = functools.partial(_forward, block, before.get("forward"))
-    try:
-        yield
-    finally:
-        del vars(block)["forward"]
-        vars(block).update(before)
-
-
-def _forward(block: nn.Module, own_forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    forward = own_forward or type(block).forward.__get__(block)
+def _forward(block: nn.Module, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    forward = functools.partial(call_forward, block, earlier, **keywords)
     if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
+        return forward(*arguments)
     options: dict[str, Any] = {}
     if not torch.compiler.is_compiling():  # The compiler repeats no change of a buffer.
         options["context_fn"] = functools.partial(_contexts_of_both_passes, block)
-    return checkpoint(functools.partial(forward, **keywords), *arguments, use_reentrant=False, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
 
 
 def _contexts_of_both_passes(block: nn.Module) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:

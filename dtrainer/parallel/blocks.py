@@ -1,8 +1,11 @@
-"""Finds a model's blocks: the submodules that FSDP gathers one at a time, or whose activations are recomputed."""
+"""Finds a model's blocks: the submodules that FSDP gathers one at a time, that are compiled or checkpointed."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -42,9 +45,39 @@ def find_blocks(model: nn.Module, argument: str, classes: Classes | None) -> lis
                 f"{argument} names {class_name(cls)}, but the model has no submodule of that class. "
                 f"It has {listing(present, 12) or 'no submodule with parameters'}."
             )
-        if not all(map(_has_forward, matches)):
+        if not all(map(has_forward, matches)):
             raise UsageError(f"{argument} names {class_name(cls)}, which has no forward. Name its members' class.")
     return [module for module in submodules if any(_is_instance(module, cls) for cls in classes)]
+
+
+def transformers_models(model: nn.Module) -> list[Any]:
+    """Return the submodules that are models of the transformers library, from the outermost to the innermost."""
+    return [module for module in model.modules() if _is_instance(module, "transformers.modeling_utils.PreTrainedModel")]
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """During the `with` block, the module's `forward` is `wrapper(module, earlier, *arguments, **keywords)`.
+
+    The wrapper passes those on to `call_forward`. The module's hooks, and FSDP's among them, stay outside of it.
+    """
+    before = {"forward": module.forward} if "forward" in vars(module) else {}
+    # Unlike a closure, a partial is copied and pickled along with its module.
+    forward = functools.partial(wrapper, module, before.get("forward"))
+    vars(forward)["__signature__"] = inspect.signature(module.forward)  # transformers reads it.
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(before)
+
+
+def call_forward(module: nn.Module, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call the `forward` that `replacing_forward` has replaced. `earlier` is None for that of the module's class."""
+    if earlier is None:
+        return type(module).forward(module, *arguments, **keywords)
+    return earlier(*arguments, **keywords)
 
 
 def _default_blocks(module: nn.Module, container: type[nn.Module]) -> Iterator[nn.Module]:
@@ -75,8 +108,8 @@ def _is_module_class(value: Any) -> bool:
 
 
 def _can_be_block(module: nn.Module) -> bool:
-    return _has_forward(module) and next(module.parameters(), None) is not None
+    return has_forward(module) and next(module.parameters(), None) is not None
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not nn.Module.forward

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtrainer import deferred, devices
+from dtrainer import _compat, deferred, devices
+from dtrainer.config import TrainerConfig
 from dtrainer.devices import Number
 from dtrainer.hosting import state_owner
+from dtrainer.parallel.master_weights import MasterWeights
 from dtrainer.parallel.model_state import find_load_targets
 from dtrainer.parallel.strategy import GradientReducer, StepStats, Strategy
 
@@ -37,9 +40,15 @@ class FullModelStrategy(Strategy):
 
     gradient_divisor = 1
 
-    def place(self, saved: Mapping[str, Any]) -> None:
+    def place(self, masters: MasterWeights, config: TrainerConfig, saved: Mapping[str, Any]) -> None:
         deferred.materialize(self._model)
-        self._model.to(self._world.device)
+        if not any(map(_compat.is_fake, self._model.parameters())):  # torch cannot move those of `estimate`.
+            self._model.to(self._world.device)
+        self.masters = masters
+        masters.follow_model()
+
+    def using_working_weights(self) -> AbstractContextManager[None]:
+        return self.masters.using_working_weights()
 
     def close(self) -> None:
         pass

@@ -49,6 +49,16 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any], converted: Container
     optimizer.load_state_dict({**saved, "state": states})
     for parameter, values in kept:
         optimizer.state[parameter].update(_on_device(values, parameter.device))
+    for parameter in parameters:
+        if not parameter.is_contiguous() and isinstance(state := optimizer.state.get(parameter), dict):
+            state.update({key: _with_strides_of(parameter, value) for key, value in state.items()})
+
+
+def _with_strides_of(parameter: Tensor, value: Any) -> Any:
+    """A fused optimizer pairs elements by their place in memory, so a channels-last weight needs such a state."""
+    if isinstance(value, Tensor) and value.shape == parameter.shape and value.layout == torch.strided:
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value
 
 
 def _is_changed(key: str, value: Any, parameter: Tensor) -> bool:

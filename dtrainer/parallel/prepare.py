@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat
+from dtrainer import _compat, deferred
+from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
 from dtrainer.parallel import model_state
 from dtrainer.parallel.activation_checkpointing import checkpointing_activations
+from dtrainer.parallel.compiled_blocks import compiling_blocks
 from dtrainer.parallel.ddp.strategy import DDP
 from dtrainer.parallel.fsdp.options import FSDP
+from dtrainer.parallel.master_weights import MasterWeights
 from dtrainer.parallel.strategy import Strategy
 
 
@@ -22,18 +26,20 @@ def prepare_model(
     model: Module,
     strategy: Strategy,
     parallel: DDP | FSDP,
+    config: TrainerConfig,
     cleanup: ExitStack,
     *,
     trains: bool,
-    saved: Mapping[str, Any] | None = None,
-    is_saved_whole: bool = True,
+    saved: Mapping[str, Any] | None,
+    is_saved_whole: bool,
 ) -> None:
-    """Each call of the trainer calls this once, on every rank. Optimizers and a checkpoint's values come afterwards.
+    """Each call of the trainer calls this once, on every rank. A checkpoint's values and optimizers come afterwards.
 
     Args:
-        model: It is changed in place. A sharded model stays sharded, and `cleanup` undoes the rest.
+        model: It is changed in place. It keeps its masters, memory format and shards, and `cleanup` undoes the rest.
         strategy: Spreads the model over the ranks.
         parallel: The trainer's argument.
+        config: Its automatic settings must have been chosen.
         cleanup: Closed when the call ends.
         trains: Whether the call is `fit`.
         saved: The model's state in the checkpoint that will be loaded. Its tensors have shapes and dtypes only.
@@ -43,11 +49,36 @@ def prepare_model(
     wrap = parallel.wrap if isinstance(parallel, FSDP) else None
     if saved and is_saved_whole:  # Another model's checkpoint is refused before anything is changed.
         model_state.check_state(model, saved, _compat.may_change_entries_on_load)
-    _size_lazy_tensors(model, saved)
 
+    # 1. The weights get their shapes, dtypes and memory format.
+    _size_lazy_tensors(model, saved)
+    masters = MasterWeights(model, config.master_weights, config.autocast_dtype)
+    masters.convert(trains, trained_before=_saved_as_float32(model, saved))
+    if config.channels_last and not strategy.is_sharded:
+        _use_channels_last(model)
+
+    # 2. The blocks are checkpointed, and then compiled, so that the compiler sees what is recomputed.
     if trains:
         cleanup.enter_context(checkpointing_activations(model, parallel.activation_checkpointing, wrap))
-    strategy.place(saved if is_saved_whole else {})
+    if config.compile == "blocks":
+        cleanup.enter_context(compiling_blocks(model, wrap))
+
+    # 3. The model is sharded, or moved to the device. Each weight gets rank 0's values, unless it will be loaded.
+    strategy.place(masters, config, saved if is_saved_whole else {})
+
+
+def _saved_as_float32(model: nn.Module, saved: Mapping[str, Any]) -> set[Tensor]:
+    dtypes = {name: getattr(value, "dtype", None) for name, value in saved.items()}
+    parameters = model.named_parameters()
+    return {each for name, each in parameters if dtypes.get(_compat.uncompiled_name(name)) == torch.float32}
+
+
+def _use_channels_last(model: nn.Module) -> None:
+    """A convolution gives its output the format of its weight, so the batches can stay as they are."""
+    deferred.materialize(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _size_lazy_tensors(model: nn.Module, saved: Mapping[str, Any]) -> None:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dtrainer.config import TrainerConfig
 from dtrainer.devices import Number
 from dtrainer.distributed import World
 from dtrainer.module import Module
 from dtrainer.parallel import model_state, optimizer_state
+from dtrainer.parallel.master_weights import MasterWeights
 
 T = TypeVar("T")
 
@@ -115,6 +117,9 @@ class Strategy(ABC):
     reduces_every_micro_batch = False
     """Whether each backward pass has collectives. A rank with fewer batches than others then gets empty ones."""
 
+    masters: MasterWeights
+    """From `place` on."""
+
     def __init__(self, model: Module, world: World) -> None:
         self._model, self._world = model, world
         self._converted: set[Tensor] = set()
@@ -132,16 +137,18 @@ class Strategy(ABC):
         return self._model.needs_all_ranks
 
     @abstractmethod
-    def place(self, saved: Mapping[str, Any]) -> None:
+    def place(self, masters: MasterWeights, config: TrainerConfig, saved: Mapping[str, Any]) -> None:
         """Put the model on the ranks' devices, unsharded or sharded, with rank 0's weights. `prepare.py` calls this.
 
         Args:
+            masters: Says in which dtypes the passes see the weights. It becomes this object's `masters`.
+            config: Its automatic settings have been chosen.
             saved: The state that will be loaded afterwards, without values. Its weights may be left uninitialised.
         """
 
+    @abstractmethod
     def using_working_weights(self) -> AbstractContextManager[None]:
-        """Return a context for a forward pass and its backward pass."""
-        return nullcontext()
+        """Return a context for a forward pass and its backward pass, in which the model computes with those."""
 
     @abstractmethod
     def close(self) -> None:
@@ -152,6 +159,10 @@ class Strategy(ABC):
         return None
 
     # Training
+
+    def give_masters_to_unfrozen(self) -> None:
+        """Convert the half-precision parameters that have become trainable since the last call."""
+        self.masters.convert_unfrozen()
 
     def check_optimizer(self, optimizer: Optimizer) -> None:  # noqa: B027
         """Raise an error if the optimizer cannot work on this strategy's parameters."""
@@ -203,7 +214,8 @@ class Strategy(ABC):
 
     def run_step_method(self, function: Callable[[], T]) -> T:
         """Inside `evaluating`: call a function that runs the model on one batch, and return its result."""
-        return function()
+        with self.using_working_weights():
+            return function()
 
     # Checkpoints
 

@@ -30,6 +30,9 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 class NextTokenModule(dt.Module):
     """What fine-tuning and pre-training share: the loss of the transformers model `net`, and saving it."""
 
+    preferred_precision = "bf16"
+    prefers_master_weights = True
+
     net: Any
     tokenizer: Any
     _has_plain_head = False
@@ -190,7 +193,7 @@ def _check_lora(lora_rank: Any, lora_alpha: Any, lora_dropout: Any, lora_targets
     if not lora_rank and base_dtype != "fp32":
         raise UsageError(
             "base_dtype is for the frozen weights, and needs lora_rank. Half precision would round a trained weight's "
-            "small updates away. For faster steps, set the trainer's precision to bf16."
+            "small updates away. With the trainer's precision bf16, the passes use bf16 weights in any case."
         )
     if not lora_rank and (lora_alpha or lora_dropout or lora_targets):
         raise UsageError("lora_alpha, lora_dropout and lora_targets need lora_rank. Set it, for example to 8.")

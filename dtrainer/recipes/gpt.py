@@ -39,6 +39,9 @@ class GPT(dt.Module):
         weight_decay: AdamW's weight decay. It applies to matrices, and not to biases or norms.
     """
 
+    preferred_precision = "bf16"
+    prefers_master_weights = True
+
     def __init__(
         self,
         layers: int = 2,

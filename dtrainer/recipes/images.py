@@ -49,6 +49,9 @@ class ImageClassifier(dt.Module):
         weight_decay: AdamW's weight decay.
     """
 
+    preferred_precision = "bf16"
+    prefers_channels_last = True
+
     def __init__(self, num_classes: int = 10, width: int = 16, lr: float = 1e-2, weight_decay: float = 1e-2) -> None:
         super().__init__()
         if num_classes < 2:

@@ -104,7 +104,7 @@ class CountTokens(dt.Callback):
             return {}
         model, length = trainer.model, self.data["length"]
         columns = {"tokens": trainer.samples_seen * length, "sys/tokens_per_s": values["sys/samples_per_s"] * length}
-        if peak := model.peak_tflops or flops.peak_tflops(trainer.world.device, trainer.precision):
+        if peak := model.peak_tflops or flops.peak_tflops(trainer.world.device, trainer.active_settings["precision"]):
             done = columns["sys/tokens_per_s"] * flops.flops_per_token(model.net, length)
             columns["sys/mfu"] = done / (peak * 1e12 * trainer.world.size)
         return columns

@@ -37,6 +37,8 @@ class TransformersModel(dt.Module):
         preprocess_logits_for_metrics: Gets each batch's logits and labels, and returns what `compute_metrics` needs.
     """
 
+    preferred_precision = "bf16"
+
     def __init__(
         self,
         net: torch.nn.Module,

@@ -42,6 +42,7 @@ class TrainingData:
         config: The trainer's settings.
         state: On a resume, it must already be restored.
         world: The ranks.
+        min_batches_per_step: Applies unless `global_batch_size` or a checkpoint gives the size of a step.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TrainingData:
         config: TrainerConfig,
         state: TrainingState,
         world: World,
+        min_batches_per_step: int,
     ) -> None:
         self.source, self.needs_all_ranks, self._model = source, needs_all_ranks, model
         self._config, self._state, self._world = config, state, world
@@ -70,7 +72,9 @@ class TrainingData:
         self._stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
         self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
-        self.batches_per_step = step_size.from_config(config, source, world.size, self._step_multiple)
+        self.batches_per_step = step_size.from_config(
+            config, source, world.size, self._step_multiple, min_batches_per_step
+        )
         self.total_steps = self.count_total_steps()
         self.changes: list[str] = []
         """After a resume: notices of what differs from the checkpoint."""

@@ -31,7 +31,7 @@ class LossWeights:
 
     Args:
         gradient_divisor: See `Strategy.gradient_divisor`.
-        is_mixed_precision: Whether the step methods run under autocast.
+        is_mixed_precision: Whether the step methods run under autocast, or see half-precision weights.
         scaler: The gradient scaler, with fp16.
         device: This rank's device.
     """

@@ -16,7 +16,15 @@ from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
 
-_NEWER_SETTINGS = {"deterministic": False, "overfit_batches": 0, "data_version": None, "sample_budget": None}
+_NEWER_SETTINGS = {
+    "deterministic": False,
+    "overfit_batches": 0,
+    "data_version": None,
+    "sample_budget": None,
+    "master_weights": False,
+    "channels_last": False,
+    "cudnn_benchmark": False,
+}
 """What a checkpoint that lacks one of these settings was made with."""
 
 
@@ -25,6 +33,7 @@ class SavedSettings:
 
     Args:
         config: The trainer's settings.
+        automatic: Those of them that the trainer chose. See `calls/automatic.py`.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
         hparams: The hyperparameters of the model, the datamodule and the script, by their dotted names.
         state: On a resume, it must already be restored.
@@ -34,6 +43,7 @@ class SavedSettings:
     def __init__(
         self,
         config: TrainerConfig,
+        automatic: dict[str, Any],
         cli_settings: Mapping[str, Any],
         hparams: dict[str, Any],
         state: TrainingState,
@@ -45,10 +55,12 @@ class SavedSettings:
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
         self._hparams = hparams
+        self._automatic = automatic
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._config.as_dict() | self._arguments | self._arithmetic | {"hparams": self._hparams}
+        nested = {"hparams": self._hparams, "automatic": self._automatic}
+        return self._config.as_dict() | self._arguments | self._arithmetic | nested
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {**_NEWER_SETTINGS, "hparams": self._hparams, **state}

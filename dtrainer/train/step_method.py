@@ -15,7 +15,6 @@ from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 
 EVALUATION_METHODS = {"val": "validation_step", "test": "test_step", "predict": "predict_step"}
-_AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NEEDED_BY = {
     "training_step": "fit",
     "configure_optimizers": "fit",
@@ -59,10 +58,10 @@ class StepMethod:
         """Each call then overwrites the outputs and the gradients of the previous one."""
         if config.compiler:
             method = config.compiler(method)
-        elif config.compile:
+        elif config.compile and config.compile != "blocks":
             method = torch.compile(method, mode=None if config.compile is True else config.compile)
         self._method, self._device_type = method, device.type
-        self._dtype = None if hooks_of(model).applies_autocast else _AUTOCAST_DTYPES[config.precision]
+        self._dtype = None if hooks_of(model).applies_autocast else config.autocast_dtype
 
     def __call__(
         self,

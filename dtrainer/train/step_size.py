@@ -6,6 +6,7 @@ in every step, and 1 otherwise.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +15,11 @@ from dtrainer.data.source import BatchSource
 from dtrainer.errors import UsageError
 
 
-def from_config(config: TrainerConfig, source: BatchSource, world_size: int, multiple: int) -> int:
-    """Return the number that `accumulate_grad_batches` or `global_batch_size` asks for."""
+def from_config(config: TrainerConfig, source: BatchSource, world_size: int, multiple: int, at_least: int) -> int:
+    """Return the number that `global_batch_size` asks for, or else `accumulate_grad_batches` and `at_least`."""
     wanted, batch_size = config.global_batch_size, source.batch_size
     if wanted is None:
-        return world_size * config.accumulate_grad_batches
+        return world_size * max(config.accumulate_grad_batches, math.ceil(at_least / world_size))
     if not batch_size:
         raise UsageError(
             f"global_batch_size needs a loader with a batch_size, and {source.name} has none. "

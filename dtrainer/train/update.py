@@ -41,6 +41,7 @@ class WeightUpdate:
         self._first_seed = derive_seed(self.state.seed, "update")
 
     def prepare(self) -> None:
+        self.strategy.give_masters_to_unfrozen()  # After a callback has unfrozen them.
         if not hooks_of(self.model).optimizes_itself:
             self.clear_gradients()
         self.finite.before_forward()
@@ -63,6 +64,7 @@ class WeightUpdate:
         Returns:
             The gradients' norm before clipping, or None if the update was skipped.
         """
+        self.strategy.give_masters_to_unfrozen()  # After `training_step` has.
         if not (gradients := self._unscaled_gradients(objective)):
             return None
         loss_sum, norm = self.strategy.loss_and_gradient_norm(loss_sum, gradients)

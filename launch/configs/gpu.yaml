@@ -1,4 +1,4 @@
-# GPT-2's smallest architecture on the bytes of your own text, for GPUs with bf16. It has not run on one.
+# GPT-2's smallest architecture on the bytes of your own text, for GPUs with bf16.
 model:
   class_path: dtrainer.recipes.gpt.GPT
   init_args:
@@ -18,7 +18,7 @@ trainer:
   run_dir: runs/gpu
   device: cuda
   precision: bf16
-  compile: true
+  compile: blocks
   max_steps: 20000
   global_batch_size: 512
   gradient_clip_norm: 1.0

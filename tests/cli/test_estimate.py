@@ -46,6 +46,19 @@ class Net(dt.Module):
         return torch.optim.AdamW(self.parameters())
 
 
+class Half(Net):
+    def __init__(self):
+        super().__init__()
+        self.bfloat16()
+
+    def forward(self, batch):
+        return super().forward(batch.bfloat16())
+
+
+class Prefers(Net):
+    preferred_precision, prefers_master_weights = "bf16", True
+
+
 class Reads(Net):
     def training_step(self, batch):
         hidden = self(batch)
@@ -180,6 +193,24 @@ def test_the_options_change_the_peak_as_they_should(estimate):
     assert 2 * 8 <= gathered["peak"] - plain["peak"] <= 4 * 8
     offloaded = estimate(*rows, "--trainer.parallel.cpu_offload", "true")
     assert offloaded["peak"] == plain["activations"] and "weights 4.00 MiB in CPU memory" in offloaded["text"]
+
+
+@pytest.mark.parametrize("arguments", [[], FSDP])
+def test_half_precision_weights_count_with_their_masters(estimate, arguments):
+    plain, half = estimate(*arguments), estimate(*arguments, "--model", "project.Half")
+    pure = estimate(*arguments, "--model", "project.Half", "--trainer.master_weights", "false")
+    for name in ("weights", "gradients", "optimizer"):
+        assert plain[name] == half[name] == 2 * pure[name]
+    assert "bf16 weights with fp32 masters" in half["text"]
+    if arguments:  # The gathered blocks and the activations take half as much.
+        assert half["activations"] < 0.8 * plain["activations"]
+    else:  # All working weights exist at once.
+        assert half["activations"] >= WEIGHTS / 2
+
+
+def test_the_precision_is_the_one_that_a_gpu_would_get(estimate):
+    assert "Precision bf16 autocast" in estimate("--model", "project.Prefers")["text"]
+    assert "Precision fp32," in estimate("--model", "project.Prefers", "--trainer.device", "cpu")["text"]
 
 
 def test_ddp_with_accumulation_has_gradients_outside_its_buckets(estimate):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from toys import contents
 
-from dtrainer.calls import finished_runs
+from dtrainer.calls import folder_record
 from dtrainer.launch import main
 
 PROJECT = """
@@ -48,7 +48,7 @@ def fit(tmp_path, monkeypatch, capfd):
     Path("relaunched.py").write_text(PROJECT)
 
     def fit(*arguments, max_steps=4):
-        monkeypatch.setattr(finished_runs, "_models_finished_here", {})  # As in a new process.
+        monkeypatch.setattr(folder_record, "_models_finished_here", {})  # As in a new process.
         classes = ["--model", "relaunched.Net", "--data", "relaunched.Ones"]
         assert main([*classes, "--trainer.run_dir", "run", *arguments, "--trainer.max_steps", str(max_steps)]) == 0
         return capfd.readouterr().err

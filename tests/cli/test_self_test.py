@@ -165,7 +165,7 @@ def lost_signal():
 
 
 def no_autocast_in_the_trainer():
-    return mock.patch.dict("dtrainer.train.step_method._AUTOCAST_DTYPES", bf16=None)
+    return mock.patch.dict("dtrainer.config.AUTOCAST_DTYPES", bf16=None)
 
 
 def overflowing_loss_scale():

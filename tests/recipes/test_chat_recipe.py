@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import warnings
 
 import peft
 import pytest
@@ -65,6 +66,36 @@ def test_losses_are_those_of_a_plain_loop(llama, tmp_path, monkeypatch, options,
     trainer(tmp_path / "run", max_epochs=4, accumulate_grad_batches=8).fit(model, datamodule=data)
     assert column(tmp_path / "run", "train", "train_loss") == pytest.approx(expected, abs=1e-5)
     assert len(data.train_set) == (5 if packing else 16) and expected[-1] < expected[0] - 0.1
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"lora_rank": 2, "base_dtype": "bf16"}])
+def test_in_bf16_an_untied_model_trains_alike_with_ddp_and_fsdp(two_ranks, tmp_path, options):
+    byte_tokenizer().save_pretrained(name := str(tmp_path / "untied"))
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=False, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained(name)
+    chat_data(name, tmp_path)
+
+    def fit(folder, parallel):
+        torch.manual_seed(0)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(loss, "_MIN_CHUNK_TOKENS", 16)  # So that the ranks have different numbers of chunks.
+            settings = {"max_steps": 4, "log_every": "1 step", "global_batch_size": 3, "precision": "bf16"}
+            data = chat_data(name, tmp_path, batch_size=1, packing=True, max_length=100)
+            trainer(tmp_path / folder, parallel=parallel, **settings).fit(
+                model := CausalLM(name, lr=1e-2, **options), datamodule=data
+            )
+        return hasattr(model.net.get_output_embeddings(), "unshard")
+
+    assert two_ranks.run(lambda: [fit("ddp", dt.DDP()), fit("fsdp", dt.FSDP())]) == [[False, True]] * 2
+    assert rows(tmp_path / "fsdp") == [pytest.approx(row, rel=1e-5) for row in rows(tmp_path / "ddp")]
+    torch.testing.assert_close(*(checkpoint_weights(tmp_path / folder) for folder in ("fsdp", "ddp")))
+
+
+def checkpoint_weights(run_dir):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* which are frozen")
+        return dict(dt.load_weights(run_dir))
 
 
 @pytest.mark.parametrize(

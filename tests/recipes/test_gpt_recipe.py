@@ -46,6 +46,22 @@ def test_it_learns_keeps_the_best_and_can_be_tested_and_sampled(capsys):
     assert json.loads(Path("run/predictions.jsonl").read_text())["output"][0].startswith("Où")
 
 
+def test_the_defaults_give_one_rank_the_steps_of_two_and_a_run_keeps_its_own(two_ranks, tmp_path, monkeypatch):
+    def losses(folder, steps, *arguments):
+        assert main([*SMALL, "--trainer.run_dir", str(folder), "--trainer.max_steps", str(steps), *arguments]) == 0
+        last = torch.load(folder / "checkpoints/last.pt")
+        return last["clock"]["samples_seen"], last["metrics"]["val_loss"]
+
+    samples, loss = losses(tmp_path / "one", 10)
+    assert two_ranks.run(losses, tmp_path / "two", 10) == [(samples, pytest.approx(loss, abs=1e-4))] * 2
+    assert (samples, losses(tmp_path / "own size", 10, "--data.batch_size", "4")[0]) == (320, 40)
+
+    with monkeypatch.context() as patch:  # As earlier releases began a run.
+        patch.setattr("dtrainer.cli.default_recipe.min_batches_per_step", lambda config: 1)
+        losses(tmp_path / "earlier", 2)
+    assert losses(tmp_path / "earlier", 4)[0] == 4 * 16
+
+
 def test_any_bytes_train_and_the_sample_has_no_control_characters(capsys):
     Path("escapes.bin").write_bytes(b"\x1b[2J\x07\r\x00\xff" * 200)
     assert main([*SMALL, "--data.path", "escapes.bin", "--trainer.max_epochs", "2"]) == 0

@@ -173,7 +173,7 @@ def _read_metrics(file: dict[str, Any]) -> dict[str, Any]:
 
 _READERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "state": _read_state,
-    "settings": lambda file: file["settings"],
+    "settings": lambda file: file.get("settings", {}),
     "data": _read_data,
     "left_out": lambda file: file.get("left_out", {}),
     "model": lambda file: file["model"],

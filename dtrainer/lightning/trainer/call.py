@@ -83,6 +83,7 @@ class LightningCall:
             "seed": self.seed,
             "callbacks": [self.fit_hooks],
             "precision": _PRECISIONS.get(trainer.precision, "fp32"),
+            "master_weights": False,  # Lightning trains each weight in the dtype that it has.
             "progress": trainer._shows_progress and trainer.progress_bar_callback is None,
             "limit_val_batches": self._over_all_ranks(getattr(trainer, f"limit_{_PHASES[self.name]}_batches")),
         }

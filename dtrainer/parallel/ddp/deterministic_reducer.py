@@ -58,6 +58,8 @@ class DeterministicReducer(GradientReducer):
 
     def start_pass(self, is_last: bool) -> None:
         self._is_last_pass = is_last
+        if self._is_first_pass and any(each.dtype != place.dtype for each, place in self._sum.places.items()):
+            self._make_room_for(list(reversed(self._sum.places)), anew=True)  # An unfrozen weight has got a master.
         self._trainable.before_forward()
 
     def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
@@ -115,9 +117,9 @@ class DeterministicReducer(GradientReducer):
         self._sum.wait()
         self.wait_timer.stop()
 
-    def _make_room_for(self, trainable: Sequence[Tensor]) -> None:
+    def _make_room_for(self, trainable: Sequence[Tensor], anew: bool = False) -> None:
         """Inside a step the sum can only grow, since it has the gradients of the earlier passes."""
-        if self._is_first_pass and set(trainable) != self._sum.places.keys():
+        if anew or (self._is_first_pass and set(trainable) != self._sum.places.keys()):
             self._hooks.close()
             self._sum = OrderedSum(self._world, self._max_bucket_bytes)
         new = [parameter for parameter in reversed(trainable) if parameter not in self._sum.places]

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.hosting import hooks_of
@@ -26,6 +27,7 @@ from dtrainer.parallel.ddp.manual_reducer import ManualReducer
 from dtrainer.parallel.ddp.reducer import DDPReducer
 from dtrainer.parallel.digest import find_differing_weights
 from dtrainer.parallel.full_model import FullModelStrategy
+from dtrainer.parallel.master_weights import MasterWeights
 from dtrainer.parallel.strategy import GradientReducer
 
 _TORCH_OPTIONS = inspect.signature(DistributedDataParallel).parameters
@@ -85,8 +87,8 @@ class DDPStrategy(FullModelStrategy):
         self._options = options
         self._reducers: list[DDPReducer | DeterministicReducer] = []
 
-    def place(self, saved: Mapping[str, Any]) -> None:
-        super().place(saved)
+    def place(self, masters: MasterWeights, config: TrainerConfig, saved: Mapping[str, Any]) -> None:
+        super().place(masters, config, saved)
         broadcast_tensors(self._model.parameters())
         broadcast_persistent_buffers(self._model, self._world)
         broadcast_non_persistent_buffers(self._model, self._world)

@@ -2,13 +2,16 @@
 
 Under autocast, a layer casts its weight and autograd saves that copy until the backward pass, although FSDP has freed
 the weight itself. These hooks save a reference to the weight instead, and cast it again when FSDP has gathered it for
-the backward pass. Gathering the weights in half precision would save the same memory, but would also round those of
-norms and embeddings, which autocast leaves alone, and so give other numbers than DDP.
+the backward pass. The compiler is told to do the same.
+
+Gathering the weights in half precision saves that memory too, but also rounds those of norms and embeddings, which
+autocast leaves alone. So that is only for a module with master weights, which gets those numbers without FSDP too.
 """
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +33,14 @@ class _Saved(NamedTuple):
     version: int
 
 
-def casting_again_in_backward() -> AbstractContextManager[None]:
-    """Return a context for a forward pass."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+@contextmanager
+def casting_again_in_backward(is_compiled: bool) -> Iterator[None]:
+    """The context of a forward pass."""
+    with (
+        torch.autograd.graph.saved_tensors_hooks(_pack, _unpack),
+        _compat.compiling_to_recompute_weight_casts() if is_compiled else nullcontext(),
+    ):
+        yield
 
 
 @torch.compiler.disable

@@ -8,11 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dtrainer import deferred, shards
+from dtrainer import deferred, devices, shards
+from dtrainer.config import TrainerConfig
 from dtrainer.errors import UsageError, UsageTypeError, listing
+from dtrainer.parallel.fsdp.options import FSDP
 
 _NEED_WHOLE_TENSORS = ("Adafactor", "Muon")
 """By name, since other libraries have classes of these names too."""
+
+
+def check_settings(options: FSDP, config: TrainerConfig, device: torch.device) -> None:
+    if options.cpu_offload and config.precision == "fp16" and devices.is_gpu(device):
+        raise UsageError('fp16\'s gradient scaler does not work with cpu_offload. Use precision="bf16".')
+    if config.compile in ("reduce-overhead", "max-autotune"):
+        raise UsageError(
+            f'compile="{config.compile}" uses CUDA graphs, which need weights that stay in one place, and FSDP '
+            'gathers them into new memory each time. Use compile=True or "max-autotune-no-cudagraphs".'
+        )
 
 
 def check_parameters(model: nn.Module, loaded: Collection[Tensor]) -> None:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,6 +17,8 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError
 from dtrainer.parallel.fsdp.parameters import ParameterPairs
 from dtrainer.parallel.fsdp.sharding import Root
+from dtrainer.parallel.fsdp.units import Unit
+from dtrainer.parallel.master_weights import MasterWeights
 
 T = TypeVar("T")
 
@@ -24,7 +26,12 @@ _STILL_SHARDED = (
     "The step method used a block's parameter outside that block's forward, where FSDP keeps it sharded. Call the "
     "block itself and not one of its parts or methods, move that code into its forward, or leave its class out of wrap."
 )
+_NO_MASTER = (
+    "FSDP cannot give {name} a float32 master, since it was frozen in half precision when the model was sharded. "
+    "Make it trainable or float32 before the first call of the trainer, and freeze it in on_fit_start."
+)
 _EXPLANATIONS = {
+    _compat.GRADIENT_OF_ANOTHER_DTYPE: _NO_MASTER.format(name="a weight that training_step has unfrozen"),
     _compat.MIXED_TENSOR_AND_DTENSOR: _STILL_SHARDED,
     _compat.FSDP_INPUT_CHANGED: (
         "A block changed its input in place, as a first ReLU(inplace=True) does, and FSDP does not allow that. "
@@ -49,14 +56,23 @@ class ShardedModel:
 
     Attributes:
         world: The ranks of the last trainer that was given the model.
+        blocks: All units but the root.
         record: The blocks that have run. Their indices are those of `blocks`, and the root comes last.
         used: The ids of the sharded parameters to which this rank has added a gradient. The reducer empties it.
         before_block: Called before each block is gathered in a forward pass.
         block_outputs: Those of the last training pass that require a gradient, until its backward pass.
     """
 
-    def __init__(self, root: Root, blocks: Sequence[nn.Module], world: World) -> None:
-        self.world, self.blocks = world, blocks
+    def __init__(self, root: Root, units: Sequence[Unit], replicas: int, world: World) -> None:
+        blocks = [unit.module for unit in units[:-1]]
+        self.world = world
+        self.blocks = blocks
+        self._units = units
+        self._has_replicas = replicas > 1
+        self._is_last_pass = True
+        self._waiting: dict[int, list[bool]] = {}
+        """With HSDP: for each unit that has yet to cross the replicas, which of its parameters have gradients."""
+        self._direct_call_dtype: torch.dtype | None = None
         self.used: set[int] = set()
         self.before_block: Callable[[], None] | None = None
         self.block_outputs: list[Tensor] = []
@@ -75,7 +91,32 @@ class ShardedModel:
     def __reduce__(self) -> NoReturn:
         raise UsageError("A model that FSDP has sharded cannot be copied or pickled. Use dt.load_weights(run_dir).")
 
+    def follow_dtypes(self, masters: MasterWeights) -> None:
+        """Call this in each call of the trainer, and after new masters. A unit's gathered dtype cannot change."""
+        expected = masters.dtypes_in_passes()
+        self._direct_call_dtype = None
+        for unit, pairs in zip(self._units, self._pairs.by_module, strict=True):
+            for pair in pairs:
+                is_cast = pair.whole.dtype != pair.sharded.dtype
+                if is_cast and not unit.half_dtype:
+                    raise UsageError(_NO_MASTER.format(name=pair.name))
+                if pair.whole.dtype != expected[pair.sharded] or (unit.half_dtype and not masters.is_on):
+                    raise UsageError(
+                        "An earlier call has sharded this model with another value of precision or master_weights. "
+                        "Pass the same ones, or build the model again."
+                    )
+                if is_cast:
+                    self._direct_call_dtype = unit.half_dtype
+            if unit.half_dtype:
+                _compat.reduce_gradients_in_float32(unit.module)
+
     # Passes
+
+    def start_pass(self, is_last: bool) -> None:
+        """With HSDP, gradients are reduced inside a replica in each pass, and across the replicas in a step's last."""
+        if self._has_replicas and is_last != self._is_last_pass:
+            self._is_last_pass = is_last
+            self._root.set_requires_all_reduce(is_last)
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
         """Run a training pass. Give its result to `backward` before anything else uses the model."""
@@ -111,10 +152,17 @@ class ShardedModel:
 
     def reset(self) -> None:
         """Shard all parameters again, also in the middle of a pass that has failed."""
-        _compat.reset_fsdp_pass(self._root)
+        _compat.reset_fsdp_pass(self._root, keeps_gradients=bool(self._waiting))
         for module in self._fsdp_modules:
             module.reshard()
         self._is_in_pass, self.block_outputs = False, []
+
+    def forget_step(self) -> None:
+        """At the end of a call: drop what a step that has failed may have left."""
+        self._waiting.clear()
+        self.reset()
+        self.record.take()
+        self.used.clear()
 
     def _forward(self, function: Callable[[], Any]) -> Any:
         self._is_in_pass = self._is_in_forward = True
@@ -182,7 +230,8 @@ class ShardedModel:
                 "The step method computed gradients through a block, as torch.autograd.grad or backward does. FSDP "
                 "takes that for the step's own backward pass, and frees the weights. Use dt.DDP for this model."
             )
-        if index not in self._ran_with_gradients:
+        # FSDP calls this for every unit in every backward pass, also for one that has run only in an earlier pass.
+        if index not in self._ran_with_gradients and not (self._is_last_pass and index in self._waiting):
             return
         self.record.reduced.append(index)
         for pair in self._pairs.by_module[index]:
@@ -190,6 +239,19 @@ class ShardedModel:
                 self.used.add(id(pair.sharded))
             elif pair.whole.requires_grad or pair.whole.grad is not None:
                 pair.whole.grad = pair.whole.new_zeros(pair.whole.shape)
+        if self._has_replicas:
+            self._follow_waiting_gradients(index)
+
+    def _follow_waiting_gradients(self, index: int) -> None:
+        """FSDP adds up a unit's gradients in one flat buffer, so each pass must have them for the same parameters."""
+        has_gradients = [pair.whole.grad is not None for pair in self._pairs.by_module[index]]
+        if self._waiting.setdefault(index, has_gradients) != has_gradients:
+            raise UsageError(
+                f"requires_grad changed in {self.record.names[index]} between two batches of a step, which does not "
+                "work with replicas. Change it alike for all batches of a step, for example according to trainer.step."
+            )
+        if self._is_last_pass:
+            del self._waiting[index]
 
     # A call such as `model(x)` from a hook, or after `fit`
 
@@ -209,7 +271,10 @@ class ShardedModel:
 
     @contextmanager
     def _gathered_for_direct_call(self) -> Iterator[None]:
-        with self.world.watch(), torch.no_grad():
+        # Outside a pass the user expects the float32 masters, and passes float32 inputs.
+        dtype = self._direct_call_dtype
+        autocast = torch.autocast(self.world.device.type, dtype) if dtype else nullcontext()
+        with self.world.watch(), torch.no_grad(), autocast:
             # If only some ranks call the model, they get an error here, where the all-gather would hang.
             self.world.sync.point("a call of the sharded model")
             self._is_in_pass = self._is_in_forward = True

@@ -85,7 +85,7 @@ class ParameterPairs:
         for pair in self.by_module[index]:
             rows, own = shards.own_rows(pair.sharded), shards.local(pair.sharded).detach()
             gathered = pair.whole.detach()[rows.start : rows.stop].to(own.device)
-            if own.numel() and not ((gathered == own) | own.isnan()).all():
+            if own.numel() and not ((gathered == own.to(gathered.dtype)) | own.isnan()).all():
                 written.append(pair.name)
         if written:
             raise _lost_write_error(written)

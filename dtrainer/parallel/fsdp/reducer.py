@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from dtrainer.distributed import World
 from dtrainer.parallel.buffers import StepBroadcast
-from dtrainer.parallel.fsdp.casts import casting_again_in_backward
 from dtrainer.parallel.fsdp.model import ShardedModel
 from dtrainer.parallel.strategy import LockstepReducer, StepStats
 from dtrainer.parallel.used_parameters import UsedParameters
@@ -27,10 +26,15 @@ class FSDPReducer(LockstepReducer):
     stats_dtype = torch.float64
 
     def __init__(
-        self, model: nn.Module, sharded: ShardedModel, world: World, broadcasts_buffers: bool, is_mixed_precision: bool
+        self,
+        model: nn.Module,
+        sharded: ShardedModel,
+        world: World,
+        broadcasts_buffers: bool,
+        forward_context: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._sharded, self._world = sharded, world
-        self._forward_context = casting_again_in_backward if is_mixed_precision else nullcontext
+        self._forward_context = forward_context
         self._parameters = list(model.parameters())
         self._scalars = [parameter for parameter in self._parameters if not parameter.ndim]
         self._buffers = StepBroadcast(model, world, broadcasts_buffers)
@@ -51,6 +55,9 @@ class FSDPReducer(LockstepReducer):
 
     def follow_filler(self, loss: Tensor) -> None:
         self._filler_loss = loss
+
+    def start_pass(self, is_last: bool) -> None:
+        self._sharded.start_pass(is_last)
 
     def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         losses: list[Tensor | None] = []

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from dtrainer import _compat, deferred, devices
 from dtrainer.distributed import World
@@ -17,6 +16,8 @@ from dtrainer.parallel.buffers import broadcast_tensors
 from dtrainer.parallel.fsdp import checks
 from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.fsdp.parameters import ReplacedParameter
+from dtrainer.parallel.fsdp.units import Unit, find_owners, parameters_by_owner
+from dtrainer.parallel.master_weights import Place, find_places
 
 
 class Root(nn.Module):
@@ -36,82 +37,61 @@ class Root(nn.Module):
 
 
 def shard(
-    model: nn.Module,
-    blocks: Sequence[nn.Module],
-    options: FSDP,
-    mesh: DeviceMesh,
-    world: World,
-    loaded: Collection[Tensor],
-) -> Root:
+    root: Root, units: Sequence[Unit], options: FSDP, mesh: DeviceMesh, world: World, loaded: Collection[Tensor]
+) -> None:
     """Shard the model in place, with rank 0's weights. Scalars cannot be sharded, so each rank gets them whole.
 
     Args:
-        model: Its parameters are replaced.
-        blocks: In the order of `model.modules()`.
+        root: Its model's parameters are replaced.
+        units: From `choose_units`.
         options: The trainer's `parallel`.
         mesh: The ranks to shard over.
         world: The ranks.
         loaded: The parameters that a checkpoint will fill. They are left uninitialised.
     """
-    root = Root(model)
-    owners = _find_owners(root, blocks)
+    *inner_units, root_unit = units
+    modules = [unit.module for unit in inner_units]
+    owners = find_owners(root, modules)
     root.tied.extend(parameter for parameter, found in owners.items() if len(found) > 1 and parameter.ndim)
-    by_owner: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    for parameter, found in owners.items():
-        by_owner[found[0] if len(found) == 1 and parameter.ndim else root].append(parameter)
-    paths = {module: path for path, module in model.named_modules()}
+    by_owner = parameters_by_owner(root, modules)
+    paths = {module: path for path, module in root.model.named_modules()}
     for owner, parameters in by_owner.items():
         checks.check_one_dtype(paths.get(owner, "the rest of the model"), (p for p in parameters if p.ndim))
 
-    places = _find_places(root)
+    places = find_places(root)
     is_gpu = devices.is_gpu(world.device)
     offload = CPUOffloadPolicy(pin_memory=is_gpu) if options.cpu_offload else OffloadPolicy()
-    for owner in (*reversed(blocks), root):  # Inner blocks come before outer ones.
-        own = by_owner.pop(owner, [])
+    for unit in (*reversed(inner_units), root_unit):  # Inner units come before outer ones.
+        own = by_owner.pop(unit.module, [])
         for parameter in own:
             world.heartbeat("sharding the model")
             _replace(places[parameter], _first_value(parameter, parameter in loaded, world))
         # A block leaves its scalars and its ties to the root, which in turn leaves the scalars alone.
-        ignored = by_owner.get(root, []) if owner is not root else [p for p in root.parameters() if not p.ndim]
+        ignored = [p for p in root.parameters() if not p.ndim] if unit is root_unit else by_owner.get(root, [])
+        is_plain_embedding = type(unit.module) is nn.Embedding
         module: Any = fully_shard(
-            owner,
+            unit.module,
             mesh=mesh,
-            # The root's backward pass follows its forward pass at once.
-            reshard_after_forward=options.reshard_after_forward and owner is not root,
+            reshard_after_forward=options.reshard_after_forward and not unit.stays_gathered,
+            mp_policy=_policy_for(unit),
             offload_policy=offload,
             ignored_params=set(ignored),  # type: ignore[arg-type]
         )
         # Sums, since each loss already has its share of the step as its weight.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
+        module.set_unshard_in_backward(not is_plain_embedding)  # Its gradient does not depend on its weight.
         for parameter in own:
             _retire(parameter, successor=getattr(*places[parameter][0]))
         deferred.release_freed_memory()
-    return root
 
 
-def _find_owners(root: Root, blocks: Sequence[nn.Module]) -> dict[Tensor, list[nn.Module]]:
-    """Return, for each parameter, the innermost block around each place where it is used, or else the root."""
-    is_block = set(blocks)
-
-    def visit(module: nn.Module, owner: nn.Module) -> Iterator[tuple[Tensor, nn.Module]]:
-        yield from ((parameter, owner) for parameter in module.parameters(recurse=False))
-        for child in module.children():
-            yield from visit(child, child if child in is_block else owner)
-
-    owners: dict[Tensor, list[nn.Module]] = defaultdict(list)
-    for parameter, owner in visit(root, root):
-        if owner not in owners[parameter]:
-            owners[parameter].append(owner)
-    return owners
-
-
-def _find_places(root: Root) -> dict[Tensor, list[tuple[nn.Module, str]]]:
-    places: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for module in root.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            places[parameter].append((module, name))
-    return places
+def _policy_for(unit: Unit) -> MixedPrecisionPolicy:
+    if unit.half_dtype is None:
+        return MixedPrecisionPolicy()
+    # Inputs keep their dtype, or a regression's target of 1001 would arrive as 1000. A head is the exception, since a
+    # model may cast its input to the dtype of the sharded weight.
+    return MixedPrecisionPolicy(unit.half_dtype, torch.float32, cast_forward_inputs=unit.is_head)
 
 
 def _first_value(parameter: Tensor, is_loaded: bool, world: World) -> nn.Parameter:
@@ -124,7 +104,7 @@ def _first_value(parameter: Tensor, is_loaded: bool, world: World) -> nn.Paramet
     return nn.Parameter(value, parameter.requires_grad)
 
 
-def _replace(places: list[tuple[nn.Module, str]], parameter: nn.Parameter) -> None:
+def _replace(places: list[Place], parameter: nn.Parameter) -> None:
     for module, name in places:
         setattr(module, name, parameter)
 

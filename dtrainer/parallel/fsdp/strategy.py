@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,14 +26,16 @@ from dtrainer.errors import UsageError, listing
 from dtrainer.hosting import state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import model_state
-from dtrainer.parallel.blocks import find_blocks
 from dtrainer.parallel.buffers import broadcast_non_persistent_buffers, broadcast_persistent_buffers
 from dtrainer.parallel.digest import find_differing_weights
 from dtrainer.parallel.fsdp import checks
+from dtrainer.parallel.fsdp.casts import casting_again_in_backward
 from dtrainer.parallel.fsdp.model import ShardedModel
 from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.fsdp.reducer import FSDPReducer
-from dtrainer.parallel.fsdp.sharding import move_buffers, shard
+from dtrainer.parallel.fsdp.sharding import Root, move_buffers, shard
+from dtrainer.parallel.fsdp.units import choose_units
+from dtrainer.parallel.master_weights import MasterWeights
 from dtrainer.parallel.model_state import find_state_of_parameters
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, GradientReducer, Strategy
 
@@ -64,17 +67,10 @@ class FSDPStrategy(Strategy):
     gradient_divisor = 1
     is_sharded = reduces_every_micro_batch = True
 
-    def __init__(self, model: Module, world: World, options: FSDP, config: TrainerConfig) -> None:
+    def __init__(self, model: Module, world: World, options: FSDP) -> None:
         super().__init__(model, world)
-        self._options, self._is_mixed_precision = options, config.precision != "fp32"
+        self._options = options
         self._layout = {**options._layout(), "device": world.device}
-        if options.cpu_offload and config.precision == "fp16" and devices.is_gpu(world.device):
-            raise UsageError('fp16\'s gradient scaler does not work with cpu_offload. Use precision="bf16".')
-        if config.compile in ("reduce-overhead", "max-autotune"):
-            raise UsageError(
-                f'compile="{config.compile}" uses CUDA graphs, which need weights that stay in one place, and FSDP '
-                'gathers them into new memory each time. Use compile=True or "max-autotune-no-cudagraphs".'
-            )
         if (earlier := self._find_sharding()) is not None:
             if changed := [name for name, value in self._layout.items() if earlier.layout[name] != value]:
                 raise UsageError(
@@ -87,17 +83,25 @@ class FSDPStrategy(Strategy):
     def evaluation_needs_all_ranks(self) -> bool:
         return True
 
-    def place(self, saved: Mapping[str, Any]) -> None:
+    def place(self, masters: MasterWeights, config: TrainerConfig, saved: Mapping[str, Any]) -> None:
+        checks.check_settings(self._options, config, self._world.device)
+        self.masters = masters
+        # Weights that are gathered in half precision are not cast by autocast.
+        self._casts_weights = config.autocast_dtype is not None and not masters.is_for_all
+        self._is_compiled = bool(config.compile)
         if not self._find_sharding():
             self._shard(loaded={pair.own for pair in self._pair_with_own(saved) if pair.is_copied})
+        masters.follow_model()
+        self._sharding.model.follow_dtypes(masters)
         broadcast_persistent_buffers(self._model, self._world)
         broadcast_non_persistent_buffers(self._model, self._world)
 
+    def using_working_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()  # The all-gathers make them.
+
     def close(self) -> None:
         if sharding := self._find_sharding():
-            sharding.model.reset()
-            sharding.model.record.take()
-            sharding.model.used.clear()
+            sharding.model.forget_step()
 
     def describe(self) -> str:
         counts = Counter(_compat.class_before_fsdp(block).__name__ for block in self._sharding.model.blocks)
@@ -115,8 +119,9 @@ class FSDPStrategy(Strategy):
     def _shard(self, loaded: Collection[Tensor]) -> None:
         model, world = self._model, self._world
         checks.check_parameters(model, loaded)
-        blocks = find_blocks(model, "wrap", self._options.wrap)
-        if not blocks and self._options.wrap is None and world.is_main:
+        root = Root(model)
+        units = choose_units(root, model, self._options.wrap, self.masters)
+        if len(units) == 1 and self._options.wrap is None and world.is_main:
             warnings.warn(
                 "FSDP found no blocks in the model, so every rank gathers all of it in each forward pass. "
                 "Name the class of its layers, as in dt.FSDP(wrap=[Block]).",
@@ -124,15 +129,27 @@ class FSDPStrategy(Strategy):
             )
         mesh, custom_loading = make_mesh(world.device, self._options.replicas), self._modules_with_loading_code()
         move_buffers(model, world.device)
-        root = shard(model, blocks, self._options, mesh, world, loaded)
-        sharding = _Sharding(ShardedModel(root, blocks, world), mesh, self._layout, custom_loading)
+        shard(root, units, self._options, mesh, world, loaded)
+        sharding = _Sharding(
+            ShardedModel(root, units, self._options.replicas, world), mesh, self._layout, custom_loading
+        )
         vars(state_owner(model))[SHARDING_ATTRIBUTE] = sharding
 
     # Training
 
+    def give_masters_to_unfrozen(self) -> None:
+        if self.masters.convert_unfrozen():
+            self._sharding.model.follow_dtypes(self.masters)
+
     def make_reducer(self, batches_per_step: int) -> GradientReducer:
-        broadcasts_buffers = self._options.broadcast_buffers
-        return FSDPReducer(self._model, self._sharding.model, self._world, broadcasts_buffers, self._is_mixed_precision)
+        forward_context = functools.partial(casting_again_in_backward, self._is_compiled)
+        return FSDPReducer(
+            self._model,
+            self._sharding.model,
+            self._world,
+            self._options.broadcast_buffers,
+            forward_context if self._casts_weights else nullcontext,
+        )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         checks.check_optimizer(optimizer)

@@ -40,17 +40,30 @@ def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
     if "loss_positions" in batch:
         hidden, targets = hidden[batch["loss_positions"]], targets[batch["loss_positions"]]
 
-    def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(head(hidden).float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")
+    is_sharded_alone = hasattr(head, "unshard")
+    layer = head.forward if is_sharded_alone else head
 
-    # Each chunk adds a whole gradient to the head's, so its logits should not be much smaller than the head.
-    size = max(_MIN_CHUNK_TOKENS, hidden.shape[1] // 2)
-    if any(hasattr(each, "unshard") for each in head.modules()):
-        size = len(hidden)  # FSDP gathers it in each call, so all ranks must call it equally often.
-    *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
-    # The backward pass computes each chunk's logits again, except those of the last, with which it begins.
-    sums = [checkpoint(summed_loss, *chunk, use_reentrant=False) for chunk in earlier]
-    return torch.stack([*sums, summed_loss(*last)]).sum() / (targets != IGNORE_INDEX).sum()
+    def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(layer(hidden).float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")
+
+    def loss_of_all_chunks(hidden: Tensor) -> Tensor:
+        # Each chunk adds a whole gradient to the head's, so its logits should not be much smaller than the head.
+        size = max(_MIN_CHUNK_TOKENS, hidden.shape[1] // 2)
+        if any(hasattr(each, "unshard") for each in list(head.modules())[1:]):
+            size = len(hidden)  # FSDP gathers that part in each call, so all ranks must call it equally often.
+        *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
+        # The backward pass computes each chunk's logits again, except those of the last, with which it begins.
+        sums = [checkpoint(summed_loss, *chunk, use_reentrant=False) for chunk in earlier]
+        return torch.stack([*sums, summed_loss(*last)]).sum() / (targets != IGNORE_INDEX).sum()
+
+    if not is_sharded_alone:
+        return loss_of_all_chunks(hidden)
+    # FSDP gathers the head when it is called. So all chunks run inside one call, whatever their number on this rank.
+    head.forward = loss_of_all_chunks
+    try:
+        return head(hidden)
+    finally:
+        head.forward = layer
 
 
 def has_plain_head(net: Any) -> bool:

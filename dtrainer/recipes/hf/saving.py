@@ -71,6 +71,7 @@ def _export_in_parts(net: Any, folder: Path, checkpoint: str | Path) -> None:
     first_names = {id(tensor): name for name, tensor in reversed(net.state_dict(keep_vars=True).items())}
     names = {f"net.{name}": name for name in reversed(first_names.values())}
     dt.export_weights(checkpoint, folder / "model.safetensors", names=names)
+    net.config.dtype = net.dtype  # It may have been loaded in bf16, and been trained with float32 masters.
     net.config.architectures = [type(net).__name__]
     net.config.save_pretrained(folder)
     if net.can_generate():

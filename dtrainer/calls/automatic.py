@@ -1,0 +1,91 @@
+"""The settings that the trainer chooses by itself, and that affect a run's numbers.
+
+Each is chosen once, at step 0, and saved with the run under "automatic". A resume, or an evaluation of a checkpoint,
+uses the saved choice, also on other hardware or with a release that would choose otherwise. An argument that the user
+gives always wins. To add such a setting, give it a row in `_RULES`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from dtrainer.config import PRECISIONS, TrainerConfig, check_choice
+from dtrainer.module import Module
+from dtrainer.parallel.blocks import Classes, find_blocks, transformers_models
+
+
+@dataclass(kw_only=True)
+class Situation:
+    """What a choice may depend on. It is the same on all ranks."""
+
+    model: Module
+    config: TrainerConfig
+    is_gpu: bool
+    has_bf16: bool
+    is_fsdp: bool
+    wrap: Classes | None
+
+
+def _choose_precision(situation: Situation) -> str:
+    model = situation.model
+    preferred = check_choice(f"{type(model).__name__}.preferred_precision", model.preferred_precision, PRECISIONS)
+    if situation.is_gpu and preferred != "fp32" and (preferred != "bf16" or situation.has_bf16):
+        return preferred
+    # Without fp16's loss scale, the small gradients of float16 weights would be rounded to zero.
+    has_fp16 = any(each.requires_grad and each.dtype == torch.float16 for each in model.parameters())
+    return "fp16" if has_fp16 and situation.config.master_weights else "fp32"
+
+
+def _choose_master_weights(situation: Situation) -> bool | str:
+    return True if situation.model.prefers_master_weights else "half"
+
+
+def _choose_channels_last(situation: Situation) -> bool:
+    return bool(situation.model.prefers_channels_last) and situation.is_gpu
+
+
+def _choose_compile(situation: Situation) -> bool | str:
+    """Tracing a transformers model's whole step gives its attention a dense mask, and takes minutes."""
+    prefers_blocks = situation.is_fsdp or transformers_models(situation.model)
+    if prefers_blocks and not situation.config.compiler and find_blocks(situation.model, "wrap", situation.wrap):
+        return "blocks"
+    return True
+
+
+class _Rule(NamedTuple):
+    automatic: Any
+    """The argument's value that leaves the choice to the trainer."""
+    choose: Callable[[Situation], Any]
+    of_earlier_releases: Any
+    """What a run that was saved without "automatic" has used."""
+
+
+_RULES = {
+    "precision": _Rule("auto", _choose_precision, "fp32"),
+    "master_weights": _Rule("auto", _choose_master_weights, False),
+    "channels_last": _Rule("auto", _choose_channels_last, False),
+    "compile": _Rule(True, _choose_compile, True),
+}
+NAMES = tuple(_RULES)
+
+
+def choices_in(saved_settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the choices of the run that has saved these settings."""
+    if "automatic" in saved_settings:
+        return saved_settings["automatic"]
+    earlier = {name: rule.of_earlier_releases for name, rule in _RULES.items()}
+    # What the user set is no choice of that release's.
+    return {name: value for name, value in earlier.items() if saved_settings.get(name, value) == value}
+
+
+def choose(situation: Situation, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a value for each setting that is left to the trainer: the `earlier` choice, or else a new one."""
+    return {
+        name: earlier[name] if name in earlier else rule.choose(situation)
+        for name, rule in _RULES.items()
+        if getattr(situation.config, name) == rule.automatic
+    }

@@ -1,0 +1,360 @@
+"""Half-precision working weights with float32 masters, against a plain loop that keeps two models."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from block_model import Block, Stack, fit, loader, whole, whole_weights
+from tiny_transformers import SIZES
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from toys import At, checkpoint, column, trainer
+
+import dtrainer as dt
+
+PARALLEL = {"ddp": dt.DDP(), "fsdp": dt.FSDP()}
+each_strategy = pytest.mark.parametrize("parallel", PARALLEL.values(), ids=PARALLEL)
+
+
+class Asks(Stack):
+    """A float32 module that asks for master weights. SGD keeps a difference in rounding as small as it is."""
+
+    prefers_master_weights = True
+
+    def __init__(self, dtype=torch.float32):
+        super().__init__(dtype)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.02, momentum=0.5)
+
+
+class Arrives(Asks):
+    prefers_master_weights = False
+
+    def __init__(self):
+        super().__init__(torch.bfloat16)
+
+
+class NormedBlock(Block):
+    def __init__(self, dropout):
+        super().__init__(dropout)
+        self.norm = nn.BatchNorm1d(5).eval()  # In training mode, its statistics would follow one rank's batches.
+
+
+class Normed(Asks):
+    block_class = NormedBlock
+
+    def add_members(self):
+        self.scale = nn.Parameter(torch.tensor(0.7))
+
+    def features(self, x):
+        return super().features(x) * self.scale
+
+
+def two_models_loop(model, autocast, steps=7):
+    """The oracle: a bf16 copy runs the passes, and the float32 model adds up its gradients and is updated."""
+    masters = copy.deepcopy(model).float()
+    optimizer, batches = masters.configure_optimizers(), list(loader())
+    for step in range(steps):
+        working = copy.deepcopy(masters)
+        for layer in working.modules():
+            for weight in () if isinstance(layer, nn.BatchNorm1d) else layer.parameters(recurse=False):
+                weight.data = weight.data.bfloat16() if weight.ndim else weight.data
+        group = batches[step % 3 * 3 :][:3]
+        for master in masters.parameters():
+            master.grad = torch.zeros_like(master)
+        for batch in group:
+            working.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = working.loss(batch, step, 0)
+            loss.backward(torch.tensor(len(batch[0]) * len(group) / sum(len(each[0]) for each in group)))
+            for master, weight in zip(masters.parameters(), working.parameters(), strict=True):
+                master.grad += weight.grad.float() / len(group)
+        optimizer.step()
+    return whole_weights(masters)
+
+
+@pytest.mark.filterwarnings("ignore:These submodules")
+@each_strategy
+@pytest.mark.parametrize(("make_model", "precision"), [(Asks, "bf16"), (Normed, "bf16"), (Arrives, "auto")])
+def test_one_process_ddp_and_fsdp_give_the_plain_loops_masters(ranks, tmp_path, parallel, make_model, precision):
+    def weights():
+        return whole_weights(fit(tmp_path, make_model, parallel=parallel, precision=precision))
+
+    expected = two_models_loop(make_model(), autocast=precision == "bf16")
+    for actual in ranks.run(weights):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+
+
+def test_the_oracle_tells_master_weights_from_autocast(tmp_path):
+    autocast = whole_weights(fit(tmp_path, Asks, parallel=dt.DDP(), precision="bf16", master_weights=False))
+    assert (autocast - two_models_loop(Asks(), autocast=True)).abs().max() > 1e-4
+
+
+class Watched(Asks):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def loss(self, batch, step, batch_idx):
+        self.seen.add(("training", self.head.weight.dtype))
+        return super().loss(batch, step, batch_idx)
+
+    def validation_step(self, batch):
+        self.seen.add(("validation", self.head.weight.dtype))
+        super().validation_step(batch)
+
+
+class Watch(dt.Callback):
+    def on_before_update(self, trainer):
+        weight = trainer.model.head.weight
+        trainer.model.seen.add(("callback", weight.dtype, weight.grad.dtype))
+
+
+@each_strategy
+def test_only_the_step_methods_see_half_precision(two_ranks, tmp_path, parallel):
+    def run():
+        callbacks = [Watch(), dt.EMA(0.5)]
+        model = fit(tmp_path, Watched, loader(), loader(), parallel=parallel, precision="bf16", callbacks=callbacks)
+        averages = callbacks[1].state_dict()["averages"].values()
+        return model.seen, {each.dtype for each in (*model.parameters(), *averages)}, model(torch.ones(2, 4)).shape
+
+    seen = {("training", torch.bfloat16), ("validation", torch.bfloat16), ("callback", torch.float32, torch.float32)}
+    assert two_ranks.run(run) == [(seen, {torch.float32}, (2, 1))] * 2
+    assert {each.dtype for each in dt.load_weights(tmp_path).values()} == {torch.float32}
+
+
+class Pretrained(dt.Module):
+    """What `from_pretrained` gives for most models, with a usual rate for fine-tuning."""
+
+    def __init__(self, dtype=torch.bfloat16):
+        super().__init__()
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)
+        self.net = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+    def training_step(self, batch):
+        return self.net(input_ids=batch, labels=batch).loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-5)
+
+
+def tokens():
+    return DataLoader(torch.randint(258, (32, 12), generator=torch.Generator().manual_seed(0)), 4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "master_weights", "low", "high"),
+    [(torch.bfloat16, "auto", 0.99, 1), (torch.float16, "auto", 0.99, 1), (torch.bfloat16, False, 0, 0.3)],
+)
+def test_the_weights_of_a_half_precision_model_move(tmp_path, dtype, master_weights, low, high):
+    run = trainer(tmp_path, max_steps=10, master_weights=master_weights)
+    run.fit(model := Pretrained(dtype), tokens())
+    moved = whole_weights(model).float() != whole_weights(Pretrained(dtype)).float()
+    assert low <= moved.float().mean() <= high
+    assert model.net.dtype == (torch.float32 if master_weights else dtype)
+    assert run.active_settings["precision"] == ("fp16" if dtype == torch.float16 else "fp32")
+
+
+@each_strategy
+def test_a_checkpoint_scores_what_the_run_logged_and_the_model_can_then_be_trained(two_ranks, tmp_path, parallel):
+    def run():
+        settings = {"max_steps": 4, "parallel": parallel}
+        trainer(tmp_path / "a", **settings).fit(trained := Pretrained(), tokens(), tokens())
+        again = trainer(tmp_path / "b", **settings).validate(trained, tokens())
+        fresh = Pretrained()
+        loaded = trainer(tmp_path / "b", **settings).validate(
+            fresh, tokens(), checkpoint=tmp_path / "a/checkpoints/last.pt"
+        )
+        assert fresh.net.dtype == torch.bfloat16, "an evaluation needs no masters"
+
+        trainer(tmp_path / "c", **settings).validate(evaluated_first := Pretrained(), tokens())
+        trainer(tmp_path / "d", **settings).fit(evaluated_first, tokens())
+        assert torch.equal(whole_weights(evaluated_first), whole_weights(trained))
+        return again["val_loss"], loaded["val_loss"]
+
+    scores = two_ranks.run(run)[0]
+    assert list(scores) == column(tmp_path / "a", "val", "val_loss")[-1:] * 2
+
+
+class PartlyFrozen(Arrives):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].requires_grad_(False)
+
+
+class UnfreezesItself(PartlyFrozen):
+    def loss(self, batch, step, batch_idx):
+        self.blocks[1].requires_grad_(step >= 2)
+        self.blocks[2].requires_grad_(step % 2 == 0)
+        return super().loss(batch, step, batch_idx)
+
+
+def unfreeze():
+    return At(2, lambda trainer: trainer.model.requires_grad_(True))
+
+
+@pytest.mark.parametrize(
+    ("make_model", "settings"),
+    [
+        (Asks, {"precision": "bf16"}),
+        (PartlyFrozen, {}),
+        (PartlyFrozen, {"parallel": dt.DDP()}),
+        (UnfreezesItself, {"parallel": dt.DDP()}),
+        (UnfreezesItself, {"parallel": dt.DDP(), "deterministic": True}),
+    ],
+)
+def test_a_resume_changes_no_bit_also_after_unfreezing(two_ranks, tmp_path, make_model, settings):
+    def run():
+        uninterrupted = fit(tmp_path / "a", make_model, callbacks=[unfreeze()], **settings)
+        fit(tmp_path / "b", make_model, stop_at=4, callbacks=[unfreeze()], **settings)
+        resumed = fit(tmp_path / "b", make_model, callbacks=[unfreeze()], **settings)
+        assert torch.equal(whole_weights(resumed), whole_weights(uninterrupted))
+        for block in resumed.blocks:  # Each has had updates that bf16 cannot hold.
+            weight = whole(block.up.weight)
+            assert weight.dtype == torch.float32 and not torch.equal(weight, weight.bfloat16().float())
+
+    two_ranks.run(run)
+
+
+@each_strategy
+def test_a_float32_block_that_is_unfrozen_later_trains(two_ranks, tmp_path, parallel):
+    def make_model():
+        (model := Asks()).blocks[1].requires_grad_(False)
+        return model
+
+    def run():
+        model = fit(tmp_path, make_model, parallel=parallel, precision="bf16", callbacks=[unfreeze()])
+        return torch.equal(whole_weights(model.blocks[1]), whole_weights(Asks().blocks[1]))
+
+    assert two_ranks.run(run) == [False, False]
+
+
+@each_strategy
+def test_a_target_keeps_its_value_and_batchnorm_its_statistics(two_ranks, tmp_path, parallel):
+    class Offset(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = nn.BatchNorm1d(1), nn.Linear(1, 1)
+
+        def forward(self, target):
+            return self.linear(self.norm(target)), target
+
+    class Regression(dt.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Offset()])
+
+        def training_step(self, batch):
+            output, target = self.blocks[0](batch[0])
+            self.log("target", target.max(), reduce="max")
+            return output.square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def run():
+        data = DataLoader(TensorDataset(torch.tensor([[1001.0], [1000.0]] * 2)), 2)
+        settings = {"max_steps": 1, "precision": "bf16", "master_weights": True, "parallel": parallel}
+        trainer(tmp_path, **settings).fit(model := Regression(), data)
+        return model.blocks[0].norm.running_mean.item()
+
+    assert two_ranks.run(run) == pytest.approx([100.05] * 2)
+    assert column(tmp_path, "train", "target") == [1001]
+
+
+@each_strategy
+def test_a_deferred_model_with_checkpointed_blocks_gets_the_same_masters(two_ranks, tmp_path, parallel):
+    def deferred():
+        with dt.defer_init():
+            model = Pretrained()
+            model.wide = nn.Linear(512, 512, dtype=torch.bfloat16).requires_grad_(False)
+            model.large = nn.Parameter(torch.ones(512, 512, dtype=torch.bfloat16))
+        return model
+
+    def run():
+        options = {"find_unused_parameters": True} if isinstance(parallel, dt.DDP) else {}
+        checkpointing = type(parallel)(activation_checkpointing=True, **options)
+        trainer(tmp_path / "a", max_steps=2, parallel=parallel).fit(plain := Pretrained(), tokens())
+        trainer(tmp_path / "b", max_steps=2, parallel=checkpointing).fit(other := deferred(), tokens())
+        assert (other.large.dtype, other.wide.weight.dtype) == (torch.float32, torch.bfloat16)
+        assert whole(other.large).sum() == 512 * 512
+        return torch.equal(whole_weights(plain.net), whole_weights(other.net))
+
+    assert two_ranks.run(run) == [True, True]
+
+
+def test_each_gradient_reaches_its_master_before_the_earlier_layers_run(tmp_path):
+    order, model = [], Asks()
+
+    def note_backward(module, arguments, output):
+        output.register_hook(lambda gradient: order.append("the first layer's backward pass"))
+
+    model.first.register_forward_hook(note_backward)
+    model.head.weight.register_post_accumulate_grad_hook(lambda weight: order.append("the head's gradient"))
+    trainer(tmp_path, max_steps=1, precision="bf16").fit(model, loader())
+    assert order == ["the head's gradient", "the first layer's backward pass"]
+
+
+def test_a_sparse_embedding_and_an_lstm(tmp_path):
+    class Sequence(dt.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.lstm = nn.Embedding(258, 4, sparse=True), nn.LSTM(4, 4, batch_first=True)
+
+        def training_step(self, batch):
+            return self.lstm(self.embedding(batch))[0].float().square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    model = Sequence().bfloat16()
+    before = [each.detach().float() for each in model.parameters()]
+    trainer(tmp_path, max_steps=3).fit(model, tokens())
+    assert not any(map(torch.equal, before, checkpoint(tmp_path)["model"].values()))
+
+
+def clamp_through_data(model, step):
+    model.head.weight.data.clamp_(max=0.0)
+
+
+def clamp_later(model, step):
+    with torch.no_grad():
+        model.head.weight.clamp_(max=0.0 if step == 2 else 9.0)
+
+
+def assign_requires_grad(model, step):
+    model.head.weight.requires_grad = False
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (clamp_through_data, "changed head.weight in place"),
+        (clamp_later, "changed head.weight in place"),
+        (assign_requires_grad, r"Call requires_grad_\(\) on it"),
+    ],
+)
+def test_a_change_that_the_master_would_miss_is_an_error(tmp_path, change, message):
+    class Changing(Arrives):
+        def loss(self, batch, step, batch_idx):
+            change(self, step)
+            return super().loss(batch, step, batch_idx)
+
+    with pytest.raises(ValueError, match=message):
+        trainer(tmp_path, max_steps=4).fit(model := Changing(), loader())
+    assert all(isinstance(each, nn.Parameter) for each in model.parameters())
+
+
+def test_a_sharded_model_refuses_another_precision(two_ranks, tmp_path):
+    def run():
+        model = fit(tmp_path, Asks, precision="bf16")
+        with pytest.raises(ValueError, match="another value of precision or master_weights"):
+            trainer(tmp_path, parallel=dt.FSDP(), precision="fp32").validate(model, loader())
+
+    two_ranks.run(run)
