@@ -1,4 +1,4 @@
-"""Format 2: a folder with a file for each shard, a state file, and a manifest. `docs/checkpoints.md` describes it.
+"""Format 2: a folder with a file for each shard, a state file, and a manifest. `docs/formats.md` describes it.
 
 The state file has the keys of format 1, with a meta tensor in the place of each sharded tensor. Its key `sharded` lists
 those in the order of the shard files.

@@ -1,6 +1,6 @@
 """Format 1: one file that `torch.load(path, weights_only=True)` opens without dtrainer.
 
-Its keys are fixed, since every later release must read it. `docs/checkpoints.md` lists them. This file translates
+Its keys are fixed, since every later release must read it. `docs/formats.md` lists them. This file translates
 between those keys and the state dicts of the objects that `calls/training.py` registers. Keys that this file does not
 rename are stored as they are, so renaming one in a `state_dict` means adding it to a table here. The state file of
 format 2 has the same keys.
