@@ -378,6 +378,11 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, buffer
 
 
+def get_parameter(module: Any, name: str) -> Tensor | None:
+    """Return what is in a parameter's place, or None if the module has no such parameter."""
+    return module._parameters.get(name)
+
+
 def set_parameter(module: Any, name: str, tensor: Tensor) -> None:
     """Put a tensor in a parameter's place. Unlike `setattr`, this takes one that is computed from other tensors."""
     module._parameters[name] = tensor

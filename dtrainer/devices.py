@@ -134,8 +134,8 @@ def describe_arithmetic(device: torch.device) -> str:
     return f"torch {torch.__version__}, {device_name(device) if is_gpu(device) else on_cpu}"
 
 
-def has_bf16(gpu: torch.device) -> bool:
-    """Return whether the GPU computes in bfloat16 itself. Older ones only emulate it, which is slower than float32."""
+def has_bf16() -> bool:
+    """Return whether this rank's GPU computes in bfloat16 itself. Older ones emulate it, more slowly than float32."""
     return _gpu().is_bf16_supported(including_emulation=False)
 
 

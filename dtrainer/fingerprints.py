@@ -37,10 +37,16 @@ def has_fingerprint(value: Any) -> bool:
     return is_plain and not (value.is_quantized or value.is_complex() or value.is_meta)
 
 
-def own_part(tensor: Tensor) -> int:
-    """Return what this rank's shard adds to the fingerprint. An ordinary tensor is its own only shard."""
+def own_part(tensor: Tensor, first_dtype: torch.dtype | None = None) -> int:
+    """Return what this rank's shard adds to the fingerprint. An ordinary tensor is its own only shard.
+
+    A float32 master that still equals the weight of `first_dtype` that it was made from counts as that weight.
+    """
     first = shards.own_rows(tensor).start * math.prod(tensor.shape[1:]) if shards.is_sharded(tensor) else 0
-    bits = shards.local(tensor).detach().reshape(-1).view(_INTEGER_OF_SIZE[tensor.element_size()])
+    values = shards.local(tensor).detach().reshape(-1)
+    if first_dtype and torch.equal((rounded := values.to(first_dtype)).to(values.dtype), values):
+        values = rounded
+    bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=bits.device)
     for chunk in bits.split(_CHUNK):
         factors = torch.arange(2 * first + 1, 2 * (first + len(chunk)) + 1, 2, device=bits.device)
@@ -49,9 +55,9 @@ def own_part(tensor: Tensor) -> int:
     return int(total)
 
 
-def describe(tensor: Tensor, total: int) -> dict[str, Any]:
+def describe(tensor: Tensor, total: int, first_dtype: torch.dtype | None = None) -> dict[str, Any]:
     """Return a weight's entry in `LeftOut`, given the sum of its shards' `own_part`."""
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = str(first_dtype or tensor.dtype).removeprefix("torch.")
     return {"dtype": dtype, "shape": list(tensor.shape), "fingerprint": f"{total % 2**64:016x}"}
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +22,16 @@ from dtrainer.trainer_view import TrainerView
 
 Reduce = Literal["mean", "sum", "min", "max"]
 
-LogEntry = tuple[str, Any, Any, str, bool]
-"""The arguments of one call of `Module.log`: name, value, weight, reduce and on_epoch.
 
-`log_text` and `log_image` put "text" and "image" in the place of reduce.
-"""
+class LogEntry(NamedTuple):
+    """The arguments of one call of `Module.log`."""
+
+    name: str
+    value: Any
+    weight: Any
+    reduce: str
+    """`log_text` and `log_image` put "text" and "image" here."""
+    on_epoch: bool
 
 
 class Module(nn.Module):
@@ -133,7 +138,7 @@ class Module(nn.Module):
         if self._log_entries is not None:
             if isinstance(value, Tensor):
                 value = (value.detach() if value.requires_grad else value).clone()
-            self._log_entries.append((name, value, weight, reduce, on_epoch))
+            self._log_entries.append(LogEntry(name, value, weight, reduce, on_epoch))
 
     def log_dict(
         self, values: Any, *, weight: float | Tensor | None = None, reduce: Reduce = "mean", on_epoch: bool = False
@@ -157,7 +162,7 @@ class Module(nn.Module):
             text: It is shown as it is, and not as Markdown or HTML.
         """
         if self._log_entries is not None:
-            self._log_entries.append((name, text, None, "text", False))
+            self._log_entries.append(LogEntry(name, text, None, "text", False))
 
     def log_image(self, name: str, image: Any) -> None:
         """Like `log_text`, for an image. It needs the package pillow.
@@ -168,7 +173,7 @@ class Module(nn.Module):
                 to 1, and integers from 0 to 255.
         """
         if self._log_entries is not None:
-            self._log_entries.append((name, _copy_of_image(image), None, "image", False))
+            self._log_entries.append(LogEntry(name, _copy_of_image(image), None, "image", False))
 
     @property
     def trainer(self) -> TrainerView:

@@ -25,7 +25,7 @@ from dtrainer.calls.fit import fit
 from dtrainer.calls.folder_record import FolderRecord
 from dtrainer.calls.hosted import HostRecord
 from dtrainer.calls.loaders import Loaders
-from dtrainer.calls.record import RunRecord, scratch_dir
+from dtrainer.calls.record import NoRecord, RunRecord, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World
@@ -409,7 +409,7 @@ class Trainer:
     def _choose_record(self, call: Call, loaders: Loaders) -> RunRecord:
         if self._host:
             return HostRecord(call, self._host, loaders)
-        return RunRecord(call) if self.fast_dev_run else FolderRecord(call, self.resume)
+        return NoRecord(call) if self.fast_dev_run else FolderRecord(call, self.resume)
 
     @contextmanager
     def _call(self, name: str, model: Module, datamodule: DataModule | None) -> Iterator[Call]:

@@ -106,7 +106,7 @@ class Call:
         """Replace each automatic setting in `config` with its `earlier` choice or a new one, and apply the GPU's."""
         device = self.world.device
         is_gpu = devices.is_gpu(device)
-        (ranks_without_bf16,) = self.world.sync.point("choosing settings", [is_gpu and not devices.has_bf16(device)])
+        (ranks_without_bf16,) = self.world.sync.point("choosing settings", [is_gpu and not devices.has_bf16()])
         situation = automatic.Situation(
             model=self.model,
             config=self.config,

@@ -75,20 +75,21 @@ class EstimateCall:
 
     def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
         """Return the memory of one of so many ranks. `is_for_gpu` follows a GPU where it is known to differ."""
+        call = self._call
         # The strategy was chosen for one rank, so DDP's is the plain one, to which `_stand_in_for_ddp` adds.
-        self._call.world.size = ranks
-        self._call.attributes.state = self._call.state
-        self._is_offloaded = isinstance(self._call.parallel, FSDP) and self._call.parallel.cpu_offload
-        self._recorder, self._log = Recorder(self._call.model, self._call.world), MemoryLog()
+        call.world.size = ranks
+        call.attributes.state = call.state
+        self._is_offloaded = isinstance(call.parallel, FSDP) and call.parallel.cpu_offload
+        self._recorder, self._log = Recorder(call.model, call.world), MemoryLog()
         self._gradient_bytes = 0
         """The most that any optimizer's update has seen."""
         self._all_gradients: set[int] = set()
         """The log's numbers of the storages that have held gradients."""
-        require_method(self._call.model, "training_step")
-        self._call.choose_seed(None)
-        self._call.choose_settings(earlier={}, as_on_gpu=is_for_gpu)
+        require_method(call.model, "training_step")
+        call.choose_seed(None)
+        call.choose_settings(earlier={}, as_on_gpu=is_for_gpu)
         self._load_first_step()
-        deferred.materialize(self._call.model, parameters=False)
+        deferred.materialize(call.model, parameters=False)
 
         fake_tensors = FakeTensors(self._log)
         attention = stand_ins.attention_as_on_gpu() if is_for_gpu else nullcontext()
@@ -99,9 +100,10 @@ class EstimateCall:
             return self._summarize(failure, sorted(fake_tensors.guessed_operations))
 
     def _load_first_step(self) -> None:
-        self._data, _ = Loaders(self._call, None, None).open()
-        self._call.attributes.total_steps = self._data.total_steps
-        self._call.state.start_epoch()
+        call = self._call
+        self._data, _ = Loaders(call, None, None).open()
+        call.attributes.total_steps = self._data.total_steps
+        call.state.start_epoch()
         source, shard = self._data.source, self._data.shard()
         source.set_epoch(shard)
         self._micro_batches: list[MicroBatch] = []
@@ -111,7 +113,7 @@ class EstimateCall:
                 if micro_batch.is_last or len(self._micro_batches) == _MAX_MICRO_BATCHES:
                     break
         if not self._micro_batches or self._micro_batches[0].batch_idx is None:
-            raise empty_loader_error(source, self._call.state.epoch)
+            raise empty_loader_error(source, call.state.epoch)
 
     def _prepare_model(self) -> None:
         call = self._call
@@ -167,12 +169,13 @@ class EstimateCall:
         return failure
 
     def _run_steps(self) -> None:
-        batch_weight = choose_batch_weight(self._call.model, self._data.source)
-        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(self._call.world.device))
+        call = self._call
+        batch_weight = choose_batch_weight(call.model, self._data.source)
+        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(call.world.device))
         self._train_step.start_epoch(prefetcher, self._data.shard())
         for _ in range(_STEPS):
             self._data.advance(self._train_step(prefetcher))
-            self._call.callbacks.call("on_step_end")
+            call.callbacks.call("on_step_end")
 
     def _repeat_first_step(self) -> Iterator[MicroBatch]:
         first = self._micro_batches
@@ -190,10 +193,11 @@ class EstimateCall:
         self._all_gradients.update(sizes)
 
     def _summarize(self, failure: str | None, guessed_operations: list[str]) -> Estimate:
+        call = self._call
         log = self._log
-        weights = log.sizes_of([*self._call.model.parameters(), *self._call.model.buffers()])
+        weights = log.sizes_of([*call.model.parameters(), *call.model.buffers()])
         optimizer = log.sizes_of(_compat.tensors_in([list(each.state.values()) for each in self._optimizers.all]))
-        callbacks = log.sizes_of(_compat.tensors_in(self._call.callbacks.state_dict()))
+        callbacks = log.sizes_of(_compat.tensors_in(call.callbacks.state_dict()))
         activations = log.peak(without={*weights, *self._all_gradients, *optimizer, *callbacks})
         peak = activations if self._is_offloaded else log.peak()
         return Estimate(
@@ -212,10 +216,11 @@ class EstimateCall:
         )
 
     def _describe(self) -> str:
-        ranks, parameters = self._call.world.size, sum(parameter.numel() for parameter in self._call.model.parameters())
-        spread = self._call.strategy.describe() or ("DDP" if ranks > 1 else "not sharded")
+        call = self._call
+        ranks, parameters = call.world.size, sum(parameter.numel() for parameter in call.model.parameters())
+        spread = call.strategy.describe() or ("DDP" if ranks > 1 else "not sharded")
         first = self._micro_batches[0]
-        name = type(self._call.model).__name__
+        name = type(call.model).__name__
         samples = first.num_samples or max(first_dimensions(first.batch), default=1)
         return (
             f"{name}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"

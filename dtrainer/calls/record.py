@@ -23,7 +23,7 @@ from dtrainer.train.step import TrainStep
 
 
 @dataclass(kw_only=True)
-class Step:
+class StepParts:
     """The training step, with those of its parts that the loop uses too."""
 
     run: TrainStep
@@ -41,18 +41,15 @@ class Training:
     settings: SavedSettings
     data: TrainingData
     validation: Evaluation | None
-    step: Step
+    step: StepParts
     changes: list[str]
     """After a resume: notices of what differs from the checkpoint."""
 
 
 class RunRecord:
-    """What `fit` asks of the place that keeps its run, in this order. Every rank calls each method.
+    """What `fit` asks of the place that keeps its run, in this order. Every rank calls each method."""
 
-    This base class keeps nothing, and so is the record of a trial with `fast_dev_run`.
-    """
-
-    location = "none: fast_dev_run writes nothing"
+    location: str
     """For the opening summary."""
 
     def __init__(self, call: Call) -> None:
@@ -64,7 +61,7 @@ class RunRecord:
 
     def open(self) -> Saver:
         """Return what restores the run's objects, and later saves them."""
-        return Saver(self.call.world, self.call.strategy.is_sharded)
+        raise NotImplementedError
 
     def check_can_continue(self, settings: SavedSettings) -> None:
         """Once the state and the settings are restored: raise an error if this launch must not go on from them."""
@@ -91,6 +88,15 @@ class RunRecord:
 
     def load_best_weights(self) -> None:
         """Do what `load_best_model_at_end` asks for."""
+
+
+class NoRecord(RunRecord):
+    """That of a trial with `fast_dev_run`. It keeps nothing."""
+
+    location = "none: fast_dev_run writes nothing"
+
+    def open(self) -> Saver:
+        return Saver(self.call.world, self.call.strategy.is_sharded)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dtrainer.calls import automatic, model_warnings
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
-from dtrainer.calls.record import RunRecord, Step, Training
+from dtrainer.calls.record import RunRecord, StepParts, Training
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
@@ -75,13 +75,15 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     return Training(saver=saver, settings=settings, data=data, validation=validation, step=step, changes=changes)
 
 
-def build_step(call: Call, data: TrainingData, recorder: Recorder) -> Step:
+def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
     """Call `configure_optimizers`, and put the step together. The model must be prepared."""
     model, config, strategy, state, world = call.model, call.config, call.strategy, call.state, call.world
     world.heartbeat("in configure_optimizers")
     call.reseed("configure_optimizers")
     optimizers = Optimizers(model, strategy, config, state, data.total_steps, world)
     call.attributes.optimizers = optimizers.all
+    strategy.masters.follow_model()  # configure_optimizers may have added layers.
+    strategy.give_masters_to_unfrozen()
 
     finite = FiniteCheck(model, config, state, world)
     timer = StepTimer(world, strategy.take_reduce_wait_s)
@@ -133,7 +135,7 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> Step:
         schedulers=optimizers.schedulers,
         timer=timer,
     )
-    return Step(run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, timer=timer)
+    return StepParts(run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, timer=timer)
 
 
 def enter_training_mode(call: Call) -> None:

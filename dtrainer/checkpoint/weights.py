@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dtrainer import _compat, deferred, fingerprints, shards
+from dtrainer import _compat, deferred, fingerprints, first_dtypes, shards
 from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
@@ -50,14 +50,17 @@ def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[
     if any(map(shards.is_distributed, base.parameters())):
         raise UsageError("base is a sharded model, and no rank has its weights. Pass a model that is whole.")
     deferred.materialize(base)
-    own = {_compat.uncompiled_name(name): value for name, value in base.state_dict().items()}
+    own = {_compat.uncompiled_name(name): value for name, value in base.state_dict(keep_vars=True).items()}
+    first = first_dtypes.find(base)
 
     def describe(name: str) -> dict[str, Any] | None:
-        is_there = fingerprints.has_fingerprint(own.get(name))
-        return fingerprints.describe(own[name], fingerprints.own_part(own[name])) if is_there else None
+        if not fingerprints.has_fingerprint(own.get(name)):
+            return None
+        weight = own[name]
+        return fingerprints.describe(weight, fingerprints.own_part(weight, first.get(weight)), first.get(weight))
 
     fingerprints.check_same_base(left_out, describe)
-    return {name: own[name].cpu() for name in left_out}
+    return {name: own[name].detach().cpu() for name in left_out}
 
 
 def open_checkpoint(path: str | os.PathLike[str], only: Collection[str]) -> Checkpoint:

@@ -74,3 +74,4 @@ class FullModelStrategy(Strategy):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._model.to(self._world.device)  # A module's own loading code may keep a saved tensor, which is on the CPU.
+        self.masters.follow_model()

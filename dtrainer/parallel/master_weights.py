@@ -30,12 +30,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat, shards
+from dtrainer import _compat, first_dtypes, shards
 from dtrainer.errors import UsageError, listing
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-_ARRIVED_AS = "_dtrainer_arrived_as"
-"""An attribute of a layer: the dtype that each converted parameter had, by its name. Later calls need it too."""
 _OR_TURN_OFF = "or pass master_weights=False"
 
 Place = tuple[nn.Module, str]
@@ -67,6 +65,7 @@ class MasterWeights:
         self._casts: list[_Cast] = []
         self._half: list[Tensor] = []
         """The parameters that are still in half precision. In training, those are frozen."""
+        self._first: dict[Tensor, torch.dtype] = {}
         self._is_first_pass = True
 
     @property
@@ -74,18 +73,22 @@ class MasterWeights:
         return bool(self._casts or self._half)
 
     def dtypes_in_passes(self) -> dict[Tensor, torch.dtype]:
-        return {each: self._dtype_in_passes(each, *places[0]) for each, places in find_places(self._model).items()}
+        first = first_dtypes.find(self._model)
+        return {
+            each: self._dtype_for_all or first.get(each, each.dtype) if self._is_cast(each, places) else each.dtype
+            for each, places in find_places(self._model).items()
+        }
 
-    def _dtype_in_passes(self, parameter: Tensor, layer: nn.Module, name: str) -> torch.dtype:
-        if not (self.is_on and _can_be_cast(parameter)) or _stays_float32(parameter, layer):
-            return parameter.dtype
-        if self._dtype_for_all:
-            return self._dtype_for_all
-        arrived_as = vars(layer).get(_ARRIVED_AS, {})
-        return arrived_as.get(name, torch.float32) if parameter.dtype == torch.float32 else parameter.dtype
+    def _is_cast(self, parameter: Tensor, places: list[Place]) -> bool:
+        return self.is_on and _can_be_cast(parameter) and not _stays_float32(parameter, places[0][0])
 
     def follow_model(self) -> None:
+        """Find the parameters again. The user's code may have replaced some, or renamed them, as pruning does."""
         places = find_places(self._model)
+        for parameter in self._first.keys() & places.keys():
+            for layer, name in places[parameter]:
+                first_dtypes.remember(layer, name, self._first[parameter])
+        self._first = first_dtypes.find(self._model)
         dtypes = self.dtypes_in_passes()
         self._casts = [_Cast(each, dtype, places[each]) for each, dtype in dtypes.items() if dtype != each.dtype]
         self._half = [each for each in places if self.is_on and each.dtype in HALF_DTYPES and _can_be_cast(each)]
@@ -104,12 +107,10 @@ class MasterWeights:
             is_trained = parameter.requires_grad or parameter in trained_before
             if not (self.is_on and is_trained and parameter.dtype in HALF_DTYPES and _can_be_cast(parameter)):
                 continue
-            for layer, name in places:
-                if _stays_float32(parameter, layer):
-                    _convert_statistics(layer)
-                elif trains:
-                    vars(layer)[_ARRIVED_AS] = {**vars(layer).get(_ARRIVED_AS, {}), name: parameter.dtype}
             if trains or _stays_float32(parameter, places[0][0]):
+                for layer, name in places:
+                    first_dtypes.remember(layer, name, parameter.dtype)
+                    _convert_statistics(layer)
                 _convert(parameter)
         self.follow_model()
 
@@ -127,6 +128,8 @@ class MasterWeights:
 
     @contextmanager
     def _using_casts(self) -> Iterator[None]:
+        if not all(_is_in_place(cast.master, place) for cast in self._casts for place in cast.places):
+            self.follow_model()
         try:
             for cast in self._casts:
                 self._install(cast)
@@ -139,9 +142,10 @@ class MasterWeights:
             raise
         finally:
             for cast in self._casts:
+                for place in cast.places:
+                    if cast.working is not None and _is_in_place(cast.working, place):
+                        _compat.set_parameter(*place, cast.master)
                 cast.working = None
-                for layer, name in cast.places:
-                    _compat.set_parameter(layer, name, cast.master)
 
     def _install(self, cast: _Cast) -> Tensor:
         has_sparse_gradient = getattr(cast.places[0][0], "sparse", None) is True
@@ -204,6 +208,10 @@ def find_places(model: nn.Module) -> dict[Tensor, list[Place]]:
         for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
             places[parameter].append((layer, name))
     return places
+
+
+def _is_in_place(tensor: Tensor, place: Place) -> bool:
+    return _compat.get_parameter(*place) is tensor
 
 
 def _can_be_cast(parameter: Tensor) -> bool:

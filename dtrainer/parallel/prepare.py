@@ -1,4 +1,7 @@
-"""Makes the user's model ready for a call of the trainer. Every change to the model's structure is here, in order."""
+"""Makes the user's model ready for a call of the trainer. Every change to the model's structure is here, in order.
+
+Without a checkpoint, lazy modules must have run on a batch before (`train/lazy_modules.py`).
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,8 @@ def prepare_model(
     # 1. The weights get their shapes, dtypes and memory format.
     _size_lazy_tensors(model, saved)
     masters = MasterWeights(model, config.master_weights, config.autocast_dtype)
-    masters.convert(trains, trained_before=_saved_as_float32(model, saved))
+    if trains or saved or strategy.is_sharded:  # An evaluation of a whole model's own weights leaves their dtypes.
+        masters.convert(trains, trained_before=_saved_as_float32(model, saved))
     if config.channels_last and not strategy.is_sharded:
         _use_channels_last(model)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dtrainer import _compat, fingerprints, shards
+from dtrainer import _compat, fingerprints, first_dtypes, shards
 from dtrainer.distributed import World
 from dtrainer.fingerprints import LeftOut
 from dtrainer.module import Module
@@ -68,17 +68,18 @@ class FrozenWeights:
     def _describe(self, names: list[str]) -> LeftOut:
         """Return the entries of those weights that have a fingerprint. Of a weight that is whole, rank 0's counts."""
         parameters, world = self._parameters(), self._world
+        first = first_dtypes.find(self._model)
 
         @functools.cache  # Tied weights are read once.
         def own_part(tensor: Tensor) -> int:
             world.heartbeat("computing the fingerprints of the frozen weights")
             is_counted = shards.is_in_first_replica(tensor) if shards.is_sharded(tensor) else world.is_main
-            return fingerprints.own_part(tensor) if is_counted else 0
+            return fingerprints.own_part(tensor, first.get(tensor)) if is_counted else 0
 
         weights = {name: parameters[name] for name in names if fingerprints.has_fingerprint(parameters.get(name))}
         by_rank = world.gather({name: own_part(weight) for name, weight in weights.items()})
         return {
-            name: fingerprints.describe(weight, sum(parts.get(name, 0) for parts in by_rank))
+            name: fingerprints.describe(weight, sum(parts.get(name, 0) for parts in by_rank), first.get(weight))
             for name, weight in weights.items()
         }
 

@@ -144,13 +144,13 @@ class Fillers:
         self._compute_loss = TrainingStepCall(training_step, objective.index)
         self._filler: Filler | None = None
 
-    def __call__(self, micro_batch: MicroBatch) -> Tensor | None:
+    def __call__(self, micro_batch: MicroBatch, needs_loss: bool) -> Tensor | None:
         """Return the micro-batch's loss. If it has none and ran no block, run a filler too."""
         own = None
         if micro_batch.batch_idx is not None:  # A copy, since `training_step` may take items out of a dict.
             own = Filler(copy_containers(micro_batch.batch), micro_batch.batch_idx, micro_batch.seed)
         with self._sharing_first_filler(own):
-            loss = self._compute_loss(micro_batch)
+            loss = self._compute_loss(micro_batch, needs_loss)
         if self._reducer.has_run_block:
             self._filler = own
         elif loss is None and self._filler is not None:

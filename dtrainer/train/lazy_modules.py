@@ -31,7 +31,7 @@ from dtrainer.train.step_method import StepMethod
 def initialize(
     model: Module, name: str, source: BatchSource, shard: EpochShard, config: TrainerConfig, world: World
 ) -> None:
-    """Run the step method `name` if the model has lazy modules. The strategy refuses any that are left afterwards."""
+    """Run the step method `name` if the model has lazy modules. `prepare_model` refuses any that are left."""
     if not _count_lazy(model) or not source.can_start_again:
         return
     world.heartbeat("initialising lazy modules")

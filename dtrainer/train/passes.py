@@ -3,6 +3,9 @@
 It takes a batch and its loss weight, adds to the gradients, and returns the loss and what was logged. It sets no seed,
 reads no value from the device, and keeps no count. `step.py` does all of that around it. So on one device, a CUDA graph
 could hold a call, and be replayed after the batch and the weight have been copied into its tensors.
+
+There are two exceptions. A launch's first pass with master weights compares them with the working weights. And under
+FSDP, `compute_loss` is `Fillers`, which must talk to the other ranks between the forward pass's collectives.
 """
 
 from __future__ import annotations
@@ -28,7 +31,8 @@ class PassResult(NamedTuple):
     logged: list[LogEntry]
 
 
-ComputeLoss = Callable[[MicroBatch], Tensor | None]
+ComputeLoss = Callable[[MicroBatch, bool], Tensor | None]
+"""The second argument says whether the loss is needed. If not, the result is None."""
 RunPasses = Callable[[MicroBatch, Tensor | None], PassResult]
 """A `Passes`, or something that wraps one."""
 
@@ -45,13 +49,9 @@ class Passes:
         logged: list[LogEntry] = []
         with self.strategy.using_working_weights():
             with logging_into(logged, self.model):
-                loss = self.reducer.forward(functools.partial(self._forward, micro_batch, loss_weight is not None))
+                loss = self.reducer.forward(functools.partial(self.compute_loss, micro_batch, loss_weight is not None))
             self.reducer.backward(loss, loss_weight)
         return PassResult(None if loss is None else loss.detach(), logged)
-
-    def _forward(self, micro_batch: MicroBatch, needs_loss: bool) -> Tensor | None:
-        loss = self.compute_loss(micro_batch)
-        return _check_loss(loss) if needs_loss and loss is not None else None
 
 
 @dataclass
@@ -61,10 +61,11 @@ class TrainingStepCall:
     training_step: StepMethod
     optimizer_idx: int
 
-    def __call__(self, micro_batch: MicroBatch) -> Any:
+    def __call__(self, micro_batch: MicroBatch, needs_loss: bool) -> Tensor | None:
         if micro_batch.batch_idx is None:
             return None
-        return self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch)
+        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch)
+        return _check_loss(loss) if needs_loss and loss is not None else None
 
 
 class CopyingGradients:

@@ -1,7 +1,7 @@
 """The host's part of a training step: seeds, loss weights, heartbeats and logs. `passes.py` has the device's part.
 
 `TrainStep` takes a step's micro-batches, and gives them to an `ObjectiveStep`, which runs their passes and updates the
-weights. That is the ordinary case. `calls/training.py` puts the others around it, once, if a run needs them:
+weights. That is the ordinary case. The others have their own files, and `calls/training.py` chooses among them once:
 
     idle_ranks.py   a rank that has fewer batches than the others
     closure.py      an optimizer that evaluates the loss several times, such as LBFGS
@@ -155,11 +155,11 @@ class ObjectiveStep:
             losses.total += value
             losses.returned.append(BatchLoss(value, micro_batch.weight, micro_batch.batch_idx, micro_batch.indices))
         if recorder and result.logged:
-            others = [entry for entry in result.logged if entry[0] != self.objective.loss_name]
+            others = [entry for entry in result.logged if entry.name != self.objective.loss_name]
             losses.logged += [
-                (name, value, micro_batch.weight if weight is None else weight, reduce, on_epoch)
-                for name, value, weight, reduce, on_epoch in result.logged
-                if name == self.objective.loss_name
+                entry._replace(weight=micro_batch.weight) if entry.weight is None else entry
+                for entry in result.logged
+                if entry.name == self.objective.loss_name
             ]
             recorder.record(others, lambda: micro_batch.weight, micro_batch.batch_idx)
 

@@ -66,7 +66,7 @@ def test_a_preference_applies_on_a_gpu_that_has_the_type(gpu, tmp_path):
             seen_in_fit(tmp_path / "plain", plain, device="cuda"),
         ]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(devices, "has_bf16", lambda gpu: False)
+            patch.setattr(devices, "has_bf16", lambda: False)
             return [*seen, seen_in_fit(tmp_path / "old gpu", device="cuda")]
 
     assert gpu(fit_on_gpus) == [HALF, SINGLE, SINGLE, SINGLE]

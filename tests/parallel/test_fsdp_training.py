@@ -247,6 +247,20 @@ def test_a_sharded_stream_whose_shards_differ_in_length(two_ranks, tmp_path):
     assert_all_close(two_ranks.run(train), plain_weights(Stack(), steps=2, batches_per_step=4))
 
 
+def test_a_placeholder_loss_for_a_batch_of_weight_0_gets_a_filler(two_ranks, tmp_path):
+    empty = list(loader())[3][0]
+
+    class Placeholder(Stack):
+        def batch_weight(self, batch):
+            return 0 if torch.equal(batch[0], empty) else len(batch[0])
+
+        def loss(self, batch, step, batch_idx):
+            return torch.zeros((), requires_grad=True) if batch_idx == 3 else super().loss(batch, step, batch_idx)
+
+    expected = fitted_weights(tmp_path / "one", Placeholder, parallel=dt.DDP())
+    assert_all_close(two_ranks.run(lambda: fitted_weights(tmp_path / "two", Placeholder)), expected)
+
+
 def test_a_filler_leaves_no_trace_in_metrics_or_buffers(two_ranks, tmp_path):
     class Counting(Stack):
         def add_members(self):

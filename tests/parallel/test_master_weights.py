@@ -8,6 +8,7 @@ import transformers
 from block_model import Block, Stack, fit, loader, whole, whole_weights
 from tiny_transformers import SIZES
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 from toys import At, checkpoint, column, trainer
 
@@ -317,6 +318,79 @@ def test_a_sparse_embedding_and_an_lstm(tmp_path):
     before = [each.detach().float() for each in model.parameters()]
     trainer(tmp_path, max_steps=3).fit(model, tokens())
     assert not any(map(torch.equal, before, checkpoint(tmp_path)["model"].values()))
+
+
+def new_weight(model):
+    model.head.weight = nn.Parameter(torch.ones(1, 5, dtype=torch.bfloat16))
+
+
+def new_layer(model):
+    torch.manual_seed(1)
+    model.head = nn.Linear(5, 1).bfloat16()
+
+
+def pruned(model):
+    prune.l1_unstructured(model.head, "weight", 2)
+
+
+@pytest.mark.parametrize("change", [new_weight, new_layer, pruned])
+def test_a_change_in_configure_optimizers_trains_like_one_before_fit(tmp_path, change):
+    class Changing(Arrives):
+        def configure_optimizers(self):
+            change(self)
+            return super().configure_optimizers()
+
+    change(before := Arrives())
+    trainer(tmp_path / "before", max_steps=4).fit(before, loader())
+    trainer(tmp_path / "during", max_steps=4).fit(during := Changing(), loader())
+    assert torch.equal(whole_weights(during), whole_weights(before))
+
+
+def test_a_callback_may_prune(tmp_path):
+    model = Arrives()
+    trainer(tmp_path, max_steps=4, callbacks=[At(2, lambda *_: pruned(model))]).fit(model, loader())
+    assert "weight" not in dict(model.head.named_parameters())
+    assert model.head.weight_orig.grad.count_nonzero() == 3
+
+
+def test_a_weight_that_loading_replaces_is_resumed(tmp_path):
+    class Replacing(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *arguments):
+            self.weight = nn.Parameter(torch.empty_like(state[prefix + "weight"]))
+            super()._load_from_state_dict(state, prefix, *arguments)
+
+    class Model(Arrives):
+        def add_members(self):
+            self.head = Replacing(5, 1)
+
+    fit(tmp_path / "stopped", Model, stop_at=3, parallel=dt.DDP())
+    resumed, straight = (fit(tmp_path / name, Model, parallel=dt.DDP()) for name in ("stopped", "straight"))
+    assert torch.equal(whole_weights(resumed), whole_weights(straight))
+
+
+@each_strategy
+def test_a_master_that_is_frozen_before_it_trains_counts_as_the_weight_that_was_built(two_ranks, tmp_path, parallel):
+    class FreezesLate(Arrives):
+        save_frozen_weights = False
+
+        def configure_optimizers(self):
+            self.blocks.requires_grad_(False)
+            return super().configure_optimizers()
+
+    def run():
+        trained = fit(tmp_path, FreezesLate, parallel=parallel)
+        scores = trainer(tmp_path, parallel=parallel).validate(trained, loader())
+        assert trainer(tmp_path, parallel=parallel).validate(FreezesLate(), loader(), checkpoint="last") == scores
+
+    two_ranks.run(run)
+    with pytest.warns(UserWarning, match="leaves out"):
+        assert "blocks.0" not in str(dt.load_weights(tmp_path).keys())
+    assert dt.load_weights(tmp_path, base=FreezesLate()).keys() == FreezesLate().state_dict().keys()
+
+
+def test_evaluating_a_models_own_weights_leaves_their_dtypes(tmp_path):
+    trainer(tmp_path).validate(model := Normed(torch.bfloat16), loader())
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
 
 
 def clamp_through_data(model, step):

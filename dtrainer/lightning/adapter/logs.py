@@ -11,7 +11,7 @@ from dtrainer.lightning.log_calls import LogOptions, LogReceiver
 from dtrainer.lightning.proxy import TrainerProxy
 from dtrainer.metrics.rows import ROW_LABELS
 from dtrainer.metrics.torchmetrics_state import is_metric
-from dtrainer.module import Module
+from dtrainer.module import LogEntry, Module
 
 _TRAINERS_NAMES = (*ROW_LABELS, "train_loss")
 _UNREPORTED = "unreported/"
@@ -54,14 +54,14 @@ class Logs(LogReceiver):
         weight = self._batch_weight() if batch_size is None else batch_size
         if on_epoch:
             copied = value.detach().clone() if isinstance(value, Tensor) else value
-            self.epoch.entries.append((name, copied, weight, reduce, False))
+            self.epoch.entries.append(LogEntry(name, copied, weight, reduce, False))
         # Each row resets its torchmetrics objects, but Lightning keeps their state for the whole epoch. So the row
         # gets only the batch's result.
         if is_metric(value):
             result = _compat.metric_batch_value(value)
             if not on_epoch and result is not None:
                 # At the front, so that it comes before any name under which the object is logged with on_epoch.
-                self.epoch.entries.insert(0, (_UNREPORTED + name, value, weight, reduce, False))
+                self.epoch.entries.insert(0, LogEntry(_UNREPORTED + name, value, weight, reduce, False))
             value = result if on_epoch or result is not None else value
         if on_step and on_epoch:
             self.forked.add(name)

@@ -18,7 +18,7 @@ from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import gather_row, restore_row
 from dtrainer.metrics.torchmetrics_state import is_metric
-from dtrainer.module import Module
+from dtrainer.module import LogEntry, Module
 
 
 def _prefix(**options: bool) -> str:
@@ -75,7 +75,7 @@ class Results(LogReceiver):
         weight = self._weight(options) if options.on_epoch or self.world.size > 1 else 1
         if options.on_epoch:
             self._recorder.record(
-                [(key, tensor if isinstance(value, Tensor) else value, weight, options.reduce, False)]
+                [LogEntry(key, tensor if isinstance(value, Tensor) else value, weight, options.reduce, False)]
             )
         if options.on_step:
             self._take_step_value(key, tensor, weight, options.reduce)
@@ -115,7 +115,7 @@ class Results(LogReceiver):
                     )
         if options.on_epoch or any(result is not None for result in results.values()):
             prefix = prefix if options.on_epoch else _prefix(hidden=True)  # It must still be reset.
-            self._recorder.record([(f"{prefix}_{name}" if name else prefix, metric, None, "mean", False)])
+            self._recorder.record([LogEntry(f"{prefix}_{name}" if name else prefix, metric, None, "mean", False)])
 
     def _weight(self, options: LogOptions) -> Any:
         if self.is_filler:
@@ -166,7 +166,7 @@ class Results(LogReceiver):
         if self.world.size == 1:
             return self._own_step_row()
         self._has_synced_step_values = False
-        self._step_recorder.record([(key, *entry, False) for key, entry in self._step_values.items()])
+        self._step_recorder.record([LogEntry(key, *entry, False) for key, entry in self._step_values.items()])
         return self._publish_all(self._step_recorder.finish_row("the values of a step"), "_step", is_new=False)
 
     def sync_for_batch_end(self) -> None:
