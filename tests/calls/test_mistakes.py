@@ -35,7 +35,7 @@ def scalar_with(**methods):
         ({"checkpoint_every": ["1 epoch", "3 batches"]}, "checkpoint_every is '3 batches'"),
         ({"keep_checkpoints": 0}, "1 or more"),
         ({"limit_val_batches": 2.0}, "a fraction from 0.0 to 1.0, or a count"),
-        ({"precision": "16-mixed"}, "expected one of 'fp32', 'bf16', 'fp16'"),
+        ({"precision": "16-mixed"}, "expected one of 'auto', 'fp32', 'tf32', 'bf16', 'fp16'"),
         ({"gradient_clip_norm": 0}, "None for no clipping"),
         ({"accumulate_grad_batches": 2, "global_batch_size": 8}, "Keep one"),
         ({"device": "gpu"}, "expected one of 'auto', 'cpu', 'cuda'"),

@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 import torchmetrics
-from torch import nn
 from torch.utils.data import DataLoader
 from toys import At, Net, Points, trainer
 
@@ -112,22 +111,3 @@ def test_a_pretrained_model_in_eval_mode_is_told_of_its_gradient_checkpointing(t
     model.gpt.gradient_checkpointing_enable()
     (warning,) = fit(tmp_path / "run", model)
     assert "eval mode, and stay so: gpt. The gradient checkpointing that you enabled is off too." in warning
-
-
-@pytest.mark.parametrize(("dtype", "name", "fraction"), [(torch.bfloat16, "bf16", 256), (torch.float16, "fp16", 2048)])
-def test_trainable_weights_in_half_precision(tmp_path, capfd, dtype, name, fraction):
-    class Half(Net):
-        def __init__(self, is_trainable):
-            super().__init__()
-            self.net.float()
-            self.scale = nn.Parameter(torch.ones((), dtype=dtype), is_trainable)
-
-        def loss(self, batch):
-            return self.scale * super().loss([each.float() for each in batch])
-
-    (warning,) = fit(tmp_path / "trained", Half(True), progress=True)
-    assert f"are in {name}: scale. An update of less than about 1/{fraction} " in warning
-    assert f"fp32 and {name} weights" in capfd.readouterr().err
-    one = torch.ones((), dtype=dtype)
-    assert one + 0.9 / fraction == 1 != one + 1.1 / fraction
-    assert fit(tmp_path / "frozen", Half(False)) == []

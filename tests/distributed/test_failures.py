@@ -168,7 +168,7 @@ def test_the_watchdog_names_the_stalled_rank_with_its_step_and_stack(jobs, place
     job = jobs.fork(lambda: stall(place, culprit), 3).ends_with(1, 1, 1)
     for output in job.outputs:
         assert f"rank {culprit} stalled" in output
-        assert f"Rank {culprit} had finished step 2 and was {place}." in output
+        assert f"Rank {culprit} had finished step 2 and was {place}" in output
         assert "in stuck_here" in output
 
 

@@ -436,7 +436,7 @@ def test_compile(two_ranks, tmp_path):
     assert_all_close(two_ranks.run(train), plain_weights(Stack()))
 
 
-def _compile(compile, backend, function, mode):
+def _compile(compile, backend, function, mode=None):
     return compile(function, backend=backend)
 
 

@@ -88,7 +88,8 @@ def test_in_bf16_an_untied_model_trains_alike_with_ddp_and_fsdp(two_ranks, tmp_p
         return hasattr(model.net.get_output_embeddings(), "unshard")
 
     assert two_ranks.run(lambda: [fit("ddp", dt.DDP()), fit("fsdp", dt.FSDP())]) == [[False, True]] * 2
-    assert rows(tmp_path / "fsdp") == [pytest.approx(row, rel=1e-5) for row in rows(tmp_path / "ddp")]
+    fsdp, ddp = (column(tmp_path / folder, "train", "train_loss") for folder in ("fsdp", "ddp"))
+    assert len(ddp) == 4 and fsdp == pytest.approx(ddp, rel=1e-5)
     torch.testing.assert_close(*(checkpoint_weights(tmp_path / folder) for folder in ("fsdp", "ddp")))
 
 

@@ -51,7 +51,11 @@ def is_available():
     return True
 
 
-is_initialized = is_bf16_supported = is_available
+is_initialized = is_available
+
+
+def is_bf16_supported(including_emulation=True):
+    return True
 
 
 def _is_in_bad_fork():
