@@ -18,7 +18,8 @@ from dtrainer.batches import first_dimensions, map_movable
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.summary import describe_precision
-from dtrainer.calls.training import build_step, enter_training_mode
+from dtrainer.calls.training import build_step
+from dtrainer.calls.training_mode import enter_training_mode
 from dtrainer.data.batch_weights import choose_batch_weight
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch

@@ -16,9 +16,10 @@ from dtrainer.calls.training import build_training
 from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.train.checks import DriftCheck, MonitoredMetrics, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, UnoptimizedParameters
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fit import FitLoop
+from dtrainer.train.monitored import MonitoredMetrics
 from dtrainer.train.rows import TrainingRows
 from dtrainer.train.validation_setup import ValidationSetup
 

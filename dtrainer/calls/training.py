@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dtrainer.calls import automatic, model_warnings
+from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, StepParts, Training
+from dtrainer.calls.training_mode import enter_training_mode
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
@@ -136,11 +137,3 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
         timer=timer,
     )
     return StepParts(run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, timer=timer)
-
-
-def enter_training_mode(call: Call) -> None:
-    """A submodule that the user put in eval mode stays in it, as a frozen backbone should."""
-    if not call.model.training:
-        call.model.train()
-    if call.world.is_main:
-        model_warnings.warn_of_eval_mode(call.model)

@@ -16,10 +16,11 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import Row
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.state import TrainingState
-from dtrainer.train.checks import DriftCheck, MonitoredMetrics, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, UnoptimizedParameters
 from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.finite import FiniteCheck
+from dtrainer.train.monitored import MonitoredMetrics
 from dtrainer.train.optim.modes import OptimizerModes
 from dtrainer.train.optim.schedulers import Schedulers
 from dtrainer.train.rows import TrainingRows
