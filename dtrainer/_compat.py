@@ -281,11 +281,12 @@ def compiler_settings_for_blocks() -> AbstractContextManager[None]:
     """Return a context in which DDP does not cut a graph at its buckets, and a function may have more variants.
 
     A block has one for each combination of mask or none, fixed or varying sizes, and an input with or without gradient.
+    Blocks share their compiled code, so that must also notice the hooks that only some of them have, or get later.
     """
     import torch._dynamo
 
     limit = max(torch._dynamo.config.recompile_limit, 32)
-    return torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=limit)
+    return torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=limit, skip_nnmodule_hook_guards=False)
 
 
 @contextmanager
@@ -376,6 +377,13 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 yield f"{path}.{name}" if path else name, buffer
+
+
+def spectral_norm_dtype(layer: nn.Module) -> torch.dtype | None:
+    """If the layer holds the weight of either kind of `spectral_norm`, return the dtype of that norm's vectors."""
+    is_parametrization = isinstance(layer, nn.utils.parametrize.ParametrizationList)
+    found = [each._buffers.get("_u") for each in layer.children()] if is_parametrization else []
+    return next((each.dtype for each in (layer._buffers.get("weight_u"), *found) if each is not None), None)
 
 
 def get_parameter(module: Any, name: str) -> Tensor | None:

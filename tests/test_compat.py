@@ -510,6 +510,14 @@ def test_set_parameter_and_run_backward_when_ready():
     younger.grad_fn.register_hook(lambda *_: order.append("younger"))
     (layer.weight * younger).sum().backward()
     assert order == ["master", "younger"] and next(layer.parameters()) is working
+    assert _compat.get_parameter(layer, "weight") is working and _compat.get_parameter(layer, "other") is None
+
+
+def test_spectral_norm_dtype():
+    hooked = nn.utils.spectral_norm(nn.Linear(2, 2)).double()
+    parametrized = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).parametrizations.weight
+    found = [_compat.spectral_norm_dtype(each) for each in (hooked, parametrized, nn.Linear(2, 2))]
+    assert found == [torch.float64, torch.float32, None]
 
 
 def test_messages_about_gradients():

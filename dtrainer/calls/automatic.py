@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtrainer import first_dtypes
 from dtrainer.config import PRECISIONS, TrainerConfig, check_choice
 from dtrainer.module import Module
 from dtrainer.parallel.blocks import Classes, find_blocks, transformers_models
@@ -36,7 +37,8 @@ def _choose_precision(situation: Situation) -> str:
     if situation.is_gpu and preferred != "fp32" and (preferred != "bf16" or situation.has_bf16):
         return preferred
     # Without fp16's loss scale, the small gradients of float16 weights would be rounded to zero.
-    has_fp16 = any(each.requires_grad and each.dtype == torch.float16 for each in model.parameters())
+    first = first_dtypes.find(model)
+    has_fp16 = any(each.requires_grad and first.get(each, each.dtype) == torch.float16 for each in model.parameters())
     return "fp16" if has_fp16 and situation.config.master_weights else "fp32"
 
 

@@ -15,7 +15,7 @@ The setting `master_weights` says which parameters have a working weight:
     False     none
 
 Scalars and layers with running statistics stay float32 in the passes. FSDP does not gather scalars, and BatchNorm needs
-its weights in the dtype of its statistics.
+its weights in the dtype of its statistics. So does a spectral norm in that of its vectors.
 """
 
 from __future__ import annotations
@@ -80,7 +80,10 @@ class MasterWeights:
         }
 
     def _is_cast(self, parameter: Tensor, places: list[Place]) -> bool:
-        return self.is_on and _can_be_cast(parameter) and not _stays_float32(parameter, places[0][0])
+        layer = places[0][0]
+        if _compat.spectral_norm_dtype(layer) == torch.float32:
+            return False
+        return self.is_on and _can_be_cast(parameter) and not _stays_float32(parameter, layer)
 
     def follow_model(self) -> None:
         """Find the parameters again. The user's code may have replaced some, or renamed them, as pruning does."""
@@ -149,13 +152,16 @@ class MasterWeights:
 
     def _install(self, cast: _Cast) -> Tensor:
         has_sparse_gradient = getattr(cast.places[0][0], "sparse", None) is True
-        working = _CastOfEmbedding.apply(cast.master, cast.dtype) if has_sparse_gradient else cast.master.to(cast.dtype)
+        to_dtype = _CastOfEmbedding.apply if has_sparse_gradient else Tensor.to
+        with torch.enable_grad():  # An evaluation may take gradients, as in meta-learning.
+            working = to_dtype(cast.master, cast.dtype)
         cast.working = working
         if working.requires_grad:
             # Autograd would otherwise leave all casts, as the oldest nodes, to the end of the backward pass. It would
             # keep every half-precision gradient until then, and DDP could not overlap its all-reduces with the pass.
             _compat.run_backward_when_ready(working)
         vars(working)["requires_grad_"] = functools.partial(self._set_requires_grad, cast)
+        vars(working)["__deepcopy__"] = functools.partial(_copy_as_parameter, cast)
         for layer, name in cast.places:
             _compat.set_parameter(layer, name, working)
         return working
@@ -208,6 +214,11 @@ def find_places(model: nn.Module) -> dict[Tensor, list[Place]]:
         for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
             places[parameter].append((layer, name))
     return places
+
+
+def _copy_as_parameter(cast: _Cast, memo: dict[int, Any]) -> nn.Parameter:
+    """torch refuses to `deepcopy` a computed tensor, and a step method may copy a layer."""
+    return nn.Parameter(cast.master.detach().to(cast.dtype), cast.master.requires_grad)
 
 
 def _is_in_place(tensor: Tensor, place: Place) -> bool:

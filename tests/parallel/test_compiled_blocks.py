@@ -125,6 +125,16 @@ def test_generation_keeps_its_cache_and_a_cache_that_was_not_asked_for_is_an_err
             trainer(tmp_path, compile=True).test(Generating(), tokens())
 
 
+def test_a_hook_that_only_one_block_has_is_called(tmp_path):
+    def score(**settings):
+        model = Language(layers=2)
+        model.net.model.layers[1].mlp.register_forward_hook(lambda layer, inputs, output: output + 1)
+        return trainer(tmp_path, **settings).validate(model, tokens())["val_loss"]
+
+    with counting_graphs():
+        assert score(compile="blocks") == pytest.approx(score(), rel=1e-6)
+
+
 def test_a_model_without_blocks_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no ModuleList or Sequential of blocks"):
         trainer(tmp_path, max_steps=1, compile="blocks").fit(Scalar(), numbers(2, 1))

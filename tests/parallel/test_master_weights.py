@@ -393,6 +393,78 @@ def test_evaluating_a_models_own_weights_leaves_their_dtypes(tmp_path):
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
 
 
+def test_a_second_run_of_an_fp16_model_keeps_the_loss_scale(tmp_path):
+    model = Asks(torch.float16)
+    for name in ("first", "second"):
+        (run := trainer(tmp_path / name, max_steps=1)).fit(model, loader())
+        assert run.active_settings["precision"] == "fp16"
+
+
+def test_an_evaluation_may_take_gradients_and_copy_a_layer(tmp_path):
+    class Adapts(Arrives):
+        def validation_step(self, batch):
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(self.loss(batch, 0, 0), self.head.weight)
+            self.log("val_loss", gradient.sum() + copy.deepcopy(self.head).weight.sum())
+
+    expected = trainer(tmp_path / "plain", master_weights=False).validate(Adapts(), loader())
+    model = Adapts()
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.0)
+    trainer(tmp_path / "run", max_steps=1).fit(model, loader(), loader())
+    assert column(tmp_path / "run", "val", "val_loss") == [expected["val_loss"]]
+
+
+@pytest.mark.parametrize("spectral_norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_spectral_norm_stays_float32(two_ranks, tmp_path, spectral_norm):
+    class Model(Asks):
+        def add_members(self):
+            spectral_norm(self.first)
+
+    def run():
+        return [whole_weights(fit(tmp_path / k, Model, parallel=v, precision="bf16")) for k, v in PARALLEL.items()]
+
+    for ddp, fsdp in two_ranks.run(run):
+        torch.testing.assert_close(fsdp, ddp)
+
+
+def vit():
+    config = transformers.ViTConfig(**ENCODER, image_size=8, patch_size=4)
+    batch = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.tensor([0, 1])}
+    return transformers.ViTForImageClassification(config), batch
+
+
+def deberta():
+    config, ids = transformers.DebertaV2Config(**ENCODER, vocab_size=32, legacy=False), torch.randint(32, (2, 8))
+    return transformers.DebertaV2ForMaskedLM(config), {"input_ids": ids, "labels": ids}
+
+
+ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("make", [vit, deberta])
+def test_a_model_that_reads_its_embeddings_from_outside_trains_under_fsdp(two_ranks, tmp_path, make):
+    def train(name):
+        torch.manual_seed(0)
+        net, batch = make()
+
+        class Model(dt.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = net.bfloat16()
+
+            def training_step(self, batch):
+                return self.net(**batch).loss
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        trainer(tmp_path / name, max_steps=2, parallel=PARALLEL[name]).fit(model := Model(), [batch] * 4)
+        return whole_weights(model)
+
+    for ddp, fsdp in two_ranks.run(lambda: [train("ddp"), train("fsdp")]):
+        torch.testing.assert_close(fsdp, ddp)
+
+
 def clamp_through_data(model, step):
     model.head.weight.data.clamp_(max=0.0)
 

@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 _STILL_SHARDED = (
     "The step method used a block's parameter outside that block's forward, where FSDP keeps it sharded. Call the "
-    "block itself and not one of its parts or methods, move that code into its forward, or leave its class out of wrap."
+    "block itself and not one of its parts or methods, move that code into its forward, or name only other classes in "
+    "dt.FSDP(wrap=[...])."
 )
 _NO_MASTER = (
     "FSDP cannot give {name} a float32 master, since it was frozen in half precision when the model was sharded. "

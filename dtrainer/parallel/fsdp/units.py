@@ -1,15 +1,17 @@
 """Chooses FSDP's units: the modules that are gathered one at a time, and the dtype in which each is gathered.
 
-The units are the blocks. With master weights there are two more kinds:
+The units are the blocks. Outside its unit, a weight is a float32 shard if it has a master. So with master weights, the
+root keeps what transformers lists as a block but has only once: ViT reads the dtype of its embeddings from outside.
+There are then two more kinds of unit:
 
-- A transformers model's embedding and head, if they are not tied. They are its largest weights, and the root would
-  keep both, and both gradients, during the whole pass.
+- A generating transformers model's embedding and head, if they are not tied. They are its largest weights, and the
+  root would keep both, and both gradients, during the whole pass. Other models' heads may read those weights directly.
 - A layer that stays float32, such as BatchNorm, inside a unit that is gathered in half precision. A unit has one dtype.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +42,7 @@ def choose_units(root: nn.Module, model: nn.Module, wrap: Classes | None, master
 
     units = {block: Unit(block) for block in find_blocks(model, "wrap", wrap)}
     if units and wrap is None and (masters.is_for_all or working):
+        units = {block: units[block] for block in _repeated(model, list(units))}
         units |= {unit.module: unit for unit in _embeddings_and_heads(model, list(units))}
     for parameters in parameters_by_owner(root, list(units)).values():
         for layer in _layers_of_another_dtype(model, parameters, working, dtypes):
@@ -78,6 +81,13 @@ def find_owners(root: nn.Module, units: Sequence[nn.Module]) -> dict[Tensor, lis
     return owners
 
 
+def _repeated(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Return the blocks that are in a list of layers, or have a class that another one has too."""
+    listed = {item for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential) for item in each}
+    counts = Counter(map(type, blocks))
+    return [block for block in blocks if block in listed or counts[type(block)] > 1]
+
+
 def _embeddings_and_heads(model: nn.Module, blocks: list[nn.Module]) -> Iterator[Unit]:
     places = find_places(model)
     in_blocks = {module for block in blocks for module in block.modules()}
@@ -87,7 +97,7 @@ def _embeddings_and_heads(model: nn.Module, blocks: list[nn.Module]) -> Iterator
 
     for each in transformers_models(model):
         head = each.get_output_embeddings()
-        if isinstance(head, nn.Module) and can_be_unit(head):
+        if each.can_generate() and isinstance(head, nn.Module) and can_be_unit(head):
             yield Unit(head, stays_gathered=True, is_head=True)
             if isinstance(embedding := each.get_input_embeddings(), nn.Module) and can_be_unit(embedding):
                 yield Unit(embedding)
