@@ -1,8 +1,11 @@
 """Fingerprints of weights. A checkpoint stores one in the place of each frozen weight that it leaves out.
 
-They are part of the checkpoint format, so their results must not change. A fingerprint is the sum of a tensor's bits,
-read as integers, each times an odd number that depends on its position. Integer sums are exact, so the result is the
-same on any device, and the ranks' shards can be added up. It finds a mistake, and not a forgery.
+They are part of the checkpoint format, so their results must not change. A fingerprint is the sum of a hash of each
+element's bits and position. Integer sums are exact, so the result is the same on any device, and the ranks' shards can
+be added up. It finds a mistake, and not a forgery.
+
+Version 1 multiplies the bits by an odd number in place of the hash. That sum misses changes that are alike in all
+elements, such as halving. It is computed only to check the checkpoints that have it.
 """
 
 from __future__ import annotations
@@ -18,11 +21,13 @@ from dtrainer import shards
 from dtrainer.errors import UsageError, listing
 
 LeftOut = dict[str, dict[str, Any]]
-"""For each weight that a checkpoint leaves out, by its name: its `dtype`, `shape` and `fingerprint`."""
+"""For each weight that a checkpoint leaves out, by its name: its `dtype`, `shape`, `fingerprint` and `version`."""
 
+VERSION = 2
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 2**20
-"""How many elements are converted to int64 at once."""
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**16, 2**22
+"""How many elements are converted to int64 at once. A CPU keeps them in its cache, and a GPU launches few kernels."""
+_FACTORS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
 
 
 class OtherBaseError(UsageError):
@@ -37,7 +42,11 @@ def has_fingerprint(value: Any) -> bool:
     return is_plain and not (value.is_quantized or value.is_complex() or value.is_meta)
 
 
-def own_part(tensor: Tensor, first_dtype: torch.dtype | None = None) -> int:
+def version_of(left_out: LeftOut) -> int:
+    return min((entry.get("version", 1) for entry in left_out.values()), default=VERSION)
+
+
+def own_part(tensor: Tensor, first_dtype: torch.dtype | None = None, version: int = VERSION) -> int:
     """Return what this rank's shard adds to the fingerprint. An ordinary tensor is its own only shard.
 
     A float32 master that still equals the weight of `first_dtype` that it was made from counts as that weight.
@@ -48,17 +57,27 @@ def own_part(tensor: Tensor, first_dtype: torch.dtype | None = None) -> int:
         values = rounded
     bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=bits.device)
-    for chunk in bits.split(_CHUNK):
-        factors = torch.arange(2 * first + 1, 2 * (first + len(chunk)) + 1, 2, device=bits.device)
-        total += factors.mul_(chunk).sum()  # It wraps around at 2**64.
+    for chunk in bits.split(_CHUNK_ON_CPU if bits.is_cpu else _CHUNK_ON_GPU):
+        odd_numbers = torch.arange(2 * first + 1, 2 * (first + len(chunk)) + 1, 2, device=bits.device)
+        total += (odd_numbers.mul_(chunk) if version == 1 else _hash(odd_numbers, chunk)).sum()  # It wraps around.
         first += len(chunk)
     return int(total)
 
 
-def describe(tensor: Tensor, total: int, first_dtype: torch.dtype | None = None) -> dict[str, Any]:
+def _hash(odd_numbers: Tensor, bits: Tensor) -> Tensor:
+    result = odd_numbers.mul_(_FACTORS[0]).add_(bits)
+    for factor in _FACTORS[1:]:
+        result *= factor
+        result ^= result >> 32
+    return result
+
+
+def describe(
+    tensor: Tensor, total: int, first_dtype: torch.dtype | None = None, version: int = VERSION
+) -> dict[str, Any]:
     """Return a weight's entry in `LeftOut`, given the sum of its shards' `own_part`."""
     dtype = str(first_dtype or tensor.dtype).removeprefix("torch.")
-    return {"dtype": dtype, "shape": list(tensor.shape), "fingerprint": f"{total % 2**64:016x}"}
+    return {"dtype": dtype, "shape": list(tensor.shape), "fingerprint": f"{total % 2**64:016x}", "version": version}
 
 
 def check_same_base(left_out: LeftOut, found: Callable[[str], Mapping[str, Any] | None]) -> None:
@@ -69,7 +88,7 @@ def check_same_base(left_out: LeftOut, found: Callable[[str], Mapping[str, Any] 
             problems.append(f"it lacks {name}")
         elif (own["dtype"], own["shape"]) != (saved["dtype"], saved["shape"]):
             problems.append(f"its {name} is {own['dtype']} {own['shape']}, not {saved['dtype']} {saved['shape']}")
-        elif own != saved:
+        elif own["fingerprint"] != saved["fingerprint"]:
             problems.append(f"its {name} has other values")
     if problems:
         raise OtherBaseError(

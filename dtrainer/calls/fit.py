@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -16,6 +16,7 @@ from dtrainer.calls.training import build_training
 from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError
 from dtrainer.metrics.recorder import Recorder
+from dtrainer.train.changes import Notice, made_by_user
 from dtrainer.train.checks import DriftCheck, UnoptimizedParameters
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fit import FitLoop
@@ -68,7 +69,7 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
     if training.saver.resumed_from:
         progress.notice(f"Resuming from {training.saver.resumed_from}: step {state.step}, epoch {state.epoch}.")
     for change in training.changes:
-        progress.notice(change)
+        progress.notice(str(change))
     if config.deterministic:
         determinism.warn_of_training(call.model, data.source, data.needs_all_ranks, world)
     call.callbacks.call("on_fit_start")
@@ -174,19 +175,22 @@ def _exit_if_signalled(call: Call, signal_handlers: ExitStack) -> None:
         signals.raise_exit(number)
 
 
-def _skip_training(call: Call, changes: list[str]) -> None:
+def _skip_training(call: Call, notices: list[Notice]) -> None:
     limits = "the data's budget or max_steps" if call.config.sample_budget else "max_steps or max_epochs"
-    call.progress.notice(
-        f"The run in {call.storage.location()} finished at step {call.state.step}, so its weights are loaded and "
-        f"nothing is trained. Raise {limits} to continue it, choose a new run_dir, or pass "
-        'resume="restart" to set it aside.'
-    )
-    if changes:
-        lines = "".join(f"\n  {change.removesuffix(USING_NEW_VALUE)}" for change in changes)
-        call.progress.notice(f"Those weights were trained with other settings than this launch has:{lines}")
+    finished = f"The run in {call.storage.location()} finished at step {call.state.step}"
+    advice = f'Raise {limits} to continue it, choose a new run_dir, or pass resume="restart" to set it aside.'
+    if changes := call.world.broadcast(made_by_user(notices)):
+        raise UsageError(f"{finished}, so nothing would be trained with these new settings:{_lines(changes)}\n{advice}")
+    call.progress.notice(f"{finished}, so its weights are loaded and nothing is trained. {advice}")
+    if notices:
+        call.progress.notice(f"Those weights were trained with other settings than this launch has:{_lines(notices)}")
     # on_fit_start and on_fit_end still run, since the last launch may have died during an export in on_fit_end.
     call.callbacks.call("on_fit_start")
     call.world.barrier()
+
+
+def _lines(notices: Sequence[Notice]) -> str:
+    return "".join(f"\n  {str(notice).removesuffix(USING_NEW_VALUE)}" for notice in notices)
 
 
 def _only_check_sanity(call: Call, loaders: Loaders) -> None:

@@ -21,6 +21,7 @@ from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
 from dtrainer.fingerprints import OtherBaseError
 from dtrainer.train import resume
+from dtrainer.train.changes import Change
 from dtrainer.train.resume import SavedSettings
 
 _models_finished_here: dict[Path, weakref.ref[nn.Module]] = {}
@@ -93,7 +94,7 @@ class FolderRecord(RunRecord):
                 "to set that run aside. To load its result, use dt.load_weights(run_dir)."
             )
 
-    def changed_arguments(self, settings: SavedSettings) -> list[str]:
+    def changed_arguments(self, settings: SavedSettings) -> list[Change]:
         if not self._checkpointer.resumed_from:
             return []
         return self.call.world.run_on_main(lambda: settings.changed_arguments(self.call.run_folder.records.launches))

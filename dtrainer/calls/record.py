@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from dtrainer.calls.call import Call
 from dtrainer.checkpoint.saver import Saver
 from dtrainer.metrics.timer import StepTimer
+from dtrainer.train.changes import Change, Notice
 from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.finite import FiniteCheck
@@ -42,7 +43,7 @@ class Training:
     data: TrainingData
     validation: Evaluation | None
     step: StepParts
-    changes: list[str]
+    changes: list[Notice]
     """After a resume: notices of what differs from the checkpoint."""
 
 
@@ -69,7 +70,7 @@ class RunRecord:
     def position_data(self, data: TrainingData) -> None:
         """Called with the training data, before its state is restored."""
 
-    def changed_arguments(self, settings: SavedSettings) -> list[str]:
+    def changed_arguments(self, settings: SavedSettings) -> list[Change]:
         """Return notices of the command line's arguments that differ from the last launch's."""
         return []
 

@@ -38,7 +38,13 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     attributes.fit_seed = state.seed
     call.choose_settings(automatic.choices_in(saver.peek("settings")) if saver.resumed_from else {})
     settings = resume.SavedSettings(
-        call.config, attributes.automatic, attributes.cli_settings, call.hyperparameters(), state, world.device
+        config=call.config,
+        automatic=attributes.automatic,
+        cli_settings=attributes.cli_settings,
+        hparams=call.hyperparameters(),
+        owners={"model": model, "data": call.datamodule},
+        state=state,
+        device=world.device,
     )
     saver.register_and_restore("settings", settings)
     record.check_can_continue(settings)
@@ -71,7 +77,7 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     saver.register_and_restore("optimizers", step.optimizers, step.optimizers.load_targets)
     saver.check_saveable()
 
-    changes = [text for each in (settings, data, frozen, call.callbacks, step.optimizers) for text in each.changes]
+    changes = [*settings.changes, *data.changes, *frozen.changes, *call.callbacks.changes, *step.optimizers.changes]
     changes += record.changed_arguments(settings)
     return Training(saver=saver, settings=settings, data=data, validation=validation, step=step, changes=changes)
 

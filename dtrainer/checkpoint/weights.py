@@ -56,8 +56,8 @@ def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[
     def describe(name: str) -> dict[str, Any] | None:
         if not fingerprints.has_fingerprint(own.get(name)):
             return None
-        weight = own[name]
-        return fingerprints.describe(weight, fingerprints.own_part(weight, first.get(weight)), first.get(weight))
+        weight, how = own[name], (first.get(own[name]), fingerprints.version_of(left_out))
+        return fingerprints.describe(weight, fingerprints.own_part(weight, *how), *how)
 
     fingerprints.check_same_base(left_out, describe)
     return {name: own[name].detach().cpu() for name in left_out}

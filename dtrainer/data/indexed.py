@@ -24,6 +24,7 @@ class IndexedSource(BatchSource):
 
     def __init__(self, name: str, loader: DataLoader[Any] | Sequence[Any], world: World) -> None:
         self.name, self._loader, self._world = name, loader, world
+        self.dataset = loader.dataset if isinstance(loader, DataLoader) else loader
         self._cleanup = contextlib.ExitStack()
         self._epoch, self.batch_size = 0, None
         self._counted_items: int | None = None
@@ -43,6 +44,11 @@ class IndexedSource(BatchSource):
             samplers.seed_generators(samplers.find_generators(self._loader), shard.seed_for("set_epoch"))
             samplers.set_epoch(self._loader, shard.data_epoch, shard.seed_for("set_epoch"))
         self._update_order()
+
+    def repeat_order(self, shard: EpochShard) -> None:
+        if isinstance(self._order, SamplerOrder) and self._order.may_have_state:
+            self.set_epoch(shard)
+            self._order.go_through(shard)
 
     def epoch_length(self, shard: EpochShard) -> int | None:
         return self._order.epoch_length(shard)

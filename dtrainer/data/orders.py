@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from dtrainer.data.micro_batch import StepInfo
 from dtrainer.data.permutation import Permutation
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import length_of
+from dtrainer.errors import UsageError
 from dtrainer.seeding import reseed
 
 Step = tuple[StepInfo, list[tuple[int, Any]]]
@@ -98,6 +98,17 @@ class SamplerOrder:
         self._sampler, self._sized, self._is_batched, self._heartbeat = sampler, sized, is_batched, heartbeat
         self._generators = samplers.find_generators(sampler)
 
+    @property
+    def may_have_state(self) -> bool:
+        """Whether an epoch's order may depend on the earlier ones, as when a list is shuffled in place."""
+        sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
+        return not type(sampler).__module__.startswith("torch.")
+
+    def go_through(self, shard: EpochShard) -> None:
+        """Take as many items from the sampler as an epoch does."""
+        for _ in itertools.islice(self._unseen_batches(shard), shard.limit):
+            self._heartbeat()
+
     def epoch_length(self, shard: EpochShard) -> int | None:
         sampler = self._sized
         if type(sampler) is BatchSampler and (samples := length_of(sampler.sampler)) is not None:
@@ -153,19 +164,19 @@ class SamplerOrder:
             yield chunk
 
     def _skip_seen(self, groups: Iterator[list[Any]], shard: EpochShard) -> Iterator[list[Any]]:
-        """On a resume, drop the indices that were trained on, and warn if they are not the same ones as then."""
+        """On a resume, drop the indices that were trained on. They must be the same ones as then."""
         to_skip, digest = shard.samples_done, 0
         for group in groups:
             if to_skip:
                 self._heartbeat()
                 digest = _update_digest(digest, group[:to_skip])
                 group, to_skip = group[to_skip:], max(0, to_skip - len(group))
-                if not to_skip and digest != shard.order_digest and shard.rank == 0:
-                    warnings.warn(
-                        "The sampler does not repeat the order that this epoch began with, so some samples "
-                        "may be seen twice or not at all. Make its order depend only on set_epoch and on random "
-                        "numbers.",
-                        stacklevel=2,
+                # A position that Lightning has saved has no digest.
+                if not to_skip and shard.order_digest not in (0, digest):
+                    raise UsageError(
+                        f"The sampler does not repeat the order that epoch {shard.epoch} began with, so samples would "
+                        "be skipped or repeated. Make its order depend only on set_epoch, on earlier epochs and on "
+                        "random numbers. To read the data from its start, give the trainer a new data_version."
                     )
             if group:
                 yield group

@@ -20,6 +20,8 @@ class BatchSource(ABC):
     length: int | None
     """The number of batches in the whole loader, if it has a `len()`. A stream's may be wrong."""
     batch_size: int | None
+    dataset: Any = None
+    """A map-style loader's dataset, or the list of batches."""
     dataset_length: int | None = None
     sampled_length: int | None = None
     """The number of indices that the loader's sampler yields, unless it has a batch sampler of its own."""
@@ -35,8 +37,11 @@ class BatchSource(ABC):
     def set_epoch(self, shard: EpochShard) -> None:
         """Call `set_epoch` on the loader's samplers and datasets, once per training epoch. `length` may change."""
 
+    def repeat_order(self, shard: EpochShard) -> None:  # noqa: B027
+        """On a resume, have a map-style loader's sampler go through a finished epoch again, without loading it."""
+
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:  # noqa: B027
-        """On a resume, bring a loader that carries state from epoch to epoch to where earlier epochs left it.
+        """On a resume, bring a stream that carries state from epoch to epoch to where earlier epochs left it.
 
         Args:
             shard: The epoch that was interrupted or, between two epochs, the one that has ended.

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from dtrainer.data import workers
+from dtrainer.data import contents, workers
 from dtrainer.data.sharding import EpochShard
 from dtrainer.distributed import World
 from dtrainer.seeding import reseed
@@ -20,6 +20,8 @@ class StreamReader:
 
     def __init__(self, loader: Any, shard: EpochShard, is_sharded: bool, world: World) -> None:
         self.batches_read = 0
+        self.first_batch: contents.Digest | None = None
+        """The digest of a training epoch's first batch."""
         self._loader, self._shard, self._world = loader, shard, world
         # The shards of a sharded stream count as interleaved: rank r has batches r, r + world_size, and so on.
         self._first_idx, self._stride = (shard.rank, shard.world_size) if is_sharded else (0, 1)
@@ -30,8 +32,10 @@ class StreamReader:
 
     def open(self, saved: dict[str, Any] | None) -> None:
         """Start at the beginning, or at a position that `state_dict` returned."""
+        self.batches_read, self._has_ended = 0, False
         if saved and saved["ended"]:
             self.batches_read, self._has_ended = saved["batches_read"], True
+            self.first_batch = saved.get("first_batch")
             return
         reseed(self._shard.seed_for("stream", self._first_idx), self._world.device)
         if not saved:
@@ -39,7 +43,7 @@ class StreamReader:
             return
         if self._saves_loader and saved["loader"] is not None:
             self._loader.load_state_dict(saved["loader"])
-            self.batches_read = saved["batches_read"]
+            self.batches_read, self.first_batch = saved["batches_read"], saved.get("first_batch")
         with self._world.heartbeat.no_timeout("restoring a stream"):
             self._iterator = workers.start(self._loader)
         self.skip_to(saved["batches_read"])
@@ -61,13 +65,16 @@ class StreamReader:
         if batch is END:
             self._has_ended = True
         else:
+            if not self.batches_read and self._shard.is_training:
+                self.first_batch = contents.digest(batch)
             self.batches_read += 1
         return batch_idx, batch
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position. It is taken at every step, because at a save the prefetcher has read further."""
         loader = copy.deepcopy(self._loader.state_dict()) if self._saves_loader and not self._has_ended else None
-        return {"batches_read": self.batches_read, "ended": self._has_ended, "loader": loader}
+        position = {"batches_read": self.batches_read, "ended": self._has_ended}
+        return {**position, "loader": loader, "first_batch": self.first_batch}
 
     def close(self) -> None:
         workers.end_epoch(self._loader, self._iterator)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from dtrainer import _compat
 from dtrainer.batches import first_dimensions
-from dtrainer.data import distributed_samplers, samplers, workers
+from dtrainer.data import contents, distributed_samplers, samplers, workers
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource, length_of
@@ -112,6 +112,7 @@ class StreamSource(BatchSource):
         with self._open(shard) as reader:
             if saved := shard.stream_state:
                 self._check_position(reader, saved["batches_read"], shard)
+                self._check_same_start(reader, saved, shard)
             micro_batches = self._group_into_steps(reader, shard)
             yield from self._drop_uneven(micro_batches, shard) if shard.drop_uneven else micro_batches
 
@@ -153,6 +154,30 @@ class StreamSource(BatchSource):
                 f"{self.name} ended after {reader.batches_read} batches, but the checkpoint is "
                 f"{saved_batches} batches into this epoch. Restore the data or, if it is new, change data_version."
             )
+
+    def _check_same_start(self, reader: StreamReader, saved: dict[str, Any], shard: EpochShard) -> None:
+        """On a resume, raise if the stream has another first batch now. Every rank must call this.
+
+        A stream that may be endless, and has another first batch each time, is random and has no position to keep.
+        """
+        before, now = saved.get("first_batch"), reader.first_batch
+        has_changed = bool(before and now and not contents.is_same(before, now))
+        if not self._world.sync.point("the check of a stream's first batch", [has_changed])[0]:
+            return
+        has_ever_ended = shard.epoch > shard.first_data_epoch and shard.limit is None
+        if self.can_start_again and self.length is None and not has_ever_ended:
+            reader.close()
+            samplers.seed_generators(self._generators, shard.seed_for("generators", self._generator_rank))
+            reader.open(saved)
+            is_random = bool(now and reader.first_batch and not contents.is_same(now, reader.first_batch))
+            self._check_position(reader, saved["batches_read"], shard)
+            if not self._world.sync.point("the check for a random stream", [has_changed and not is_random])[0]:
+                return
+        raise UsageError(
+            f"The run stopped inside epoch {shard.epoch}, and the first batch of {self.name} has changed, so samples "
+            "would be skipped or repeated. Restore the data, and make its order depend only on set_epoch and on the "
+            "global random generators. To read it from its start, give the trainer a new data_version."
+        )
 
     def _any_rank_saw_signal(self) -> bool:
         """Wait for all ranks to read forward, and return whether a signal may have cut that short on any."""

@@ -42,7 +42,8 @@ class FrozenWeights:
         if not self._has_loaded:
             self._as_built = self._describe(self._can_be_built)
         elif self.left_out:
-            self._as_built = self.left_out
+            is_current = fingerprints.version_of(self.left_out) == fingerprints.VERSION
+            self._as_built = self.left_out if is_current else self._describe(list(self.left_out))
         else:
             self.changes.append("The checkpoint has all weights, so later ones will too, despite save_frozen_weights.")
 
@@ -58,14 +59,14 @@ class FrozenWeights:
         """Check that the model has the weights that the checkpoint lacks, before any of its own are replaced."""
         self.left_out, self._has_loaded = state, True
         if state:
-            fingerprints.check_same_base(state, self._describe(list(state)).get)
+            fingerprints.check_same_base(state, self._describe(list(state), fingerprints.version_of(state)).get)
 
     def _parameters(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
         parameters = {id(parameter) for parameter in self._model.parameters()}
         return {_compat.uncompiled_name(name): value for name, value in state.items() if id(value) in parameters}
 
-    def _describe(self, names: list[str]) -> LeftOut:
+    def _describe(self, names: list[str], version: int = fingerprints.VERSION) -> LeftOut:
         """Return the entries of those weights that have a fingerprint. Of a weight that is whole, rank 0's counts."""
         parameters, world = self._parameters(), self._world
         first = first_dtypes.find(self._model)
@@ -74,12 +75,14 @@ class FrozenWeights:
         def own_part(tensor: Tensor) -> int:
             world.heartbeat("computing the fingerprints of the frozen weights")
             is_counted = shards.is_in_first_replica(tensor) if shards.is_sharded(tensor) else world.is_main
-            return fingerprints.own_part(tensor, first.get(tensor)) if is_counted else 0
+            return fingerprints.own_part(tensor, first.get(tensor), version) if is_counted else 0
 
         weights = {name: parameters[name] for name in names if fingerprints.has_fingerprint(parameters.get(name))}
         by_rank = world.gather({name: own_part(weight) for name, weight in weights.items()})
         return {
-            name: fingerprints.describe(weight, sum(parts.get(name, 0) for parts in by_rank), first.get(weight))
+            name: fingerprints.describe(
+                weight, sum(parts.get(name, 0) for parts in by_rank), first.get(weight), version
+            )
             for name, weight in weights.items()
         }
 

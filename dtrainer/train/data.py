@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dtrainer.config import TrainerConfig
+from dtrainer.data import contents
 from dtrainer.data.batch_weights import choose_batch_weight
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
@@ -17,19 +18,26 @@ from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError, change_notice
+from dtrainer.errors import UsageError, listing
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
 from dtrainer.state import TrainingState
 from dtrainer.train import run_length, step_size
+from dtrainer.train.changes import Change, Notice
 
 _NOTICE_NAMES = {
     "world_size": "The number of ranks",
     "batch_size": "The batch size",
     "batches_per_step": "The number of batches in a step",
     "total_steps": "total_steps",
+    "first_dataset_length": "The length of the dataset",
 }
+_AFFECT_WEIGHTS = ("batch_size", "first_dataset_length")
+_START_AFRESH = (
+    "To keep the weights, the optimizers and the step, and read the data from its start, give the trainer a new "
+    "data_version. Or finish this epoch as before and make the change then, or choose a new run_dir."
+)
 
 
 class TrainingData:
@@ -68,7 +76,7 @@ class TrainingData:
                 "Limit the run with max_steps."
             )
         self.replace_source(source)
-        self._first_length = source.length
+        self._first_length, self._first_dataset_length = source.length, source.dataset_length
         self._stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
         self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
@@ -76,13 +84,18 @@ class TrainingData:
             config, source, world.size, self._step_multiple, min_batches_per_step
         )
         self.total_steps = self.count_total_steps()
-        self.changes: list[str] = []
+        self.changes: list[Notice] = []
         """After a resume: notices of what differs from the checkpoint."""
 
     def replace_source(self, source: BatchSource) -> None:
         """Use another loader. The current epoch must have had no batch yet."""
         limit_name = "overfit_batches" if self._config.overfit_batches else "limit_train_batches"
         self.source, self._limit = source, source.resolve_limit(limit_name, self._config.limit_train_batches)
+        self._tables = [self._digest_tables()]
+        """The dataset's digests as it was built: for the launch that began the epoch, and for this one."""
+
+    def _digest_tables(self) -> dict[str, contents.Digest]:
+        return contents.digests_of_tables(self.source.dataset) if self._world.is_main else {}
 
     def shard(self) -> EpochShard:
         """Return this rank's shard of what is left of the current epoch."""
@@ -158,7 +171,9 @@ class TrainingData:
             streams = self._world.gather_to_main(self._stream_state)
         else:
             streams = [self._stream_state] * self._world.size
-        return {**self._describe(), "streams": streams}
+        # A dataset may change as it is used. A resume may get it as it was built or, in the same process, as it is now.
+        tables = [*self._tables, self._digest_tables()] if self._is_inside_epoch() else []
+        return {**self._describe(), "streams": streams, "tables": tables}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
@@ -175,10 +190,13 @@ class TrainingData:
         has_same_inputs = self._total_steps_inputs() == state["total_steps_inputs"] and not is_new_data
         self.total_steps = state["total_steps"] if has_same_inputs else self.count_total_steps()
         if not (self._state.finished or is_new_data):
+            self._check_same_loss(state)
             self._restore_position(state)
         now = self._describe()
         self.changes = [
-            change_notice(name, state[key], now[key]) for key, name in _NOTICE_NAMES.items() if state[key] != now[key]
+            Change(name, state[key], now[key], affects_weights=key in _AFFECT_WEIGHTS, is_derived=True)
+            for key, name in _NOTICE_NAMES.items()
+            if state.get(key, now[key]) != now[key]
         ]
         if is_new_data:
             self.changes.append(f"The training data is read from its start, as epoch {self._state.first_data_epoch}.")
@@ -197,6 +215,7 @@ class TrainingData:
             "batches_per_step": self.batches_per_step,
             "total_steps": self.total_steps,
             "dataset_length": source.dataset_length,
+            "first_dataset_length": self._first_dataset_length,  # Before any `set_epoch`.
             "kind": _kind_of(source),
             "total_steps_inputs": self._total_steps_inputs(),
             "data_version": self._config.data_version,
@@ -211,10 +230,15 @@ class TrainingData:
     def _restore_position(self, saved: Mapping[str, Any]) -> None:
         state, source, world = self._state, self.source, self._world
         is_inside_epoch = self._is_inside_epoch()
+        if not source.is_stream:
+            most_batches = self._limit or state.step * saved["batches_per_step"]
+            for epoch in range(state.first_data_epoch, state.epochs_trained + 1):
+                source.repeat_order(dataclasses.replace(self.first_shard(), epoch=epoch, limit=most_batches))
         if is_inside_epoch:
             if not source.is_stream:  # The dataset's length may depend on the epoch.
                 source.set_epoch(self.shard())
             self._check_same_data(saved)
+            world.run_on_main(lambda: self._check_same_tables(saved.get("tables", [])))
         if source.is_sharded_stream and saved["world_size"] != world.size:
             # The saved positions are those of other shards. This is between two epochs, so the new ones just start.
             return
@@ -236,10 +260,28 @@ class TrainingData:
             if saved[key] != now[key]:
                 raise UsageError(
                     f"The run stopped inside epoch {self._state.epoch}, and {name} has changed from {saved[key]} to "
-                    f"{now[key]}, so the trainer cannot tell which samples are left. To keep the weights, the "
-                    "optimizers and the step, and read the data from its start, give the trainer a new data_version. "
-                    "Or finish this epoch as before and make the change then, or choose a new run_dir."
+                    f"{now[key]}, so the trainer cannot tell which samples are left. {_START_AFRESH}"
                 )
+
+    def _check_same_tables(self, saved: list[dict[str, contents.Digest]]) -> None:
+        differences = [contents.changed_tables(each, self._tables[0]) for each in saved]
+        if differences and all(differences):
+            raise UsageError(
+                f"The run stopped inside epoch {self._state.epoch}, and the contents or the order of "
+                f"{listing(differences[0], 3)} have changed, so samples would be skipped or repeated. If the dataset "
+                f"is made with random numbers, seed them. {_START_AFRESH}"
+            )
+        self._tables = [saved[0], self._tables[0]] if saved else self._tables
+
+    def _check_same_loss(self, saved: Mapping[str, Any]) -> None:
+        """A loss over all ranks' batches, such as a contrastive one, depends on how many batches those are."""
+        before, now = saved["world_size"], self._world.size
+        if self._model.needs_all_ranks and before != now and saved["batch_size"] == self.source.batch_size:
+            raise UsageError(
+                f"The run had {before} ranks and now has {now}. With needs_all_ranks, each training_step would see "
+                "another number of samples, so its loss would be another one. Change the loader's batch_size so that "
+                "ranks times batch_size stays the same. To accept the new loss, give the trainer a new data_version."
+            )
 
     def _total_steps_inputs(self) -> list[Any]:
         config = self._config

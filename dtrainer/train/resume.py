@@ -11,10 +11,11 @@ import torch
 
 from dtrainer.config import INTERVALS, TrainerConfig
 from dtrainer.devices import describe_arithmetic
-from dtrainer.errors import UsageError, change_notice
+from dtrainer.errors import UsageError
 from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
+from dtrainer.train.changes import Change, Notice, left_at_default, may_affect_weights
 
 _NEWER_SETTINGS = {
     "deterministic": False,
@@ -26,6 +27,17 @@ _NEWER_SETTINGS = {
     "cudnn_benchmark": False,
 }
 """What a checkpoint that lacks one of these settings was made with."""
+_AFFECT_WEIGHTS = frozenset(
+    [
+        "accumulate_grad_batches",
+        "global_batch_size",
+        "limit_train_batches",
+        "precision",
+        "master_weights",
+        "gradient_clip_norm",
+        "data_version",
+    ]
+)
 
 
 class SavedSettings:
@@ -36,6 +48,7 @@ class SavedSettings:
         automatic: Those of them that the trainer chose. See `calls/automatic.py`.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
         hparams: The hyperparameters of the model, the datamodule and the script, by their dotted names.
+        owners: The model and the datamodule, under the first parts of those names.
         state: On a resume, it must already be restored.
         device: This rank's device.
     """
@@ -46,48 +59,74 @@ class SavedSettings:
         automatic: dict[str, Any],
         cli_settings: Mapping[str, Any],
         hparams: dict[str, Any],
+        owners: Mapping[str, object],
         state: TrainingState,
         device: torch.device,
     ) -> None:
         self.saved: dict[str, Any] = {}
         """After a resume: the checkpoint's settings."""
-        self.changes: list[str] = []
+        self.changes: list[Notice] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
         self._hparams = hparams
         self._automatic = automatic
+        self._at_default = left_at_default(hparams | self._arguments, owners)
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
-        nested = {"hparams": self._hparams, "automatic": self._automatic}
+        nested = {"hparams": self._hparams, "automatic": self._automatic, "at_default": self._at_default}
         return self._config.as_dict() | self._arguments | self._arithmetic | nested
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = {**_NEWER_SETTINGS, "hparams": self._hparams, **state}
         self.saved, now = state, self._config.as_dict()
         self.changes = [
-            change_notice(name, _as_typed(name, state[name]), _as_typed(name, value))
+            Change(name, _as_typed(name, state[name]), _as_typed(name, value), self._affects_weights(name))
             for name, value in now.items()
             if name != "seed" and state.get(name, value) != value
         ]
         self.changes += [
-            change_notice(name, *(_show(values, name) for values in (state["hparams"], self._hparams)))
+            self._changed_argument(name, state["hparams"], self._hparams)
             for name in state["hparams"] | self._hparams
             if name not in self._arguments and _show(state["hparams"], name) != _show(self._hparams, name)
         ]
         if now["seed"] not in (None, self._state.seed):
-            self.changes.append(f"seed changed from {self._state.seed} to {now['seed']}. Using the saved value.")
+            if self._state.finished and not self._reopens(state):
+                self.changes.append(Change("seed", self._state.seed, now["seed"], now["seed"] != state.get("seed")))
+            else:
+                self.changes.append(f"seed changed from {self._state.seed} to {now['seed']}. Using the saved value.")
         before, current = state.get("arithmetic"), self._arithmetic.get("arithmetic")
         if before and current and before != current:
             self.changes.append(
                 f"The checkpoint was made with {before}, and this is {current}. That may change the rounding."
             )
 
-        # Raising or removing a limit reopens a finished run, even one that stopped early.
-        limits = [(state[name], now[name]) for name in ("max_epochs", "max_steps", "sample_budget")]
-        is_raised = any(saved and (new is None or new > saved) for saved, new in limits)
-        if self._state.finished and is_raised and not self._config.limit_reached(self._state):
+        if self._state.finished and self._reopens(state):
             self._state.finished = self._state.stopped = False
+
+    def _reopens(self, saved: Mapping[str, Any]) -> bool:
+        """Raising or removing a limit reopens a finished run, even one that stopped early."""
+        limits = [(saved[name], getattr(self._config, name)) for name in ("max_epochs", "max_steps", "sample_budget")]
+        is_raised = any(before and (now is None or now > before) for before, now in limits)
+        return is_raised and not self._config.limit_reached(self._state)
+
+    def _affects_weights(self, name: str) -> bool:
+        """A limit does so if the run has gone past it."""
+        state = self._state
+        reached = {"max_steps": state.step, "max_epochs": state.epoch, "sample_budget": state.samples_seen}
+        if name in reached:
+            limit = getattr(self._config, name)
+            return limit is not None and limit < min(reached[name], self.saved[name] or reached[name])
+        return name in _AFFECT_WEIGHTS
+
+    def _changed_argument(
+        self, name: str, saved: Mapping[str, Any], now: Mapping[str, Any], dashes: str = ""
+    ) -> Change:
+        """An argument that only one launch has comes from other code. Earlier releases did not save `at_default`."""
+        is_new_default = name in self._at_default and name in self.saved.get("at_default", [name])
+        affects_weights = name in saved and name in now and may_affect_weights(name)
+        shown = _show(saved, name), _show(now, name)
+        return Change(dashes + name, *shown, affects_weights=affects_weights, is_new_default=is_new_default)
 
     def refuse_to_mix_overfitting(self, run_dir: str) -> None:
         """In one folder, the checkpoints of an attempt to overfit would replace those of the real run."""
@@ -99,7 +138,7 @@ class SavedSettings:
                 'run_dir, or pass resume="restart" to set that run aside.'
             )
 
-    def changed_arguments(self, read_launches: Callable[[], list[dict[str, Any]]]) -> list[str]:
+    def changed_arguments(self, read_launches: Callable[[], list[dict[str, Any]]]) -> list[Change]:
         """Return notices of the `--model.*` and `--data.*` arguments that differ from the checkpoint's."""
         saved, now = _model_and_data(self.saved), self._arguments
         if now and not saved:  # Not every checkpoint has them. The launch that wrote it has recorded them too.
@@ -108,7 +147,7 @@ class SavedSettings:
         if not (now and saved):
             return []
         return [
-            change_notice(f"--{name}", json.dumps(saved.get(name)), json.dumps(now.get(name)))
+            self._changed_argument(name, saved, now, dashes="--")
             for name in saved | now
             if not _is_same_argument(saved.get(name), now.get(name))
         ]

@@ -175,12 +175,38 @@ def test_inspect_and_export_say_what_is_left_out(tmp_path, capsys):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.uint8])
 def test_a_fingerprint_is_the_documented_sum(monkeypatch, dtype):
-    monkeypatch.setattr(fingerprints, "_CHUNK", 4)
+    monkeypatch.setattr(fingerprints, "_CHUNK_ON_CPU", 4)
     tensor = (torch.randn(3, 5, generator=torch.Generator().manual_seed(0)) * 50).to(dtype).T
     data, size = tensor.contiguous().view(torch.uint8).numpy().tobytes(), dtype.itemsize
     bits = [int.from_bytes(data[start : start + size], "little", signed=True) for start in range(0, len(data), size)]
-    expected = sum((2 * position + 1) * value for position, value in enumerate(bits)) % 2**64
-    assert int(fingerprints.describe(tensor, fingerprints.own_part(tensor))["fingerprint"], 16) == expected
+
+    def signed(number):
+        return (number + 2**63) % 2**64 - 2**63
+
+    def hashed(odd_number, value):
+        result = odd_number * 0x2545F4914F6CDD1D + value
+        for factor in (0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
+            result = signed(result * factor)
+            result ^= result >> 32
+        return result
+
+    for version, term in ((1, int.__mul__), (2, hashed)):
+        expected = sum(term(2 * position + 1, value) for position, value in enumerate(bits)) % 2**64
+        entry = fingerprints.describe(tensor, fingerprints.own_part(tensor, version=version))
+        assert int(entry["fingerprint"], 16) == expected
+
+
+def test_a_fingerprint_notices_changes_that_are_alike_in_all_elements():
+    weight = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0))
+    small = torch.tensor([1.0, 2.0, 2.0, 1.0])
+    pairs = [
+        (weight, weight / 2),
+        (torch.ones(2048, 2048), torch.zeros(2048, 2048)),
+        (weight[0].double(), -weight[0].double()),
+        (small, small[[1, 0, 3, 2]]),
+    ]
+    assert all(fingerprints.own_part(first) == fingerprints.own_part(first.clone()) for first, _ in pairs)
+    assert all(fingerprints.own_part(first) != fingerprints.own_part(second) for first, second in pairs)
 
 
 def test_the_stored_run_of_format_3_resumes(tmp_path):

@@ -47,10 +47,10 @@ def fit(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("relaunched.py").write_text(PROJECT)
 
-    def fit(*arguments, max_steps=4):
+    def fit(*arguments, max_steps=4, status=0):
         monkeypatch.setattr(folder_record, "_models_finished_here", {})  # As in a new process.
         classes = ["--model", "relaunched.Net", "--data", "relaunched.Ones"]
-        assert main([*classes, "--trainer.run_dir", "run", *arguments, "--trainer.max_steps", str(max_steps)]) == 0
+        assert main([*classes, "--trainer.run_dir", "run", *arguments, "--trainer.max_steps", str(max_steps)]) == status
         return capfd.readouterr().err
 
     fit(max_steps=2)
@@ -80,10 +80,10 @@ def test_the_folders_own_config_changes_nothing(fit):
     assert not Path("run/config.old.yaml").exists()
 
 
-def test_a_finished_run_lists_what_has_changed(fit):
+def test_a_finished_run_refuses_what_has_changed(fit):
     assert "other settings" not in fit(max_steps=2)
-    said = fit(*CHANGED, "--model.lr", "0.5", "--trainer.gradient_clip_norm", "1", max_steps=2)
-    assert "nothing is trained" in said and "Using the new value" not in said
+    said = fit(*CHANGED, "--model.lr", "0.5", "--trainer.gradient_clip_norm", "1", max_steps=2, status=2)
+    assert "nothing would be trained" in said and "Using the new value" not in said
     for change in (
         "--model.scale changed from 1.0 to 2.0.",
         "'s lr changed from 0.1 to 0.5.",

@@ -12,10 +12,12 @@ from dtrainer import _compat
 from dtrainer.config import TrainerConfig
 from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError, change_notice, listing
+from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.state import TrainingState
+from dtrainer.train.changes import Change, Notice
+from dtrainer.train.optim import parameter_order
 from dtrainer.train.optim.configured import (
     class_setting_name,
     describe,
@@ -26,6 +28,8 @@ from dtrainer.train.optim.configured import (
 from dtrainer.train.optim.modes import OptimizerModes
 from dtrainer.train.optim.schedulers import Schedulers
 from dtrainer.train.step_method import require_method
+
+_ONLY_FOR_SPEED = ("fused", "foreach", "capturable")
 
 
 class Optimizers:
@@ -47,10 +51,12 @@ class Optimizers:
         self.all, schedules = split_and_check(require_method(model, "configure_optimizers")(), model)
         for optimizer in self.all:
             strategy.check_optimizer(optimizer)
+        self._by_name = parameter_order.parameters_by_name(model)
+        self._use_order(world.broadcast(self._group_names()), "on rank 0")
         self.schedulers = Schedulers(schedules, state, world.heartbeat)
         self.modes = OptimizerModes(self.all)
         self.scaler = torch.amp.GradScaler(world.device.type) if config.precision == "fp16" else None
-        self.changes: list[str] = []
+        self.changes: list[Notice] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
         self._strategy, self._config, self._state, self._total_steps = strategy, config, state, total_steps
         self._last_rates = {optimizer: _learning_rates(optimizer) for optimizer in self.all}
@@ -59,6 +65,17 @@ class Optimizers:
         self._parameters = list(model.parameters())
         self._configured_trainable = [parameter.requires_grad for parameter in self._parameters]
         self._configured_group_counts = [len(optimizer.param_groups) for optimizer in self.all]
+
+    def _group_names(self) -> list[parameter_order.GroupNames]:
+        return [parameter_order.names_in(optimizer, self._by_name) for optimizer in self.all]
+
+    def _use_order(self, wanted: list[parameter_order.GroupNames], where: str) -> None:
+        wanted_sizes = [list(map(len, groups)) for groups in wanted]
+        if wanted_sizes != (sizes := _group_sizes(self.all)):
+            raise UsageError(f"The optimizers' groups have {wanted_sizes} parameters {where}, and {sizes} here.")
+        if parameter_order.knows_all(wanted, self._by_name):
+            for optimizer, groups in zip(self.all, wanted, strict=True):
+                parameter_order.reorder(optimizer, groups, self._by_name, where)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
         self._last_rates[optimizer] = _learning_rates(optimizer)
@@ -90,7 +107,10 @@ class Optimizers:
                 "An optimizer has a parameter that the module did not have when fit began, so it is not synchronised "
                 "between the ranks and cannot be resumed. Make it in __init__, and freeze it until it is needed."
             )
+        names = {id(parameter): name for name, parameter in self._by_name.items()}
         state: dict[str, Any] = {
+            "parameter_names": [names[id(parameter)] for parameter in self._parameters],
+            "group_names": self._group_names(),
             "optimizers": [self._strategy.optimizer_state_dict(optimizer) for optimizer in self.all],
             "schedulers": self.schedulers.state_dict(),
             "total_steps": self._total_steps,
@@ -139,6 +159,8 @@ class Optimizers:
         }
         self._repeat_unfreezing(state)
         self._check_same_optimizers(state["optimizers"], changed)
+        if "group_names" in state:
+            self._use_order(state["group_names"], "in the checkpoint")
 
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
@@ -191,12 +213,16 @@ class Optimizers:
 
     def _repeat_unfreezing(self, state: Mapping[str, Any]) -> None:
         """Redo what callbacks did to `requires_grad` and to the parameter groups before the checkpoint."""
+        found = [self._by_name.get(name) for name in state.get("parameter_names", ())]
+        as_saved = [each for each in found if each is not None]
+        if not found or len(as_saved) < len(found):
+            as_saved = list(self._parameters)
         for position, is_trainable in state["trainable"].items():
-            self._parameters[position].requires_grad_(is_trainable)
+            as_saved[position].requires_grad_(is_trainable)
         for optimizer, groups in zip(self.all, state["added_groups"], strict=False):
             present = set(parameters_of(optimizer))
             for positions in groups:
-                parameters = [self._parameters[position] for position in positions]
+                parameters = [as_saved[position] for position in positions]
                 if present.isdisjoint(parameters):
                     optimizer.add_param_group({"params": parameters})
 
@@ -204,7 +230,7 @@ class Optimizers:
         classes = [name for name in map(class_setting_name, range(len(self.all))) if name in changed]
         problems = [f"{name} was {changed[name][0]} and is now {changed[name][1]}" for name in classes]
         saved_sizes = [[len(group["params"]) for group in state["param_groups"]] for state in saved]
-        sizes = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in self.all]
+        sizes = _group_sizes(self.all)
         if saved_sizes != sizes:
             problems.append(f"their groups had {saved_sizes} parameters and now have {sizes}")
         if problems:
@@ -212,6 +238,10 @@ class Optimizers:
                 f"The checkpoint's optimizers are not those of configure_optimizers: {listing(problems)}. Configure "
                 "them as before, or load only the checkpoint's weights and train in a new run_dir."
             )
+
+
+def _group_sizes(optimizers: list[Optimizer]) -> list[list[int]]:
+    return [[len(group["params"]) for group in optimizer.param_groups] for optimizer in optimizers]
 
 
 def _move_step_counts(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
@@ -223,9 +253,13 @@ def _move_step_counts(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
             state["step"] = state["step"].to(parameter.device, torch.float32) if is_on_device else state["step"].cpu()
 
 
-def _change_notices(changed: Mapping[str, tuple[str, str]]) -> list[str]:
+def _change_notices(changed: Mapping[str, tuple[str, str]]) -> list[Notice]:
     """A scheduler's copies of the optimizer's rates are left out. They would only repeat the notice about those."""
-    return [change_notice(name, *changed[name]) for name in changed if not name.endswith(_compat.SCHEDULER_RATE_KEYS)]
+    return [
+        Change(name, *changed[name], affects_weights=not name.endswith(_ONLY_FOR_SPEED), is_derived=True)
+        for name in changed
+        if not name.endswith(_compat.SCHEDULER_RATE_KEYS)
+    ]
 
 
 def _learning_rates(optimizer: Optimizer) -> list[Number]:
