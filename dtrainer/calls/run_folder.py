@@ -16,7 +16,8 @@ from dtrainer.metrics import media_files
 from dtrainer.metrics.files import MetricsFiles
 from dtrainer.metrics.media import Media
 from dtrainer.metrics.rows import Row
-from dtrainer.storage import Storage, make_claim
+from dtrainer.storage import Storage, linked_folders, make_claim
+from dtrainer.storage.names import CHECKPOINTS
 
 MISSING_WAIT_S = 30.0
 """How long a folder stays missing if no save is due. Whoever deleted it may be starting another job there."""
@@ -47,6 +48,7 @@ class RunFolder:
 
         cleanup.push(self._close)
         self._ownership.claim(while_waiting)
+        linked_folders.claim(self._storage, (CHECKPOINTS, media_files.FOLDER), self._last_run_dir)
 
     def check_shared(self, world: World) -> None:
         """On every rank, after rank 0's `claim`: raise an error on all of them unless they all see that folder."""
@@ -62,12 +64,8 @@ class RunFolder:
     def add_row_as_visitor(self, row: Row) -> list[str]:
         """Add a row without owning the folder, and return notices. `Claim.visit` says what this raises."""
         with self._ownership.visit():
-            files = MetricsFiles(self._storage, self._heartbeat)
-            notices = files.open(keep=lambda row: True)
             self.records.run_id()
-            files.append(row)
-            files.close()
-        return notices
+            return MetricsFiles(self._storage, self._heartbeat).add_one(row)
 
     def add_media(self, item: Media) -> None:
         """Until the metrics files are open, this drops its item, as they do. A failure is only a warning."""
@@ -86,6 +84,7 @@ class RunFolder:
         """Like `add_row_as_visitor`."""
         with self._ownership.visit():
             self.records.run_id()
+            media_files.make_room(self._storage, item)
             media_files.write(self._storage, item)
         return []
 
@@ -131,6 +130,11 @@ class RunFolder:
         except OSError as error:
             message = f"Cannot use the run folder {self._storage.location()}: {error}."
             raise UsageError(f"{message} {advice_for(error)}, and run again.") from None
+
+    def _last_run_dir(self) -> str | None:
+        """Return where the last launch ran. In a copy of a run folder, that is the original."""
+        launches = self.records.launches()
+        return launches[-1].get("run_dir") if launches else None
 
     def _close(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:

@@ -135,10 +135,18 @@ def _check_can_update(run: Storage, copy: _Copy, names: list[str]) -> None:
 def _walk(storage: Storage, name: str) -> Iterator[str]:
     """Yield the files at or below a name. The newest step comes first, a manifest after its shards, and links last."""
     entries = [] if storage.read_link(name) else storage.list(name)
-    if not entries:
+    if not entries and not _is_empty_folder(storage, name):
         yield name
     for entry in sorted(entries, key=lambda entry: (not storage.read_link(f"{name}/{entry}"), entry), reverse=True):
         yield from _walk(storage, f"{name}/{entry}")
+
+
+def _is_empty_folder(storage: Storage, name: str) -> bool:
+    """S3's console makes a key such as `notes/`. It has no contents, but unlike a deleted file it is still listed."""
+    if storage.read_link(name) is not None or storage.size(name) is not None:
+        return False
+    folder, entry = posixpath.split(name)
+    return entry in storage.list(folder)
 
 
 def _is_inside(name: str) -> bool:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import textwrap
+import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from dtrainer.loggers.library import LibraryLogger
 from dtrainer.storage.names import TENSORBOARD
 
 FLUSH_EVERY_S = 5
+_LONGEST_WAIT_S = 10
+"""For the clock to pass the time in the name of the last event file, which may be another machine's."""
 
 
 class TensorBoardLogger(LibraryLogger):
@@ -29,7 +34,6 @@ class TensorBoardLogger(LibraryLogger):
         self.log_dir = log_dir
 
     def _open(self, run: RunInfo) -> Any:
-        from torch.utils.tensorboard import SummaryWriter
         from torch.utils.tensorboard.summary import hparams
 
         if self.log_dir is None:
@@ -39,9 +43,9 @@ class TensorBoardLogger(LibraryLogger):
         if run.resumed_step is None:
             # `validate` and `test` get a subfolder. TensorBoard treats a lower step as a restart, so evaluating an
             # older checkpoint in the training's folder would erase the end of its curves.
-            return SummaryWriter(os.path.join(folder, "evaluation"), flush_secs=FLUSH_EVERY_S)
+            return _open_writer(os.path.join(folder, "evaluation"))
 
-        writer: Any = SummaryWriter(folder, purge_step=run.resumed_step + 1, flush_secs=FLUSH_EVERY_S)
+        writer = _open_writer(folder, purge_step=run.resumed_step + 1)
         writer.add_text(
             "config", _as_code_block(json.dumps(dict(run.config), indent=2, ensure_ascii=False)), run.resumed_step
         )
@@ -66,6 +70,27 @@ class TensorBoardLogger(LibraryLogger):
 
     def _finish(self, native: Any) -> None:
         native.close()
+
+
+def _open_writer(folder: str, purge_step: int | None = None) -> Any:
+    """Return a `SummaryWriter` whose file TensorBoard reads last.
+
+    TensorBoard reads the files in the order of their names, which have the second, the host, the process id and a
+    counter. Within one second that order may be wrong: `.10` comes before `.9`. A later second then puts it right.
+    """
+    from torch.utils.tensorboard import SummaryWriter
+
+    suffix = f".{secrets.token_hex(4)}"
+    for seconds_left in range(_LONGEST_WAIT_S, -1, -1):
+        writer = SummaryWriter(folder, purge_step=purge_step, flush_secs=FLUSH_EVERY_S, filename_suffix=suffix)
+        files = sorted(Path(folder).glob("events.out.tfevents.[0-9]*"))
+        misplaced = [path for path in files[:-1] if path.name.endswith(suffix)]
+        if not misplaced or not seconds_left:
+            break
+        writer.close()
+        misplaced[0].unlink()
+        time.sleep(1)
+    return writer
 
 
 def _as_code_block(text: str) -> str:

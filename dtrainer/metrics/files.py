@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -9,13 +10,15 @@ import shutil
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from dtrainer.errors import FolderTakenError
-from dtrainer.metrics.csv_file import CsvFile
+from dtrainer.metrics import csv_file, media_files
 from dtrainer.metrics.rows import Row
 from dtrainer.storage import Storage
 from dtrainer.storage.names import CSV, METRICS, REMOVED_METRICS
+
+_END_BYTES = 2**20
+"""How much of `metrics.jsonl` an evaluation reads to add its row."""
 
 
 class MetricsFiles:
@@ -26,7 +29,7 @@ class MetricsFiles:
 
     def __init__(self, storage: Storage, heartbeat: Callable[[], None]) -> None:
         self._storage, self._heartbeat = storage, heartbeat
-        self._csv = CsvFile(
+        self._csv = csv_file.CsvFile(
             storage,
             all_rows=functools.partial(_read_rows, storage, heartbeat),
             set_aside=lambda: warnings.warn(_set_aside(storage, CSV), stacklevel=2),
@@ -40,6 +43,8 @@ class MetricsFiles:
 
     def open(self, keep: Callable[[Row], bool]) -> list[str]:
         """Take out damaged lines and the rows for which `keep` is false, and bring the CSV file up to date.
+
+        Logged texts and images go with their rows.
 
         Returns:
             Notices of what was moved where. Nothing is deleted.
@@ -56,18 +61,47 @@ class MetricsFiles:
             elif line.strip():
                 self._csv.allow_columns(row or ())
                 removed.append(line)
+        is_csv_complete = self._csv.check()
         if removed:
-            self._add_to_removed(removed)
-            count = "1 line" if len(removed) == 1 else f"{len(removed):,} lines"
-            notices.append(
-                f"Moved {count} of {METRICS} to {self._storage.location(REMOVED_METRICS)}, "
-                "because no checkpoint continues from there."
-            )
+            notices.append(self._add_to_removed(removed))
         if self._storage.exists(METRICS):
             if self._storage.size(METRICS) != self._copy.size:
                 self._write_from_copy()
-            self._csv.rewrite()
+            if removed or not is_csv_complete:
+                self._csv.rewrite()
+        if moved := media_files.remove(self._storage, keep):
+            location = self._storage.location(media_files.REMOVED_FOLDER)
+            notices.append(f"Moved {moved:,} of the logged texts and images to {location}, with their rows.")
         self.is_open = True
+        return notices
+
+    def add_one(self, row: Row) -> list[str]:
+        """Add a row in place of `open`, `append` and `close`, and return notices.
+
+        Of a long file, only the end is parsed. If the CSV file lags behind that, the next `open` brings it up to date.
+        """
+        size = self._storage.size(METRICS) or 0
+        end = self._storage.read_end(METRICS, _END_BYTES) if size > _END_BYTES else b""
+        whole_lines, _, unfinished = end.rpartition(b"\n")
+        last_row = _parse(whole_lines.rpartition(b"\n")[2])
+        if last_row is None:
+            notices = self.open(keep=lambda row: True)
+            self.append(row)
+            self.close()
+            return notices
+
+        notices = []
+        row = _for_json(row)
+        if unfinished_row := _parse(unfinished):  # It lacks only its line end.
+            last_row = unfinished_row
+            self._storage.append(METRICS, b"\n")
+        elif unfinished:
+            notices.append(self._add_to_removed([unfinished + b"\n"]))
+            self._cut_to(size - len(unfinished))
+        self._storage.append(METRICS, _as_line(row))
+        with contextlib.suppress(OSError):  # The row is recorded, and the CSV file lags behind.
+            if csv_file.ends_with(self._storage, last_row):
+                csv_file.extend(self._storage, row)
         return notices
 
     def append(self, row: Row) -> None:
@@ -75,7 +109,7 @@ class MetricsFiles:
         if not self.is_open:
             return
         was_failing = bool(self._unwritten)
-        self._unwritten.append({name: _for_json(value) for name, value in row.items()})
+        self._unwritten.append(_for_json(row))
         try:
             self.flush()
         except OSError as error:
@@ -92,7 +126,7 @@ class MetricsFiles:
                 warnings.warn(_set_aside(self._storage, METRICS), stacklevel=2)
             self._write_from_copy()
         rows = self._unwritten
-        data = "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
+        data = b"".join(map(_as_line, rows))
         self._storage.append(METRICS, data)
         self._copy.add(data)
         self._unwritten = []
@@ -119,16 +153,27 @@ class MetricsFiles:
     def delete_partial_files(self) -> None:
         self._storage.delete_partial_files("", is_ours=lambda name: name in (METRICS, REMOVED_METRICS, CSV))
 
+    def _cut_to(self, size: int) -> None:
+        with self._storage.read(METRICS) as old, self._storage.write(METRICS) as file:
+            for start in range(0, size, _END_BYTES):
+                file.write(old.read(min(_END_BYTES, size - start)))
+
     def _write_from_copy(self) -> None:
         with self._storage.write(METRICS) as file:
             file.writelines(self._copy.pieces())
 
-    def _add_to_removed(self, lines: list[bytes]) -> None:
+    def _add_to_removed(self, lines: list[bytes]) -> str:
+        """Return the notice."""
         with self._storage.write(REMOVED_METRICS) as file:
             if self._storage.exists(REMOVED_METRICS):
                 with self._storage.read(REMOVED_METRICS) as earlier:
                     shutil.copyfileobj(earlier, file)
             file.writelines(lines)
+        count = "1 line" if len(lines) == 1 else f"{len(lines):,} lines"
+        return (
+            f"Moved {count} of {METRICS} to {self._storage.location(REMOVED_METRICS)}, "
+            "because no checkpoint continues from there."
+        )
 
 
 class _CompressedBytes:
@@ -174,6 +219,12 @@ def _parse(line: bytes) -> Row | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) and "phase" in row else None
 
 
-def _for_json(value: Any) -> Any:
+def _as_line(row: Row) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
+
+
+def _for_json(row: Row) -> Row:
     """JSON has no NaN or infinity, so they are stored as null."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in row.items()
+    }

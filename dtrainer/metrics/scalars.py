@@ -12,6 +12,9 @@ from dtrainer.errors import UsageError
 from dtrainer.metrics.accumulator import REDUCTIONS, Accumulator
 from dtrainer.metrics.rows import check_name
 
+_MAX_IDLE_NAMES = 64
+"""How many more names a row's all-reduce may have without a value than with one."""
+
 
 class LoggedScalars:
     """Keeps an `Accumulator` for each name. Ranks may log different names, in any order."""
@@ -27,6 +30,9 @@ class LoggedScalars:
         self._accumulators: dict[str, Accumulator] = {}
         self._shared_names: dict[str, str] = {}
         """The names that all ranks know, with their reductions and in one order, so that a row is one all-reduce."""
+        self._retired_names: dict[str, str] = {}
+        """Those that were shared once, and were then left out because rows had no value for them."""
+        self._reduced_names: Iterable[str] = ()
 
     def add(self, name: str, value: Number, weight: Number = 1.0, reduce: str = "mean") -> None:
         accumulator = self._accumulators.get(name) or self._find_or_create(name, reduce)
@@ -48,18 +54,25 @@ class LoggedScalars:
         if has_new_names:
             self._share_names()
             values, _ = self._all_reduce(sync_point, flags)
+        self._reduced_names = self._shared_names.keys()
+        self._retire_idle_names(values)
         return values, set_flags
 
     def shared_names(self) -> Iterable[str]:
-        """Return the names that any rank had logged by the last `reduce`, including those of earlier launches."""
-        return self._shared_names.keys()
+        """Return the names that the last `reduce` covered. A launch's first has all those of earlier launches."""
+        return self._reduced_names
 
     def clear(self) -> None:
-        self._accumulators = {name: self._new(each.reduce) for name, each in self._accumulators.items()}
+        self._accumulators = {
+            name: self._new(each.reduce)
+            for name, each in self._accumulators.items()
+            if name in self._shared_names or name not in self._retired_names
+        }
         self.earlier_means = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: accumulator.state_dict() for name, accumulator in self._accumulators.items()}
+        retired = {name: self._new(reduce) for name, reduce in self._retired_names.items()}
+        return {name: accumulator.state_dict() for name, accumulator in (retired | self._accumulators).items()}
 
     def merge(self, state: dict[str, Any]) -> None:
         """Add what some rank's `state_dict` contains."""
@@ -110,6 +123,16 @@ class LoggedScalars:
         totals = sync.point(sync_point, [*flags, *map(float, sums)])
         return totals[: len(flags)], [*totals[len(flags) :]]
 
+    def _retire_idle_names(self, values: dict[str, float]) -> None:
+        """Keep a row's cost in proportion to its own values, even if each step logs a new name.
+
+        All ranks have the same `values`, so they retire the same names. One that is logged again is shared again.
+        """
+        idle = {name: reduce for name, reduce in self._shared_names.items() if name not in values}
+        if len(idle) > len(values) + _MAX_IDLE_NAMES:
+            self._retired_names.update(idle)
+            self._shared_names = {name: self._shared_names[name] for name in values}
+
     def _share_names(self) -> None:
         by_rank = self._world.gather_to_main({name: each.reduce for name, each in self._accumulators.items()})
 
@@ -117,7 +140,7 @@ class LoggedScalars:
             shared = dict(self._shared_names)
             for names in by_rank:
                 for name, reduce in names.items():
-                    if shared.setdefault(name, reduce) != reduce:
+                    if shared.setdefault(name, self._retired_names.get(name, reduce)) != reduce:
                         raise _two_reductions_error(name, shared[name], reduce)
             return shared
 

@@ -11,8 +11,11 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
-from dtrainer.errors import FolderTakenError
+from dtrainer.errors import FolderInUseError, FolderTakenError
 from dtrainer.storage.url import Location
+
+CLAIM_ATTEMPTS = 20
+"""How often a job tries to claim a folder that other jobs claim at the same moment."""
 
 
 class Lock(ABC):
@@ -88,6 +91,12 @@ class Claim(ABC):
     @abstractmethod
     def release(self, has_failed: bool = False) -> None:
         """Give the folder up. With `has_failed`, an error is on its way, and this raises no other."""
+
+    def contested_error(self) -> FolderInUseError:
+        return FolderInUseError(
+            f"Another job claimed {self.location()} at the same moment, in each of {CLAIM_ATTEMPTS} attempts. Give "
+            "each job its own run_dir."
+        )
 
     def taken_error(self, by: str) -> FolderTakenError:
         return FolderTakenError(
@@ -210,6 +219,13 @@ class Storage(ABC):
                 return file.read()
         except FileNotFoundError:
             return b""
+
+    def read_end(self, name: str, size: int) -> bytes:
+        """Return a file's last `size` bytes, or all of a shorter one."""
+        with self.read(name) as file:
+            length = file.seek(0, io.SEEK_END)
+            file.seek(max(0, length - size))
+            return file.read()
 
     def write_bytes(self, name: str, data: bytes) -> None:
         with self.write(name) as file:

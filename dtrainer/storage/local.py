@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -85,7 +86,12 @@ class LocalStorage(Storage):
     def rename(self, name: str, new_name: str) -> None:
         self.before_change()
         self._make_subfolders(new_name)
-        (self.local_dir / name).replace(self.local_dir / new_name)
+        try:
+            (self.local_dir / name).replace(self.local_dir / new_name)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            shutil.move(self.local_dir / name, self.local_dir / new_name)  # A subfolder is a link to another disk.
 
     def delete(self, name: str) -> None:
         self.before_change()

@@ -26,7 +26,7 @@ from urllib.parse import quote
 import psutil
 
 from dtrainer.errors import FolderInUseError
-from dtrainer.storage.base import Claim
+from dtrainer.storage.base import CLAIM_ATTEMPTS, Claim
 from dtrainer.storage.local import LocalStorage
 
 LEASE_S = 30.0
@@ -76,9 +76,13 @@ class Ownership(Claim):
         return self._token.name
 
     def claim(self, while_waiting: Callable[[str], None]) -> None:
-        while not self._try_to_create_token(self._wait_for_last_owner(while_waiting)):
+        for _ in range(CLAIM_ATTEMPTS):
+            if self._try_to_create_token(self._wait_for_last_owner(while_waiting)):
+                break
             self._lock.release()
             time.sleep(secrets.randbelow(200) / 1000)
+        else:
+            raise self.contested_error()
         self._checked.before_change = self._before_change
         self._heartbeat.start()
 

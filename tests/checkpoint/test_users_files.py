@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toys import At, Scored, checkpoint, column, contents, numbers, rows, trainer
+from toys import At, Scored, checkpoint, column, contents, csv_rows, numbers, rows, trainer
 
 import dtrainer as dt
 
@@ -225,3 +225,52 @@ def test_each_line_of_the_launches_stays(run):
     fit(run, 6)
     first, torn, second = (run / "launches.jsonl").read_text().splitlines()
     assert (json.loads(first)["step"], torn, json.loads(second)["step"]) == (0, '{"torn": ', 4)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda text: text + b"my note\n", lambda text: text + b"my note", lambda text: text.replace(b",val,", b",VAL,")],
+    ids=["a line", "an unfinished line", "a cell"],
+)
+def test_an_edited_csv_file_is_kept(run, edit):
+    edited = edit((run / "metrics.csv").read_bytes())
+    (run / "metrics.csv").write_bytes(edited)
+    with pytest.warns(UserWarning, match=r"metrics\.csv to metrics\.old\.csv"):
+        fit(run, 6)
+    assert (run / "metrics.old.csv").read_bytes() == edited
+    assert [row["phase"] for row in csv_rows(run)] == ["train", "val"] * 6
+
+
+def test_a_csv_file_that_only_lags_behind_is_completed(run):
+    os.truncate(run / "metrics.csv", (run / "metrics.csv").stat().st_size - 100)
+    fit(run, 6)
+    assert len(csv_rows(run)) == 12 and not list(run.glob("*.old.*"))
+
+
+@pytest.mark.parametrize("linked", ["from the start"])
+def test_a_copy_that_shares_a_linked_checkpoints_folder_is_refused(tmp_path, linked):
+    run, scratch = tmp_path / "run", tmp_path / "scratch"
+    (run / "checkpoints").mkdir(parents=True)
+    if linked == "later":
+        fit(run)
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(scratch))
+    if linked == "from the start":
+        fit(run)
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=r"scratch, which the run in \S+run uses"):
+        fit(copy, 8)
+    assert contents(tmp_path) == before
+    assert fit(run, 5) == 1
+
+    (copy / "checkpoints").unlink()
+    shutil.copytree(scratch, copy / "checkpoints", symlinks=True)
+    assert fit(copy, 8) == 3
+    assert fit(run.rename(tmp_path / "moved"), 6) == 1
+
+
+def test_a_link_to_another_runs_own_checkpoints_is_refused(run, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/checkpoints").symlink_to(run / "checkpoints")
+    with pytest.raises(ValueError, match=r"which the run in \S+run uses"):
+        fit(tmp_path / "other", 8)

@@ -17,6 +17,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -268,6 +269,21 @@ def test_tensorboard_drops_rows_lost_in_a_crash_and_keeps_evaluation_apart(run_d
     assert [(step, json.loads(text)["model.lr"]) for step, text in configs] == [(0, 0.1), (2, 0.2)]
     content = tensorboard_events(folder).PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     assert metadata.parse_session_start_info_plugin_data(content).hparams["model.lr"].number_value == 0.1
+
+
+def test_tensorboard_reads_the_files_of_one_second_in_the_order_of_the_launches(run_dir, monkeypatch):
+    from tensorboard.summary.writer import event_file_writer
+
+    from dtrainer.loggers import tensorboard
+
+    clock = mock.Mock()
+    clock.time = lambda: 1_800_000_000 + clock.sleep.call_count
+    monkeypatch.setattr(event_file_writer, "time", clock)
+    monkeypatch.setattr(tensorboard, "time", clock)
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(9))
+    crash_and_resume(TensorBoardLogger(), run_dir)
+    assert tensorboard_curve(run_dir / "tensorboard", "val_acc") == [(2, 0.5), (4, 0.75)]
+    assert len(list(run_dir.glob("tensorboard/events*"))) == 2
 
 
 def test_tensorboard_runs_of_one_name_stay_apart_in_a_shared_folder(run_dir, tmp_path):

@@ -111,3 +111,24 @@ def test_a_folder_that_cannot_take_them_does_not_end_the_run(tmp_path):
     with pytest.warns(UserWarning, match="Cannot write texts and images"):
         trainer(tmp_path, max_steps=2).fit(Talks(), numbers(2, 1))
     assert rows(tmp_path)[-1]["step"] == 2 and (tmp_path / "media").read_text() == "mine"
+
+
+def test_they_go_with_the_rows_that_a_resume_drops(tmp_path):
+    def fit(max_steps, validate_every):
+        settings = {"checkpoint_every": "2 steps", "keep_checkpoints": 9, "validate_every": validate_every}
+        trainer(tmp_path, max_steps=max_steps, **settings).fit(Talks(), numbers(9, 1), numbers(2, 1))
+
+    def steps_in(folder):
+        return sorted(path.name.removeprefix("step-0000000") for path in (tmp_path / folder / "val-sample").iterdir())
+
+    for validate_every in ("1 step", "1 step", "4 steps"):
+        (tmp_path / "checkpoints/step-00000004.pt").unlink(missing_ok=True)
+        fit(4, validate_every)
+    assert [row["step"] for row in rows(tmp_path, "val")] == [1, 2, 4]
+    assert steps_in("media") == ["1.txt", "2.txt", "4.txt"]
+    assert steps_in("media.removed") == ["3.2.txt", "3.txt", "4.2.txt", "4.txt"]
+
+
+def test_a_second_evaluation_of_a_step_keeps_the_firsts_file(tmp_path):
+    assert [logged(tmp_path, np.array([[value]])) for value in (1, 2, 2)] == [[[1]], [[2]], [[2]]]
+    assert list(map(pixels, contents(tmp_path / "media.removed").values())) == [[[1]]]

@@ -218,6 +218,24 @@ def test_a_launch_replaces_its_model_folder_and_keeps_all_other_files(store, cap
     assert f"{trainer.local_dir} is kept" in capsys.readouterr().err and (trainer.local_dir / "metrics.csv").exists()
 
 
+def test_a_store_that_takes_etags_only_without_quotes_works(store, tmp_path):
+    store.fault = lambda request: "unquoted"
+    for epochs in (1, 3):
+        fit(store.url, max_epochs=epochs)
+        for text in (b"old", b"new"):
+            open_storage(store.url).write_bytes("report.html", text)
+        fit(tmp_path / "local", max_epochs=epochs)
+    assert store.get(f"{store.folder}/report.html") == b"new"
+    assert outcome(downloaded(store, tmp_path)) == outcome(tmp_path / "local")
+
+
+def test_a_store_that_has_begun_to_refuse_every_etag_is_an_error(store, impatient):
+    fit(store.url, max_epochs=1)
+    store.fault = lambda request: "412"
+    with pytest.raises(ValueError, match="refuses If-Match"):
+        fit(store.url)
+
+
 def test_a_run_inside_anothers_folder_is_left_alone(store):
     inner = fit(f"{store.url}/checkpoints", max_epochs=1)
     fit(f"{store.url}/checkpoints/a", max_epochs=1)
@@ -477,6 +495,7 @@ def test_a_deleted_folder_is_made_again(store, tmp_path, deleted):
         ("503", "answered 503 SlowDown. Check the store"),
         ("drop", "did not answer .*Check the endpoint"),
         ("unconditional", "ignores If-Match"),
+        ("412", "refuses If-Match, although nobody else"),
     ],
 )
 def test_a_store_that_cannot_work_is_an_error_before_the_first_step(
@@ -491,7 +510,7 @@ def test_a_store_that_cannot_work_is_an_error_before_the_first_step(
     store.fault = lambda request: problem
     with pytest.raises(ValueError, match=message) as caught:
         fit(url, hook("on_fit_start", lambda trainer: pytest.fail("It began.")))
-    if problem != "unconditional":
+    if problem not in ("unconditional", "412"):
         assert main(["inspect", url]) == 2 and re.search(message, capsys.readouterr().err)
         with pytest.raises(StoreError):
             dt.load_weights(url)

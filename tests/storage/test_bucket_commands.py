@@ -144,3 +144,13 @@ def test_a_download_that_failed_at_once_can_be_run_again(store, tmp_path, impati
     assert main(command) == 2
     store.fault = lambda request: None
     assert main(command) == 0 and (tmp_path / "metrics.csv").exists()
+
+
+def test_the_empty_folders_of_s3s_console_do_not_stop_a_download(store, tmp_path):
+    fit(store.url, max_epochs=1)
+    expected = outcome(downloaded(store, tmp_path))
+    for key in ("", "notes/", "checkpoints/", "checkpoints/mine/", "plots/", "plots/empty/"):
+        store.put(f"{store.folder}/{key}", b"")
+    store.put(f"{store.folder}/plots/a.txt", b"mine")
+    copy = downloaded(store, tmp_path)
+    assert outcome(copy) == expected and (copy / "plots/a.txt").read_bytes() == b"mine"

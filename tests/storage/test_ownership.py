@@ -168,3 +168,10 @@ def test_a_copy_of_a_live_folder_resumes_at_once_and_the_original_goes_on(jobs):
     os.kill(first.processes[0].pid, signal.SIGTERM)
     first.ends_with(143)
     assert outcome(copy) == jobs.uninterrupted(size=None) and saved_steps(jobs.run_dir)[-1] in (5, 6)
+
+
+def test_a_claim_that_is_always_contested_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(ownership.Ownership, "_try_to_create_token", lambda self, earlier: False)
+    monkeypatch.setattr("secrets.randbelow", lambda limit: 0)
+    with pytest.raises(FolderInUseError, match="in each of 20 attempts"):
+        ownership.Ownership(open_storage(tmp_path)).claim(lambda message: None)

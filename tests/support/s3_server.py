@@ -25,6 +25,7 @@ _STATUSES = {
     "503": ("503 Slow Down", "SlowDown"),
     "403": ("403 Forbidden", "InvalidAccessKeyId"),
     "404": ("404 Not Found", "NoSuchUpload"),
+    "412": ("412 Precondition Failed", "PreconditionFailed"),
 }
 
 
@@ -43,6 +44,8 @@ class Store:
     - "drop-answer": the connection closes after the request has had its effect.
     - "stall": there is no answer for `stall_s`. Then the request has its effect.
     - "unconditional": its If-Match is ignored.
+    - "unquoted": its If-Match fails if the ETag has quotes.
+    - "412": its If-Match fails.
     """
 
     _lock = threading.Lock()
@@ -107,6 +110,11 @@ class Store:
         fault = "drop" if len(body) < size else self.fault(request) if is_known else "403"
         if fault == "unconditional":
             environ.pop("HTTP_IF_MATCH", None)
+        if fault in ("unquoted", "412"):
+            etag = environ.get("HTTP_IF_MATCH")
+            fault = "412" if etag and (fault == "412" or '"' in etag) else None
+            if etag:
+                environ["HTTP_IF_MATCH"] = f'"{etag}"'
         if fault in ("drop", "drop-answer"):
             with contextlib.suppress(OSError):
                 environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)

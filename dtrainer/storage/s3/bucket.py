@@ -66,6 +66,8 @@ class Bucket:
         self._client = functools.cache(functools.partial(_make_client, _TIMEOUT * self._lease_s))
         self._is_silent = threading.Event()
         """All tries of a request have timed out. Until an answer comes, each gets one, so that waits do not add up."""
+        self._unquoted_methods: set[str] = set()
+        """The methods for which the store takes an ETag only without its quotes."""
 
     def at(self, url: Url) -> Bucket:
         """Return another folder of this bucket, with the same connections."""
@@ -111,6 +113,9 @@ class Bucket:
             if not page.get("IsTruncated"):
                 # Some tools mark a folder with an empty object.
                 return {name: size for name, size in found.items() if name and not name.endswith("/")}
+            if page.get("NextContinuationToken") in (None, options.get("ContinuationToken")):
+                problem = f"The store of {self.url} does not continue a long listing"
+                raise StoreError(errno.EIO, problem, "Check that the store supports ListObjectsV2")
             options["ContinuationToken"] = page["NextContinuationToken"]
 
     def unfinished_uploads(self) -> dict[str, str]:
@@ -157,7 +162,7 @@ class Bucket:
         start_s, delays = time.monotonic(), list(_RETRY_DELAYS)
         while True:
             try:
-                response = self._try(method, options)
+                response = self._try_with_etag(method, options)
             except OSError as error:
                 if error.errno != errno.EAGAIN:
                     self._is_silent.clear()
@@ -171,6 +176,21 @@ class Bucket:
             else:
                 self._is_silent.clear()
                 return response
+
+    def _try_with_etag(self, method: str, options: dict[str, Any]) -> Any:
+        """Some stores, such as versions of Ceph, answer 412 to the right ETag in If-Match if that has its quotes."""
+        if "IfMatch" not in options:
+            return self._try(method, options)
+        if method not in self._unquoted_methods:
+            try:
+                return self._try(method, options)
+            except ConditionError:
+                current = self._try("head_object", {"Bucket": options["Bucket"], "Key": options["Key"]})
+                if current["ETag"] != options["IfMatch"]:
+                    raise
+        response = self._try(method, options | {"IfMatch": options["IfMatch"].strip('"')})
+        self._unquoted_methods.add(method)
+        return response
 
     def _try(self, method: str, options: dict[str, Any]) -> Any:
         import botocore.exceptions

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from dtrainer.errors import FolderInUseError, FolderTakenError, SaveError, StoreError, UsageError, advice_for, listing
-from dtrainer.storage.base import Claim
+from dtrainer.storage.base import CLAIM_ATTEMPTS, Claim
 from dtrainer.storage.names import CHECKPOINTS, CONFIG
 from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import records
@@ -32,6 +32,7 @@ from dtrainer.storage.s3.index import Index, Piece
 from dtrainer.storage.s3.local_files import holding, local_files_of
 
 _RENEWALS_PER_LEASE = 6
+_REPLACE_ATTEMPTS = 5
 
 
 class Lease(Claim):
@@ -64,8 +65,12 @@ class Lease(Claim):
     # Taking the folder
 
     def claim(self, while_waiting: Callable[[str], None]) -> None:
-        while not self._try_to_take(self._wait_for_last_owner(while_waiting)):
+        for _ in range(CLAIM_ATTEMPTS):
+            if self._try_to_take(self._wait_for_last_owner(while_waiting)):
+                break
             time.sleep(secrets.randbelow(200) / 1000)
+        else:
+            raise self.contested_error()
         self._check_store()
         quiet = self._bucket.without_heartbeat()
         self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
@@ -135,6 +140,7 @@ class Lease(Claim):
         return indexes.of_plain_objects(self._bucket)
 
     def _check_store(self) -> None:
+        self.commit()  # This finds out in which form the store takes an ETag. The wrong one below then has that form.
         with suppress(ConditionError):
             self._bucket.put(indexes.KEY, self.index.to_bytes(), IfMatch=f'"{0:032x}"')
             raise UsageError(
@@ -215,7 +221,7 @@ class Lease(Claim):
                         break
 
     def _replace_index(self, bucket: Bucket, new: Index) -> None:
-        while True:
+        for _ in range(_REPLACE_ATTEMPTS):
             try:
                 condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
                 self._etag = bucket.put(indexes.KEY, new.to_bytes(), **condition)
@@ -229,10 +235,13 @@ class Lease(Claim):
             if found[0].to_bytes() == new.to_bytes():
                 self._etag = found[1]
                 return
-            if (owner := found[0].owner or {}).get("id") != self._id:
+            owner = found[0].owner or {}
+            if found[1] != self._etag and owner.get("id") != self._id:
                 self.is_taken, self._taken_by = True, owner.get("process", "one that has ended since")
                 self._raise_if_taken()
             self._etag = found[1]
+        problem = f"The store of {bucket.url} refuses If-Match, although nobody else has changed the object"
+        raise StoreError(errno.EIO, problem, "Upgrade the store, or use another one")
 
     @contextmanager
     def between_commits(self) -> Iterator[None]:
