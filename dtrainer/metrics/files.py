@@ -76,22 +76,26 @@ class MetricsFiles:
         return notices
 
     def add_one(self, row: Row) -> list[str]:
-        """Add a row in place of `open`, `append` and `close`, and return notices.
+        """Add a row in place of `open`, `append` and `close`. Return notices, or raise `OSError` if it is not added.
 
         Of a long file, only the end is parsed. If the CSV file lags behind that, the next `open` brings it up to date.
         """
         size = self._storage.size(METRICS) or 0
         end = self._storage.read_end(METRICS, _END_BYTES) if size > _END_BYTES else b""
         whole_lines, _, unfinished = end.rpartition(b"\n")
+        row = _for_json(row)
         last_row = _parse(whole_lines.rpartition(b"\n")[2])
         if last_row is None:
             notices = self.open(keep=lambda row: True)
-            self.append(row)
-            self.close()
+            self._unwritten.append(row)
+            try:
+                self.flush(csv_may_lag=False)
+            except OSError:
+                if self._unwritten:
+                    raise
             return notices
 
         notices = []
-        row = _for_json(row)
         if unfinished_row := _parse(unfinished):  # It lacks only its line end.
             last_row = unfinished_row
             self._storage.append(METRICS, b"\n")
