@@ -200,6 +200,9 @@ def test_an_evaluation_names_the_token_of_a_job_that_may_be_dead(tmp_path, capfd
 def test_the_best_checkpoint_in_a_folder_that_cannot_be_written_can_be_evaluated(tmp_path, capfd, how):
     with SmallDisk(tmp_path / "run") as disk:
         fit(disk.path)
+        # A row would still fit into the rest of the file's last block.
+        lines, block_bytes = (disk.path / "metrics.jsonl").read_bytes(), os.statvfs(disk.path).f_bsize
+        (disk.path / "metrics.jsonl").write_bytes(b" " * (-len(lines) % block_bytes) + lines)
         fill_disk(disk.path) if how == "full" else disk.make_read_only()
         before = rows(disk.path)
         evaluate_best(disk.path)
