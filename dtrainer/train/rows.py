@@ -58,8 +58,8 @@ class TrainingRows:
         defaults = self._optimizers.group_learning_rates()
         for name in [each for each in logged if each.startswith(UNLESS_LOGGED)]:
             defaults[name.removeprefix(UNLESS_LOGGED)] = logged.pop(name)
-        users_names = self.recorder.earlier_names | logged.keys()
-        logged |= {name: value for name, value in defaults.items() if name not in users_names}
+        earlier = self.recorder.earlier_names
+        logged |= {name: value for name, value in defaults.items() if name not in earlier and name not in logged}
         values = self._timer.complete_row(self._optimizers.learning_rates() | logged)
         for name, value in self._callbacks.get_training_columns(dict(values)).items():
             values.setdefault(check_name(name), float(value))

@@ -247,7 +247,7 @@ def test_a_csv_file_that_only_lags_behind_is_completed(run):
     assert len(csv_rows(run)) == 12 and not list(run.glob("*.old.*"))
 
 
-@pytest.mark.parametrize("linked", ["from the start"])
+@pytest.mark.parametrize("linked", ["from the start", "later"])
 def test_a_copy_that_shares_a_linked_checkpoints_folder_is_refused(tmp_path, linked):
     run, scratch = tmp_path / "run", tmp_path / "scratch"
     (run / "checkpoints").mkdir(parents=True)

@@ -178,13 +178,13 @@ def test_a_dataset_of_a_trillion_samples_is_never_listed(tmp_path):
     assert len(set(samples_seen([model.seen]))) == 12
 
 
-def test_a_sampler_that_cannot_repeat_itself_is_pointed_out(tmp_path):
+def test_a_sampler_that_cannot_repeat_itself_is_refused(tmp_path):
     class Wilful(Sampler):
         def __iter__(self):
             return iter(random.SystemRandom().sample(range(23), 23))
 
     fit_until(3, tmp_path, Scalar(), DataLoader(DATA, 3, sampler=Wilful()), max_steps=5, checkpoint_every=None)
-    with pytest.warns(UserWarning, match="does not repeat the order"):
+    with pytest.raises(ValueError, match="does not repeat the order"):
         trainer(tmp_path, max_steps=5).fit(Scalar(), DataLoader(DATA, 3, sampler=Wilful()))
 
 

@@ -28,10 +28,10 @@ def test_new_data_is_read_from_its_start_once_and_the_optimizer_goes_on(tmp_path
     assert (last.step, last.epoch) == (9, 1)
 
 
-def test_without_a_new_version_the_skipped_batches_are_announced(tmp_path, capsys):
+def test_a_stream_with_the_same_start_continues_and_says_so(tmp_path, capsys):
     fit_until(3, tmp_path, Scalar(), stream(range(10)), max_steps=5)
-    trainer(tmp_path, max_steps=5).fit(model := Scalar(), stream(range(100, 110)))
-    assert values_seen(model) == [103, 104]
+    trainer(tmp_path, max_steps=5).fit(model := Scalar(), stream(range(20)))
+    assert values_seen(model) == [3, 4]
     assert "after its first 3 batches. If it has new data, change data_version" in capsys.readouterr().err
 
 
