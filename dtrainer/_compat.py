@@ -212,7 +212,17 @@ def is_view(tensor: Tensor) -> bool:
 
 def tensor_and_storage_id(tensor: Tensor) -> tuple[int, int]:
     """An assignment to `data` changes only the second. Views have the same second, even after it has been resized."""
-    return tensor._cdata, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    return tensor._cdata, storage_id(tensor)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Return False for a sparse tensor, and for one inside a transform such as `vmap`."""
+    return torch._C._has_storage(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that tensors have in common if they share their memory."""
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -396,6 +406,11 @@ def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> N
 def hugging_face_block_names(module: nn.Module) -> list[str]:
     """Return the class names of a transformers model's blocks. Any other module has none."""
     return list(getattr(module, "_no_split_modules", None) or ())
+
+
+def was_built_by_transformers(module: nn.Module) -> bool:
+    """Return whether transformers has initialised this layer, which it has not if the layer was added to a model."""
+    return bool(getattr(module, "_is_hf_initialized", False))
 
 
 def share_members(module: nn.Module, owner: nn.Module) -> None:

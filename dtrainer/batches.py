@@ -23,16 +23,16 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
         return change(batch)
     if type(batch) is list:  # What a `DataLoader` usually yields.
         return [change(item) if type(item) is Tensor else map_movable(item, change) for item in batch]
-    if callable(getattr(batch, "to", None)):
+    if _can_move_itself(batch):
         # The `to` of a tokenizer's output works in place, and `batch_weight` still needs the batch on the CPU.
-        movable = copy.copy(batch) if isinstance(batch, MutableMapping) else batch
+        movable = _copy_mapping(batch) if isinstance(batch, MutableMapping) else batch
         moved = change(movable)
         return movable if moved is None else moved
     if isinstance(batch, list | tuple):
         items = [map_movable(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
-        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        changed = _copy_mapping(batch) if isinstance(batch, MutableMapping) else {}
         for key, item in batch.items():
             changed[key] = map_movable(item, change)
         return changed
@@ -43,6 +43,26 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(changed_object, field.name, map_movable(getattr(batch, field.name), change))
         return changed_object
     return batch
+
+
+def _can_move_itself(batch: Any) -> bool:
+    """A dict with `__getattr__ = dict.__getitem__` raises `KeyError` for an attribute that it lacks."""
+    try:
+        return callable(getattr(batch, "to", None))
+    except KeyError:
+        return False
+
+
+def _copy_mapping(batch: MutableMapping[Any, Any]) -> Any:
+    try:
+        return copy.copy(batch)
+    except KeyError:  # `copy` has looked for an optional method, such as `__setstate__`, in such a dict.
+        if not isinstance(batch, dict):
+            raise
+    copied = type(batch).__new__(type(batch))
+    vars(copied).update(vars(batch))
+    copied.update(batch)
+    return copied
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -68,7 +88,7 @@ def arrays(batch: Any) -> Iterator[Tensor | np.ndarray]:
             yield from arrays(item)
     elif dataclasses.is_dataclass(batch):
         yield from arrays([getattr(batch, field.name) for field in dataclasses.fields(batch)])
-    elif hasattr(batch, "to"):
+    elif _can_move_itself(batch):
         yield from (item for item in getattr(batch, "__dict__", {}).values() if isinstance(item, Tensor))
 
 

@@ -290,6 +290,23 @@ def test_tensor_and_storage_id():
     assert [old == new for old, new in zip(before, _compat.tensor_and_storage_id(tensor), strict=True)] == [True, False]
 
 
+def test_has_storage_and_storage_id():
+    tensor = torch.ones(2)
+    assert _compat.has_storage(tensor) and not _compat.has_storage(tensor.to_sparse())
+    assert _compat.storage_id(tensor) == _compat.storage_id(tensor.data[1:]) != _compat.storage_id(tensor + 1)
+
+
+@pytest.mark.slow
+def test_was_built_by_transformers(tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    model = transformers.AutoModel.from_pretrained(tmp_path)
+    assert all(map(_compat.was_built_by_transformers, (model.drop, model.wte, model.h[0].mlp)))
+    assert not _compat.was_built_by_transformers(nn.Linear(1, 1))
+
+
 def test_sharing_hooks():
     source, target, accumulated = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
     handle = source.register_hook(lambda gradient: 3 * gradient)

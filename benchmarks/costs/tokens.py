@@ -54,5 +54,5 @@ class TokenModule(TrialModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss, values = self.model(batch)
-        self.log_dict(values)
+        self.log_dict(values, weight=(batch[1] != IGNORED).sum())
         return loss

@@ -65,5 +65,5 @@ def warn_of_training(model: nn.Module, source: BatchSource, needs_all_ranks: boo
         world.warn_of_rank_dependence("the weights", reason)
     modules = model.named_modules()
     if paths := [path for path, each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm]:
-        reason = "Their max_norm changes the rows that one rank's batch looks up."
+        reason = "Their max_norm changes the rows that one rank's batch looks up. On several ranks, that is an error."
         world.warn_of_rank_dependence(f"the weights of {listing(paths, 4)}", reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Real
@@ -15,11 +16,14 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.metrics import media, torchmetrics_state
 from dtrainer.metrics.logged_torchmetrics import LoggedTorchmetrics
+from dtrainer.metrics.rows import check_name
 from dtrainer.metrics.scalars import LoggedScalars
 from dtrainer.module import LogEntry, Module
 
 Receiver = Callable[[dict[str, tuple[media.Kind, bytes]], dict[str, bool]], None]
 """Gets what a row has besides numbers: its texts and images, and `higher_is_better`. Only rank 0's are filled in."""
+
+_LOSS_NAME = re.compile(r"(?<![a-zA-Z])loss(es)?(?![a-z])|Loss(es)?(?![a-z])|(?<![A-Z])LOSS(?![A-Z])")
 
 
 class Recorder:
@@ -119,10 +123,23 @@ class Recorder:
             elif weight is None and reduce == "mean" and batch_weight is None:
                 row.scalars.add_from_hook(name, _checked(name, "value", value))
             else:
-                if weight is None:
-                    weight = batch_weight() if batch_weight and reduce == "mean" else 1.0
+                if weight is None and batch_weight and reduce == "mean":
+                    self._require_known_weight(name)
+                    weight = batch_weight()
+                elif weight is None:
+                    weight = 1.0
                 row.scalars.add(name, _checked(name, "value", value), _checked(name, "weight", weight), reduce)
         entries.clear()
+
+    def _require_known_weight(self, name: str) -> None:
+        """A module's own `batch_weight` says what its loss is a mean of. Another value may be a mean of other items."""
+        is_default = getattr(self._model.batch_weight, "__func__", None) is Module.batch_weight
+        if not is_default and not is_loss_name(check_name(name)):
+            raise UsageError(
+                f"{name!r} is logged without a weight. {type(self._model).__name__}.batch_weight says only what a loss "
+                f"is a mean of, so pass the number of items in this mean, as in self.log({name!r}, value, "
+                "weight=len(labels)) for samples. Pass weight=1 to count all batches equally."
+            )
 
     def _refuse_object_in_both_rows(self) -> None:
         if self.epoch and (both := self.torchmetrics.paths() & self.epoch.torchmetrics.paths()):
@@ -138,6 +155,11 @@ class Recorder:
                     f"the metric {name!r}",
                     'A hook logs it with reduce="sum" or with a weight, so it counts once for each rank.',
                 )
+
+
+def is_loss_name(name: str) -> bool:
+    """Return whether "loss" is a word of the name, as in "val_loss", "loss/aux" and "valLoss", but not "gloss_acc"."""
+    return _LOSS_NAME.search(name) is not None
 
 
 def discarding_logs(model: Module) -> AbstractContextManager[None]:

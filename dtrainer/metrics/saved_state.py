@@ -44,7 +44,7 @@ class TrainingMetricsState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         own, removed = _split_by_rank(state["torchmetrics"], self._world)
         in_row = {path for states in state["rows"] + state["epoch_rows"] for each in states for path in each["objects"]}
-        torchmetrics_state.restore_merged(self._model, own + removed, skip=in_row)
+        self._world.run_on_all(lambda: torchmetrics_state.restore_merged(self._model, own + removed, skip=in_row))
         restore_row(self._recorder, state["rows"], self._world)
         if state["epoch_rows"]:
             restore_row(self._epoch, state["epoch_rows"], self._world)

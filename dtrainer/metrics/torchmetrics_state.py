@@ -58,11 +58,12 @@ def restore_merged(model: nn.Module, by_rank: list[States], skip: set[str]) -> N
         # A tensor state without a reduction is stacked by merging, and the metric could not update that further.
         reductions = _compat.metric_reductions(metric).items()
         if len(states) > 1 and any(how is None and torch.is_tensor(getattr(metric, name)) for name, how in reductions):
-            warnings.warn(
-                f"The metric {path} cannot merge the saved states of other ranks, and continues without them.",
-                stacklevel=2,
+            raise UsageError(
+                f"The checkpoint has unlogged states of the metric {path} from more ranks than this launch has, and a "
+                f"{type(metric).__name__} cannot go on from merged states. Resume on as many ranks as before, or "
+                "rename that attribute to start the metric afresh. A metric that training_step logs, also with "
+                "on_epoch=True, resumes on any number of ranks."
             )
-            states = states[:1]
         restore(metric, {"": _merge(metric, states)})
 
 

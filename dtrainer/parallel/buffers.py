@@ -27,7 +27,8 @@ def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
 def broadcast_persistent_buffers(model: nn.Module, world: World) -> None:
     """A buffer first gets rank 0's shape. A quantization observer's, for one, is empty until its first batch."""
     own = dict(_compat.persistent_buffers(model))
-    shapes = world.broadcast({name: (buffer.shape, buffer.dtype) for name, buffer in own.items()})
+    shapes, sparse = _broadcast_shapes_and_sparse(own, world)
+    _set_buffers(model, sparse)
     for name, (shape, dtype) in shapes.items():
         if name not in own or own[name].shape != shape:
             path, _, attribute = name.rpartition(".")
@@ -41,9 +42,25 @@ def broadcast_non_persistent_buffers(model: nn.Module, world: World) -> None:
     persistent = dict(_compat.persistent_buffers(model))
     own = {name: buffer for name, buffer in model.named_buffers() if name not in persistent}
     own_shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in own.items()}
-    if shapes := world.broadcast(own_shapes):
+    shapes, sparse = _broadcast_shapes_and_sparse(own, world)
+    _set_buffers(model, {name: each for name, each in sparse.items() if name in own and own[name].shape == each.shape})
+    if shapes:
         mismatches = world.sync.point("comparing buffers", [own_shapes.get(name) != shapes[name] for name in shapes])
         broadcast_tensors(own[name] for name, count in zip(shapes, mismatches, strict=True) if not count)
+
+
+def dense_persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the buffers that are broadcast in each step. A collective cannot carry a sparse one."""
+    return ((name, buffer) for name, buffer in _compat.persistent_buffers(model) if buffer.layout == torch.strided)
+
+
+def _broadcast_shapes_and_sparse(
+    buffers: Mapping[str, Tensor], world: World
+) -> tuple[dict[str, tuple[torch.Size, torch.dtype]], dict[str, Tensor]]:
+    """Return the shapes and dtypes of rank 0's dense buffers, and its sparse buffers themselves."""
+    shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items() if buffer.layout == torch.strided}
+    sparse = {name: buffer for name, buffer in buffers.items() if name not in shapes and world.is_main}
+    return world.broadcast((shapes, sparse))
 
 
 class StepBroadcast:
@@ -53,14 +70,14 @@ class StepBroadcast:
         self.shapes_may_differ = True
         """Some buffers get their size from the first batch, which a rank may not have had."""
         self._model, self._world = model, world
-        self._is_on = is_on and world.size > 1 and next(_compat.persistent_buffers(model), None) is not None
+        self._is_on = is_on and world.size > 1 and next(dense_persistent_buffers(model), None) is not None
 
     def after_step(self) -> None:
         if self._is_on and self.shapes_may_differ:
             self.shapes_may_differ = False
             broadcast_persistent_buffers(self._model, self._world)
         elif self._is_on:
-            broadcast_tensors(buffer for _, buffer in _compat.persistent_buffers(self._model))
+            broadcast_tensors(buffer for _, buffer in dense_persistent_buffers(self._model))
 
 
 def copy_buffers(module: nn.Module) -> dict[str, Tensor]:

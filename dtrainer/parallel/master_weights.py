@@ -32,6 +32,7 @@ from torch import Tensor, nn
 
 from dtrainer import _compat, first_dtypes, shards
 from dtrainer.errors import UsageError, listing
+from dtrainer.parallel.data_writes import watching_data
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _OR_TURN_OFF = "or pass master_weights=False"
@@ -46,6 +47,8 @@ class _Cast:
     dtype: torch.dtype
     places: list[Place]
     working: Tensor | None = None
+    storage: int = 0
+    """The id of the storage that `working` was made with."""
 
 
 class MasterWeights:
@@ -67,6 +70,7 @@ class MasterWeights:
         """The parameters that are still in half precision. In training, those are frozen."""
         self._first: dict[Tensor, torch.dtype] = {}
         self._is_first_pass = True
+        self._working_storages: set[int] = set()
 
     @property
     def has_half_precision(self) -> bool:
@@ -133,14 +137,18 @@ class MasterWeights:
         try:
             for cast in self._casts:
                 self._install(cast)
-            yield
-            if torch.is_grad_enabled():
-                self._check_for_lost_changes()
+            if torch.is_inference_mode_enabled():  # Tensors that are made in it have no version counter.
+                yield
+            else:
+                with watching_data(self._working_storages.__contains__) as written_storages:
+                    yield
+                self._check_for_lost_changes(written_storages)
         except RuntimeError as error:
             if _compat.NOT_A_LEAF in str(error):
                 raise _requires_grad_error() from error
             raise
         finally:
+            self._working_storages.clear()
             for cast in self._casts:
                 for place in cast.places:
                     if cast.working is not None and _is_in_place(cast.working, place):
@@ -151,6 +159,8 @@ class MasterWeights:
         has_sparse_gradient = getattr(cast.places[0][0], "sparse", None) is True
         working = _CastOfEmbedding.apply(cast.master, cast.dtype) if has_sparse_gradient else cast.master.to(cast.dtype)
         cast.working = working
+        cast.storage = _compat.storage_id(working)
+        self._working_storages.add(cast.storage)
         if working.requires_grad:
             # Autograd would otherwise leave all casts, as the oldest nodes, to the end of the backward pass. It would
             # keep every half-precision gradient until then, and DDP could not overlap its all-reduces with the pass.
@@ -167,24 +177,30 @@ class MasterWeights:
         cast.master.requires_grad_(requires_grad)
         return cast.master if cast.working is None else self._install(cast)
 
-    def _check_for_lost_changes(self) -> None:
-        """A write through `data` leaves no trace, so the first pass compares all values. That waits for the GPU."""
+    def _check_for_lost_changes(self, written_storages: set[int]) -> None:
+        """Compare the working weights that were written to with their masters. That waits for the GPU.
+
+        The first training pass compares all of them, since a custom kernel's write leaves no trace.
+        """
+        is_training = torch.is_grad_enabled()
+        compares_all = is_training and self._is_first_pass
         written = set()
         for cast in self._casts:
             working = cast.working
             assert working is not None
-            if working.is_leaf and working.requires_grad:
+            if is_training and working.is_leaf and working.requires_grad:
                 raise _requires_grad_error()
-            if self._is_first_pass or _compat.tensor_version(working):
+            if compares_all or _compat.tensor_version(working) or cast.storage in written_storages:
                 expected = cast.master.detach().to(cast.dtype)
                 if not ((working == expected) | expected.isnan()).all():
                     written.add(cast.places[0])
-        self._is_first_pass = False
+        if is_training:
+            self._is_first_pass = False
         if written:
             paths = {layer: path for path, layer in self._model.named_modules()}
             names = sorted(f"{paths[layer]}.{name}".lstrip(".") for layer, name in written)
             raise UsageError(
-                f"training_step changed {listing(names, 4)} in place. With master weights that is a half-precision "
+                f"A step method changed {listing(names, 4)} in place. With master weights that is a half-precision "
                 f"copy, so the change would be lost. Make it in a callback, such as in on_step_end, {_OR_TURN_OFF}."
             )
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dtrainer.distributed import World
-from dtrainer.errors import listing
+from dtrainer.errors import UsageError, listing
 from dtrainer.parallel import Strategy
 from dtrainer.train.optim.configured import parameters_of
 
@@ -18,24 +18,23 @@ class DriftCheck:
 
     def __init__(self, strategy: Strategy, world: World) -> None:
         self._strategy, self._world = strategy, world
-        self._reported: set[str] = set()
 
     def warn_if_ranks_differ(self, step: int) -> None:
-        """Every rank must call this. Rank 0 warns, once for each parameter."""
+        """Every rank must call this. If a parameter differs, all of them raise an error."""
         self._world.heartbeat("comparing the ranks' weights")
-        names = [name for name in self._strategy.find_differing_weights() if name not in self._reported]
-        self._reported.update(names)
-        if names and self._world.is_main:
-            warnings.warn(
-                f"The weights {listing(names, 4)} differ between the ranks at step {step}. Checkpoints get rank 0's. "
+        if names := self._strategy.find_differing_weights():
+            raise UsageError(
+                f"The weights {listing(names, 4)} differ between the ranks at step {step}, and were not saved. "
                 "Something changes them on each rank by itself, as nn.Embedding's max_norm does in the forward pass. "
-                "Make such a change alike on all ranks, for example in a callback's on_step_end.",
-                stacklevel=2,
+                "Make such a change alike on all ranks, for example in a callback's on_step_end."
             )
 
 
 class UnoptimizedParameters:
-    """The loop calls `check` after its first step and at each training row, since callbacks may unfreeze later."""
+    """Warns of trainable parameters that no optimizer has. They stay as they are, and do not count in clipping.
+
+    The loop calls `check` after its first step and at each training row, since callbacks may unfreeze later.
+    """
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer], world: World) -> None:
         self._optimizers = optimizers

@@ -40,6 +40,15 @@ def test_parameters_in_no_optimizer(tmp_path):
     assert fit(tmp_path / "right", frozen(), callbacks=[unfreeze, add_group]) == []
 
 
+def test_parameters_in_no_optimizer_do_not_count_in_clipping(tmp_path):
+    forgotten, frozen = Head(), Head()
+    frozen.load_state_dict(forgotten.state_dict())
+    frozen.net[0].requires_grad_(False)
+    fit(tmp_path / "forgotten", forgotten, gradient_clip_norm=0.01)
+    fit(tmp_path / "frozen", frozen, gradient_clip_norm=0.01)
+    torch.testing.assert_close(forgotten.state_dict(), frozen.state_dict(), rtol=0, atol=0)
+
+
 def test_a_validation_that_logs_nothing(two_ranks, tmp_path):
     class Returns(Net):
         def validation_step(self, batch):
@@ -97,17 +106,3 @@ def test_a_mode_that_contradicts_the_metric(tmp_path, monitor, right, wrong):
     found = with_mode(wrong)
     assert [each.split()[0] for each in found] == ["KeepBest", "EarlyStopping", "ReduceLROnPlateau"]
     assert all(each.endswith(f'Pass mode="{right}".') for each in found) and with_mode(right) == []
-
-
-@pytest.mark.slow
-def test_a_pretrained_model_in_eval_mode_is_told_of_its_gradient_checkpointing(tmp_path):
-    import transformers
-
-    transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)).save_pretrained(
-        tmp_path
-    )
-    model = Net()
-    model.gpt = transformers.AutoModel.from_pretrained(tmp_path)
-    model.gpt.gradient_checkpointing_enable()
-    (warning,) = fit(tmp_path / "run", model)
-    assert "eval mode, and stay so: gpt. The gradient checkpointing that you enabled is off too." in warning

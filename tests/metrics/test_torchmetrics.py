@@ -160,3 +160,25 @@ def test_a_resume_uses_a_metrics_new_settings(tmp_path):
     fit_until(1, tmp_path, Thresholded(0.5), numbers(4, 1), max_epochs=1)
     trainer(tmp_path, max_epochs=1).fit(Thresholded(0.7), numbers(4, 1))
     assert column(tmp_path, "train", "accuracy") == [0.25]
+
+
+def test_unlogged_states_that_cannot_be_merged_refuse_fewer_ranks(two_ranks, tmp_path):
+    class Correlated(Scalar):
+        def __init__(self):
+            super().__init__()
+            self.pearson = tm.PearsonCorrCoef()
+
+        def training_step(self, batch):
+            self.pearson.update(batch[0].float(), batch[0].float().square())
+            return self.weight * 1
+
+    def resume():
+        trainer(tmp_path, max_epochs=1, global_batch_size=4).fit(model := Correlated(), numbers(8, 2))
+        return float(model.pearson.compute())
+
+    two_ranks.run(lambda: fit_until(1, tmp_path, Correlated(), numbers(8, 2), max_epochs=1, global_batch_size=4) and None)
+    with pytest.raises(ValueError, match="states of the metric pearson from more ranks"):
+        resume()
+    values = torch.cat([batch[0] for batch in numbers(8, 2)]).float()
+    expected = torch.corrcoef(torch.stack([values, values.square()]))[0, 1].item()
+    assert two_ranks.run(resume) == pytest.approx([expected] * 2, abs=1e-5)

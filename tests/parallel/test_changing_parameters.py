@@ -1,6 +1,5 @@
 """Parameters that are frozen, unfrozen or rewritten during a run."""
 
-import warnings
 from unittest import mock
 
 import pytest
@@ -77,15 +76,14 @@ def test_on_gpus_a_change_that_another_rank_cannot_notice_is_an_error(two_ranks,
         two_ranks.run(fit)
 
 
-def fit_and_catch_warnings(run_dir, make_model, **settings):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def error_of_fit(run_dir, make_model, **settings):
+    with pytest.raises(ValueError, match="differ between the ranks") as caught:
         fitted_weights(run_dir, make_model, **settings)
-    return [str(each.message) for each in caught if "between the ranks" in str(each.message)]
+    return str(caught.value)
 
 
 @both_precisions
-def test_weights_that_the_forward_pass_rewrites_are_named_once(ranks, tmp_path, dtype):
+def test_weights_that_the_forward_pass_rewrites_are_an_error_and_are_not_saved(two_ranks, tmp_path, dtype):
     class Renormalizing(TwoLayers):
         def add_first_members(self):
             self.table = nn.Embedding(50, 4, max_norm=0.5, dtype=self.dtype)
@@ -93,9 +91,9 @@ def test_weights_that_the_forward_pass_rewrites_are_named_once(ranks, tmp_path, 
         def features(self, x):
             return super().features(x) + self.table((x[:, 0].abs() * 100).long() % 50)
 
-    first, *others = ranks.run(fit_and_catch_warnings, tmp_path, lambda: Renormalizing(dtype))
-    assert not any(others) and len(first) == (ranks.size > 1)
-    assert all(message.startswith("The weights table.weight differ between the ranks at step 3.") for message in first)
+    for message in two_ranks.run(error_of_fit, tmp_path, lambda: Renormalizing(dtype)):
+        assert message.startswith("The weights table.weight differ between the ranks at step 3,")
+    assert not list(tmp_path.glob("checkpoints/*"))
 
 
 @pytest.mark.parametrize(("settings", "step"), [({}, 3), ({"validates": True, "validate_every": "2 steps"}, 2)])
@@ -107,13 +105,13 @@ def test_one_changed_bit_is_found_at_the_next_save_or_validation(two_ranks, tmp_
         def add_first_members(self):
             self.unused = nn.Parameter(torch.ones(1000, dtype=torch.float64), requires_grad=False)
 
-    (message,), _ = two_ranks.run(lambda: fit_and_catch_warnings(tmp_path, Idle, callbacks=[At(1, nudge)], **settings))
-    assert message.startswith(f"The weights unused differ between the ranks at step {step}.")
+    message, _ = two_ranks.run(lambda: error_of_fit(tmp_path, Idle, callbacks=[At(1, nudge)], **settings))
+    assert message.startswith(f"The weights unused differ between the ranks at step {step},")
 
 
-def test_equal_ranks_get_no_warning_even_with_averaged_weights(ranks, tmp_path):
-    messages = ranks.run(lambda: fit_and_catch_warnings(tmp_path, TwoLayers, validates=True, callbacks=[dt.EMA(0.5)]))
-    assert messages == [[]] * ranks.size
+def test_equal_ranks_are_no_error_even_with_averaged_weights(ranks, tmp_path):
+    actual = ranks.run(lambda: fitted_weights(tmp_path, TwoLayers, validates=True, callbacks=[dt.EMA(0.5)]))
+    assert all(torch.equal(each, actual[0]) for each in actual)
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,30 @@ def test_a_cache_whose_length_differs_between_the_ranks(ranks, tmp_path, dtype, 
     assert_plain(ranks.run(fit), plain_weights(Caching(dtype, first_cache)))
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize(
+    "parallel", [dt.DDP(broadcast_buffers=False), dt.DDP(), dt.FSDP(wrap=[nn.Linear])], ids=["own", "ddp", "fsdp"]
+)
+def test_a_sparse_buffer_starts_as_rank_zeros(two_ranks, tmp_path, parallel, persistent):
+    class Graph(TwoLayers):
+        def __init__(self, rank):
+            super().__init__()
+            edges = torch.ones(4, 4, dtype=self.dtype).triu(rank)
+            self.register_buffer("edges", edges.to_sparse(), persistent=persistent)
+
+        def features(self, x):
+            return torch.sparse.mm(self.edges, super().features(x).T).T
+
+    def fit():
+        settings = {"max_steps": 9, "global_batch_size": 6, "parallel": parallel}
+        fit_until(4, tmp_path, Graph(torch.distributed.get_rank()), loader(), loader(), **settings)
+        trainer(tmp_path, **settings).fit(Graph(torch.distributed.get_rank()), loader(), loader())
+
+    two_ranks.run(fit)
+    plain_weights(expected := Graph(0))
+    torch.testing.assert_close(dict(dt.load_weights(tmp_path)), dict(expected.state_dict()))
+
+
 def test_a_random_non_persistent_buffer_starts_as_rank_zeros(two_ranks, tmp_path):
     def fit():
         model = TwoLayers()

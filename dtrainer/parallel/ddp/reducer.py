@@ -21,7 +21,7 @@ from dtrainer import _compat, devices
 from dtrainer.devices import Number
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
-from dtrainer.parallel.buffers import broadcast_persistent_buffers
+from dtrainer.parallel.buffers import broadcast_persistent_buffers, dense_persistent_buffers
 from dtrainer.parallel.ddp.parameters import ReducedParameters
 from dtrainer.parallel.strategy import GradientReducer, StepStats
 from dtrainer.stopwatch import Stopwatch
@@ -191,7 +191,7 @@ class DDPReducer(GradientReducer):
         if self._ddp.broadcast_buffers:
             # DDP's own broadcast needs equal shapes, and a rank without a batch has not sized its buffers.
             broadcast_persistent_buffers(self._model, self._world)
-            self._broadcasts_buffers = bool(dict(_compat.persistent_buffers(self._model)))
+            self._broadcasts_buffers = bool(dict(dense_persistent_buffers(self._model)))
         if self._options["static_graph"]:
             # A rank without a loss ran each hook once. If a real loss gives other counts, DDP must learn them anew.
             own = [bool(self._unreached), self._hook_counts != Counter(self._parameters.reduced)]
@@ -248,7 +248,7 @@ class _StepModule(nn.Module):
 
     def named_buffers(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Tensor]]:
         """DDP broadcasts these in each step. A non-persistent buffer may be a cache whose size differs by rank."""
-        return _compat.persistent_buffers(self)
+        return dense_persistent_buffers(self)
 
 
 class _RunHooks(torch.autograd.Function):

@@ -136,7 +136,7 @@ class ShardedModel:
     def backward(self, outputs: list[Tensor], gradients: list[Tensor], discards: bool) -> None:
         """With `discards`, this rank makes the same collectives, but adds only zeros, even if its values are NaN."""
         self._discards_gradients, self.block_outputs = discards, []
-        with _explaining_errors():
+        with _explaining_errors(), self._pairs.refusing_writes_through_data():
             torch.autograd.backward(outputs, gradients)
         self._is_in_pass = False
 
@@ -147,6 +147,7 @@ class ShardedModel:
             self._forward(lambda: results.append(self._pairs.copy_views(function())))
         finally:
             self.reset()
+        self._pairs.check_for_lost_changes()
         self.world.sync.point("the end of a forward pass", must_match=self.record.take())
         return results[0]
 
@@ -167,7 +168,7 @@ class ShardedModel:
     def _forward(self, function: Callable[[], Any]) -> Any:
         self._is_in_pass = self._is_in_forward = True
         try:
-            with _explaining_errors():
+            with _explaining_errors(), self._pairs.refusing_writes_through_data():
                 return self._root(function)
         finally:
             self._is_in_forward = False
@@ -190,8 +191,9 @@ class ShardedModel:
 
     def _prepare_memory(self) -> None:
         """FSDP keeps the tensors of its first all-gather. Made under `inference_mode`, they could not be trained."""
+        self._is_in_pass = True
         with torch.no_grad():
-            self._forward(lambda: None)
+            self._root(lambda: None)
             for block in self._fsdp_modules:
                 self.world.heartbeat("sharding the model")
                 block.unshard()
@@ -281,7 +283,8 @@ class ShardedModel:
             before, self.record = self.record, BlockRecord(self.record.names)
             try:
                 self._root.unshard()
-                yield
+                with self._pairs.refusing_writes_through_data():
+                    yield
                 self.world.sync.point("the end of a forward pass", must_match=self.record.take())
             finally:
                 self._is_in_forward, self.record = False, before

@@ -6,7 +6,8 @@ only while its block runs. Code that was written for one object could lose a cha
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from dtrainer import _compat, shards
 from dtrainer.errors import UsageError, listing
+from dtrainer.parallel.data_writes import watching_data
 
 
 @dataclass
@@ -45,7 +47,7 @@ class ParameterPairs:
             for module in fsdp_modules
         ]
         self._all = [pair for pairs in self.by_module for pair in pairs]
-        self._whole_storages = {_compat.tensor_and_storage_id(pair.whole)[1] for pair in self._all}
+        self._names_by_storage = {_compat.storage_id(pair.whole): pair.name for pair in self._all}
 
     def share_gradient_hooks(self) -> None:
         """Autograd computes the gradient of the whole form, and so calls only that one's hooks."""
@@ -79,8 +81,17 @@ class ParameterPairs:
         if written:
             raise _lost_write_error(written)
 
+    @contextmanager
+    def refusing_writes_through_data(self) -> Iterator[None]:
+        """Raise an error after the `with` block, if that has changed a whole form through its `data`."""
+        with watching_data(self._names_by_storage.__contains__) as written:
+            yield
+        if written:
+            self.check_for_lost_changes()  # It has the better advice for an assignment.
+            raise _lost_write_error([name for storage, name in self._names_by_storage.items() if storage in written])
+
     def check_values(self, index: int) -> None:
-        """Find writes through `data` to a module that is gathered, which leave no other trace. It waits for the GPU."""
+        """Find writes to a gathered module that leave no trace, such as a custom kernel's. It waits for the GPU."""
         written = []
         for pair in self.by_module[index]:
             rows, own = shards.own_rows(pair.sharded), shards.local(pair.sharded).detach()
@@ -97,7 +108,7 @@ class ParameterPairs:
         return _compat.map_tensors(lambda tensor: tensor.clone() if self.uses_whole_memory(tensor) else tensor, value)
 
     def uses_whole_memory(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and _compat.tensor_and_storage_id(tensor)[1] in self._whole_storages
+        return tensor.layout == torch.strided and _compat.storage_id(tensor) in self._names_by_storage
 
 
 class ReplacedParameter(nn.Parameter):
@@ -116,6 +127,6 @@ class ReplacedParameter(nn.Parameter):
 
 def _lost_write_error(names: list[str]) -> UsageError:
     return UsageError(
-        f"A forward pass changed {listing(names, 4)} in place. Under FSDP that is a gathered copy, so the change would "
+        f"A pass changed {listing(names, 4)} in place. Under FSDP that is a gathered copy, so the change would "
         "be lost. Make it in a callback, such as in on_step_end, or make the tensor a buffer."
     )
