@@ -176,7 +176,9 @@ def test_unlogged_states_that_cannot_be_merged_refuse_fewer_ranks(two_ranks, tmp
         trainer(tmp_path, max_epochs=1, global_batch_size=4).fit(model := Correlated(), numbers(8, 2))
         return float(model.pearson.compute())
 
-    two_ranks.run(lambda: fit_until(1, tmp_path, Correlated(), numbers(8, 2), max_epochs=1, global_batch_size=4) and None)
+    two_ranks.run(
+        lambda: fit_until(1, tmp_path, Correlated(), numbers(8, 2), max_epochs=1, global_batch_size=4) and None
+    )
     with pytest.raises(ValueError, match="states of the metric pearson from more ranks"):
         resume()
     values = torch.cat([batch[0] for batch in numbers(8, 2)]).float()

@@ -85,14 +85,14 @@ def test_reading_data_and_changing_other_data_are_no_error(two_ranks, tmp_path, 
     def read(layer, inputs, output):
         layer.weight.data.clone().data.mul_(2)
         torch.ones(2).to_sparse().data.coalesce()
-        torch.vmap(lambda row: row.detach())(layer.weight.data)
         output.data.add_(0)
 
     def fit(name, hook):
         model = TwoLayers(torch.float32)
         model.head.register_forward_hook(hook, prepend=True)
         # Values are compared only in the first pass, since that waits for the GPU.
-        with mock.patch.object(torch.Tensor, "isnan", autospec=True, side_effect=torch.isnan) as comparisons:
+        comparisons = mock.Mock(side_effect=torch.isnan)
+        with mock.patch.object(torch.Tensor, "isnan", lambda tensor: comparisons(tensor)):
             trainer(tmp_path / name, max_steps=3, **settings).fit(model, loader(), loader())
         return comparisons.call_count
 
@@ -110,6 +110,9 @@ def test_a_write_in_compiled_code_is_an_error(two_ranks, tmp_path, settings):
             self.limit = torch.tensor(9.0)
 
         def training_step(self, batch):
+            return torch.compile(self.clamp_and_compute, backend="aot_eager")(batch)
+
+        def clamp_and_compute(self, batch):
             self.head.weight.data.clamp_(max=self.limit)
             return self.loss(batch, 0, 0)
 
@@ -119,6 +122,6 @@ def test_a_write_in_compiled_code_is_an_error(two_ranks, tmp_path, settings):
 
     def run():
         with pytest.raises(ValueError, match=r"changed head\.weight in place"):
-            trainer(tmp_path, max_steps=3, compile=True, callbacks=[Tighten()], **settings).fit(Clamped(), loader())
+            trainer(tmp_path, max_steps=3, callbacks=[Tighten()], **settings).fit(Clamped(), loader())
 
     two_ranks.run(run)

@@ -9,7 +9,7 @@ from tiny_run import TwoLayers, assert_plain, both_precisions, fitted_weights, l
 from torch import nn
 from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
 from torch.utils.checkpoint import checkpoint
-from toys import At, trainer, weights
+from toys import At, fit_until, trainer, weights
 
 import dtrainer as dt
 
