@@ -49,7 +49,7 @@ class MLP(dt.Module):
 
     def training_step(self, batch):
         loss = self.loss(batch)
-        self.log("third", loss.item() / 3)
+        self.log("third", loss.item() / 3, weight=self.batch_weight(batch))
         self.log("total", loss.item() / 7, reduce="sum")
         self.log("weighted", loss, weight=batch[1].abs().sum() / 3)
         return loss
