@@ -98,8 +98,8 @@ class Module(nn.Module):
     def batch_weight(self, batch: Any) -> float | Tensor:
         """Return how many items the batch's loss averages over. By default these are its samples.
 
-        A step's gradient and each logged mean weight the batches by this number. A language model returns the number
-        of tokens that it predicts.
+        A step's gradient and each logged loss weight the batches by this number. A language model returns the number
+        of tokens that it predicts. If you override this, pass `weight` to `log` for any mean that is not a loss.
 
         Args:
             batch: The batch as it was loaded, before it moves to the device.
@@ -131,6 +131,7 @@ class Module(nn.Module):
             name: The metric's name, such as "val_loss".
             value: A number, a one-element tensor, or a torchmetrics object that is an attribute of this module.
             weight: The value's weight in a mean. By default the `batch_weight` in a step method, and 1 elsewhere.
+                With your own `batch_weight`, only a name with the word "loss" in it has that default.
             reduce: How the values that are logged under this name are combined.
             on_epoch: In training, reduce it over the whole epoch, and write it only in the epoch's last training row.
         """

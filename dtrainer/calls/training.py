@@ -6,7 +6,7 @@ from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, StepParts, Training
-from dtrainer.calls.training_mode import enter_training_mode
+from dtrainer.calls.training_mode import enter_training_mode, train_pretrained_models
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
@@ -68,6 +68,7 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
 
     validation = call.make_evaluation("val", val_sources) if val_sources else None
     step = build_step(call, data, recorder)
+    train_pretrained_models(call, step.optimizers.all, settings.saved)
 
     call.callbacks.reset_state_dict()
     targets = None if saver.resumes_from_shards else call.strategy.callback_load_targets

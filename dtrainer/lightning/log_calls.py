@@ -16,7 +16,7 @@ from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
 from dtrainer.lightning.support import base_class
 from dtrainer.metrics import torchmetrics_state
-from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.recorder import Recorder, is_loss_name
 from dtrainer.metrics.rows import readable
 from dtrainer.module import Module
 
@@ -119,12 +119,17 @@ class LogReceiver(ABC):
     def bring_epoch_back(self) -> None:
         self._aside.close()
 
-    def _batch_weight(self) -> float | Tensor | None:
+    def _batch_weight(self, name: str) -> float | Tensor | None:
+        """The module's `batch_weight` is that of its losses. As in Lightning, other values are means over samples."""
         if self.batch is None:
             return None
-        if own := getattr(state_owner(self._model), "batch_weight", None):
+        own = self._own_batch_weight()
+        if own and is_loss_name(str(name)):
             return own(self.batch)
         return _first_length(self.batch)
+
+    def _own_batch_weight(self) -> Any:
+        return getattr(state_owner(self._model), "batch_weight", None)
 
 
 def _first_length(batch: Any) -> int:

@@ -19,7 +19,7 @@ class DriftCheck:
     def __init__(self, strategy: Strategy, world: World) -> None:
         self._strategy, self._world = strategy, world
 
-    def warn_if_ranks_differ(self, step: int) -> None:
+    def raise_if_ranks_differ(self, step: int) -> None:
         """Every rank must call this. If a parameter differs, all of them raise an error."""
         self._world.heartbeat("comparing the ranks' weights")
         if names := self._strategy.find_differing_weights():

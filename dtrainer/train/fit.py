@@ -165,7 +165,7 @@ class FitLoop:
             return
         self.finite.raise_if_nonfinite()
         with self.timer.measure("validation"), self.rows.recorder.torchmetrics_set_aside():
-            self.drift.warn_if_ranks_differ(state.step)
+            self.drift.raise_if_ranks_differ(state.step)
             with self.optimizer_modes.evaluating():
                 rows = self.validation.run(on_row=self.validation_setup.before_scores_are_used)
         if rows is not None:  # It is None if a signal interrupted the validation.
@@ -199,7 +199,7 @@ class FitLoop:
     def _save(self, wait: bool) -> None:
         self._due.mark_done("save")
         with self.timer.measure("saving"):
-            self.drift.warn_if_ranks_differ(self.state.step)
+            self.drift.raise_if_ranks_differ(self.state.step)
             # A checkpoint's weights are those that were validated, so that it scores what it was kept for.
             with self.optimizer_modes.evaluating():
                 self.finite.raise_if_weights_nonfinite(self.state.step)

@@ -29,6 +29,20 @@ def real_trainer(**options):
     return make(L.Trainer, **options)
 
 
+def test_a_modules_batch_weight_weighs_only_its_losses(tmp_path):
+    class Tokens(L.LightningModule):
+        def batch_weight(self, batch):
+            return batch[0].sum()
+
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"val_loss": batch[1].mean(), "exact_match": batch[1].mean()})
+
+    batches = [(torch.tensor([2]), torch.ones(1)), (torch.tensor([98]), torch.zeros(1))]
+    assert trainer_in(tmp_path).validate(adapt(Tokens()), batches) == pytest.approx(
+        {"val_loss": 0.02, "exact_match": 0.5}
+    )
+
+
 def rows(folder):
     found = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [{name: value for name, value in row.items() if name != "time" and name[:4] != "sys/"} for row in found]

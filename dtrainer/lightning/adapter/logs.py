@@ -42,16 +42,19 @@ class Logs(LogReceiver):
         if self._proxy.training:
             self._log_training(name, value, on_step, on_epoch, batch_size, reduce)
         else:
-            self._model.log(_row_name(name, "_epoch", False), value, weight=batch_size, reduce=reduce)
+            weight: Any = batch_size
+            if weight is None and self._own_batch_weight():
+                weight = self._batch_weight(name)
+            self._model.log(_row_name(name, "_epoch", False), value, weight=weight, reduce=reduce)
             if on_step and on_epoch and not is_metric(value):
-                self._model.log(f"{name}_epoch", value, weight=batch_size, reduce=reduce)
+                self._model.log(f"{name}_epoch", value, weight=weight, reduce=reduce)
             if not options.add_dataloader_idx:
                 self._shared_names.add(name)
 
     def _log_training(
         self, name: str, value: Any, on_step: bool, on_epoch: bool, batch_size: int | None, reduce: Any
     ) -> None:
-        weight = self._batch_weight() if batch_size is None else batch_size
+        weight = self._batch_weight(name) if batch_size is None else batch_size
         if on_epoch:
             copied = value.detach().clone() if isinstance(value, Tensor) else value
             self.epoch.entries.append(LogEntry(name, copied, weight, reduce, False))

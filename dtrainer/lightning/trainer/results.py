@@ -72,7 +72,7 @@ class Results(LogReceiver):
             self._take_metric(prefix, name, value, options)
             return
         key, tensor = f"{prefix}_{name}", _as_tensor(name, value)
-        weight = self._weight(options) if options.on_epoch or self.world.size > 1 else 1
+        weight = self._weight(name, options) if options.on_epoch or self.world.size > 1 else 1
         if options.on_epoch:
             self._recorder.record(
                 [LogEntry(key, tensor if isinstance(value, Tensor) else value, weight, options.reduce, False)]
@@ -111,16 +111,16 @@ class Results(LogReceiver):
             for member, result in results.items():
                 if result is not None:
                     self._take_step_value(
-                        f"{prefix}_{member}", _as_tensor(member, result), self._weight(options), "mean"
+                        f"{prefix}_{member}", _as_tensor(member, result), self._weight(member, options), "mean"
                     )
         if options.on_epoch or any(result is not None for result in results.values()):
             prefix = prefix if options.on_epoch else _prefix(hidden=True)  # It must still be reset.
             self._recorder.record([LogEntry(f"{prefix}_{name}" if name else prefix, metric, None, "mean", False)])
 
-    def _weight(self, options: LogOptions) -> Any:
+    def _weight(self, name: str, options: LogOptions) -> Any:
         if self.is_filler:
             return 0
-        weight = options.batch_size if options.batch_size is not None else self._batch_weight()
+        weight = options.batch_size if options.batch_size is not None else self._batch_weight(name)
         return 1 if weight is None or options.reduce != "mean" else weight
 
     def _take_step_value(self, key: str, value: Tensor, weight: Any, reduce: str) -> None:

@@ -69,7 +69,7 @@ class Net(dt.Module):
         if config.nan_every and (batch_idx + self.trainer.epoch) % config.nan_every == 0:
             loss = loss * math.nan
         self.log("samples", len(batch[0]), reduce="sum")
-        self.log("mean_input", batch[0].mean())
+        self.log("mean_input", batch[0].mean(), weight=self.batch_weight(batch))
         if config.logs_train_loss:
             self.log(name, 2 * loss.detach())
         return loss
