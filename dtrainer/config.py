@@ -12,6 +12,7 @@ import torch
 
 from dtrainer.errors import UsageError
 from dtrainer.intervals import Interval, parse_seconds
+from dtrainer.redaction import redact
 from dtrainer.state import TrainingState
 
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -173,7 +174,7 @@ def _check_optional_count(name: str, value: Any, minimum: int) -> int | None:
 def _check_data_version(value: Any) -> str | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, str | int)):
         raise UsageError(f'data_version is {value!r}; expected a name or a whole number, such as "v2" or 2.')
-    return None if value is None else str(value)
+    return None if value is None else redact(str(value))  # It may be the data's URL.
 
 
 def _check_fast_dev_run(value: Any) -> int:

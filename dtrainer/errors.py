@@ -6,9 +6,14 @@ import errno
 import sys
 from collections.abc import Iterable
 
+from dtrainer.redaction import redact_message
+
 
 class Mistake(Exception):
     """The base of errors for a bad setting or a wrong use. The command line prints these without a traceback."""
+
+    def __str__(self) -> str:
+        return redact_message(super().__str__())
 
 
 class UsageError(Mistake, ValueError):

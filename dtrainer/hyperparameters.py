@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from dtrainer.errors import UsageError, listing
+from dtrainer.redaction import redact, remember
 
 _MAX_ITEMS, _MAX_CHARACTERS, _MAX_DEPTH = 200, 1000, 6
 """Anything larger is data, such as a vocabulary, and is only described."""
@@ -55,6 +56,11 @@ def save_arguments(owner: Any, names: Sequence[Any], ignore: str | Sequence[str]
             )
     ignored = [ignore] if isinstance(ignore, str) else ignore
     earlier = as_mapping(getattr(owner, "hparams", None)) or {}
+    given = {**values, **earlier, **chosen}
+    for name in ignored:
+        # The value may be in the command line too, and in the script's own hyperparameters.
+        if isinstance(value := given.get(name), str | os.PathLike):
+            remember(value, name, is_ignored=True)
     owner.hparams = HParams({name: value for name, value in {**earlier, **chosen}.items() if name not in ignored})
 
 
@@ -72,13 +78,22 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def flatten(prefix: str, hparams: Any, depth: int = 0) -> dict[str, Any]:
-    """Return JSON values under dotted names, such as {"model.lr": 0.1}. They are the same in every process."""
+def flatten(prefix: str, hparams: Any) -> dict[str, Any]:
+    """Return JSON values under dotted names, such as {"model.lr": 0.1}, with a placeholder for each secret.
+
+    They are the same in every process.
+    """
+    flat = _flatten(prefix, hparams, 0)
+    remember(flat)
+    return redact(flat)
+
+
+def _flatten(prefix: str, hparams: Any, depth: int) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in (as_mapping(hparams) or {}).items():
         name, items = _text(f"{prefix}.{key}"), as_mapping(value)
         if items and len(items) <= _MAX_ITEMS and depth < _MAX_DEPTH:
-            flat |= flatten(name, items, depth + 1)
+            flat |= _flatten(name, items, depth + 1)
         else:
             flat[name] = _plain(value, depth)
     return flat
@@ -108,4 +123,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 def _text(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode()
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}... ({len(text):,} characters)"
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    text = redact(text)  # A URL that is cut short would no longer show that it has a password.
+    return f"{text[:_MAX_CHARACTERS]}... ({len(text):,} characters)"

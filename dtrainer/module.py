@@ -91,7 +91,7 @@ class Module(nn.Module):
 
         Args:
             names: The names of the arguments to take, or dicts, namespaces or dataclasses. By default all arguments.
-            ignore: The names to leave out, such as that of a password.
+            ignore: The names to leave out, such as that of a password. The command line does not record them either.
         """
         save_arguments(self, names, ignore)
 
@@ -288,7 +288,7 @@ class Schedule:
 
     Args:
         scheduler: Such as a `LambdaLR`.
-        every: Step it after every optimizer step, or after every epoch.
+        every: Step it after every optimizer step, which is the default, or after every epoch.
         monitor: For a `ReduceLROnPlateau`, in place of `every`: step it at each row that has this metric.
         strict: Raise an error early in the run if `monitor` is not logged. Pass False if it appears only later.
     """
@@ -309,5 +309,7 @@ class Schedule:
                 f"Schedule got monitor with {'every' if self.every else name}. A ReduceLROnPlateau takes "
                 'only monitor; other schedulers take every="step" or every="epoch".'
             )
+        if not self.monitor and self.every is None:
+            object.__setattr__(self, "every", "step")  # The class is frozen.
         if not self.monitor and self.every not in ("step", "epoch"):
             raise UsageError(f'Schedule got every={self.every!r}; expected every="step" or every="epoch".')

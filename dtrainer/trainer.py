@@ -28,7 +28,7 @@ from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import NoRecord, RunRecord, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
-from dtrainer.distributed import World
+from dtrainer.distributed import World, launcher
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.hosting import Host, hooks_of
 from dtrainer.hyperparameters import as_mapping
@@ -39,7 +39,8 @@ from dtrainer.module import DataModule, Module, attached_to, sample_budget_of
 from dtrainer.parallel import DDP, FSDP
 from dtrainer.seeding import fork_rng
 from dtrainer.state import TrainingState
-from dtrainer.storage import Storage, open_storage
+from dtrainer.storage import Storage, is_folder, open_storage, parse_location
+from dtrainer.storage.url import find_variable, variable_error
 
 _DEFAULT_PARALLEL = DDP()
 
@@ -177,10 +178,14 @@ class Trainer:
         if run_dir is not None:
             _check_path("run_dir", run_dir, "a folder's path")
             open_storage(run_dir)  # Refuses a URL that cannot work.
+            if find_variable(run_dir) and not is_folder(parse_location(run_dir)):
+                raise variable_error(run_dir)
         self._opened: tuple[str | os.PathLike[str], Storage] | None = None
         timeout_s = self._check_settings().timeout
         self.world = World(check_choice("device", device, ("auto", "cpu", "cuda")), timeout_s)
         """This rank's place in the job, and collectives. See `World`."""
+        if not self.world.has_group:
+            launcher.refuse_lone_slurm_task()
         self._has_generated_run_dir = run_dir is None
         if run_dir is None:
             name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"

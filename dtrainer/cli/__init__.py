@@ -13,8 +13,9 @@ import sys
 from collections.abc import Sequence
 
 from dtrainer.cli import job, options, tools
-from dtrainer.cli.console import print_error_once
+from dtrainer.cli.console import print_error_once, show
 from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, StoreError, UsageError, with_notes
+from dtrainer.redaction import remember
 
 __all__ = ["main"]
 
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
+    remember(arguments)
     command = "fit"
     if arguments and not arguments[0].startswith("-"):
         command, *arguments = arguments
@@ -66,4 +68,6 @@ def _run(arguments: list[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        show("", end="")  # Flushes the help that argparse has printed.
     return 0

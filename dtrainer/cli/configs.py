@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonargparse
 import yaml
 
 from dtrainer.errors import StoreError, UsageError
+from dtrainer.redaction import remember
 from dtrainer.storage import Location, open_file
 
 MAX_BYTES = 2**20
@@ -71,8 +72,16 @@ for _name in ("timestamp", "value"):  # 2025-01-31 and = are always text.
 _Dumper.add_representer(Unquoted, _Dumper.represent_unquoted)
 
 
-def read(path: Location) -> str:
-    """Check a config file, and return its settings as YAML text for jsonargparse to parse.
+class ConfigFile(NamedTuple):
+    text: str
+    """The settings, as YAML for jsonargparse to parse."""
+    is_empty: bool
+    blank_keys: set[str]
+    """The last part of each key that has nothing after its colon."""
+
+
+def read(path: Location) -> ConfigFile:
+    """Read and check a config file.
 
     Raises:
         UsageError: The file is unreadable or invalid. The message names the line where that is known.
@@ -98,7 +107,19 @@ def read(path: Location) -> str:
     _check_names(path, settings)
     if "config" in settings:
         raise UsageError(f"{path} has the key config, but one config cannot include another. Pass --config twice.")
-    return dump(settings)
+    remember(settings)
+    return ConfigFile(dump(settings), not settings, set(_blank_keys(yaml.compose(text, yaml.SafeLoader))))
+
+
+def _blank_keys(node: yaml.Node | None) -> Iterator[str]:
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _blank_keys(item)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if value.tag == f"{_TAG}null" and not value.value:
+                yield key.value.rpartition(".")[2]
+            yield from _blank_keys(value)
 
 
 def _check_names(path: Location, settings: dict[Any, Any]) -> None:

@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+from dtrainer.redaction import redact_message
+
 
 def is_first_rank() -> bool:
     """Return whether this process is rank 0. This works before there is a process group."""
@@ -17,7 +19,17 @@ def is_first_rank() -> bool:
 def say(text: str) -> None:
     """Print a notice to stderr, on rank 0 only."""
     if is_first_rank():
-        print(text, file=sys.stderr, flush=True)
+        print(redact_message(text), file=sys.stderr, flush=True)
+
+
+def show(text: object, end: str = "\n") -> None:
+    """Print a result to stdout. Its reader may have seen enough, as in `dtrainer --help | head`."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        # Python flushes stdout again when it exits.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def printable(text: object) -> str:
@@ -32,6 +44,7 @@ def print_error_once(message: str) -> None:
     one exits. There may be no process group yet either. So the ranks list what they have printed in a locked file,
     in the folder that torchrun made for this attempt.
     """
+    message = redact_message(message)
     rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
     line = f"{rank}dtrainer: error: {printable(message)}\n"
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from dtrainer import devices
-from dtrainer.cli.console import printable
+from dtrainer.cli.console import printable, show
 from dtrainer.distributed import World
 from dtrainer.errors import RankError, UsageError, name_ranks
 from dtrainer.intervals import parse_seconds
@@ -44,12 +44,12 @@ def examine(folder: Path, device: str, timeout: str) -> None:
         by_rank = world.gather(_inspect_machine(folder, world))
         if world.is_main:
             # Printed before the links are tested, so that it is seen even if they hang.
-            print(printable(_describe(by_rank)), flush=True)
+            show(printable(_describe(by_rank)))
         links = (
             _test_links(world) if world.size > 1 else {"Links": "none to test; run this under torchrun to test them"}
         )
         if world.is_main:
-            print(_table(links), printable(_summarize_warnings(by_rank)), sep="\n\n", flush=True)
+            show(f"{_table(links)}\n\n{printable(_summarize_warnings(by_rank))}")
         world.barrier()
 
 

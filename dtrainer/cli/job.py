@@ -16,7 +16,7 @@ from jsonargparse import Namespace
 import dtrainer as dt
 from dtrainer.checkpoint.folder import CheckpointFolder, read_seed
 from dtrainer.cli import default_recipe, estimate, outputs, resolved
-from dtrainer.cli.console import is_first_rank, say
+from dtrainer.cli.console import is_first_rank, say, show
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
 from dtrainer.deferred import defer_init_without_values
@@ -32,11 +32,11 @@ def run(command: str, arguments: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stdout if is_first_rank() else io.StringIO()):
         options = Options(command, arguments)
         if options.preview.help:
-            print(options.help(), _list_commands(), sep="\n")
+            show(f"{options.help()}\n{_list_commands()}")
             return
         config = options.resolve()
         if config.print_config:
-            print(resolved.as_yaml(options.parser, config), end="")
+            show(resolved.as_yaml(options.parser, config), end="")
             return
 
     checkpoint = _choose_checkpoint(command, config)
@@ -47,7 +47,7 @@ def run(command: str, arguments: Sequence[str]) -> None:
     if config.dry_run:
         if trainer.world.is_main:
             # scripts/run reads the device from the end of this line.
-            print(f"The settings are valid. Device: {trainer.world.device.type}")
+            show(f"The settings are valid. Device: {trainer.world.device.type}")
     elif command == "fit":
         if options.is_recipe:
             say("Training the built-in recipe, a byte-level GPT. Use --model to train your own model.")
@@ -57,13 +57,13 @@ def run(command: str, arguments: Sequence[str]) -> None:
         trainer._attributes.config_yaml = resolved.for_run_folder(options.parser, config)
         trainer.fit(model, datamodule=data)
     elif command == "estimate":
-        print(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
+        show(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
     elif command == "predict":
         _predict(trainer, model, data, checkpoint, config.output)
     else:
         metrics = getattr(trainer, command)(model, datamodule=data, checkpoint=checkpoint)
         if trainer.world.is_main:
-            print(outputs.as_json(metrics))
+            show(outputs.as_json(metrics))
 
 
 def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None, output: str | None) -> None:

@@ -23,6 +23,8 @@ import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 
+from dtrainer.redaction import redact_message
+
 _MAX_LENGTH = 1000
 _SKIPPED_LINES = ("Does not validate against", "Subtypes:", "Errors:", "Given value type:", "Expected a <class 'None")
 _HEADING = re.compile(r"""(?:Parser key|Problem with given class_path) ["'](.*?)["']:""")
@@ -52,7 +54,7 @@ _HINTS = {
 
 def explain(message: str, flags: Sequence[str]) -> str:
     """Return jsonargparse's `message` as one line with a hint. `flags` are the valid ones, such as "--model"."""
-    text = _one_line(message)
+    text = redact_message(_one_line(message))
     if _NO_CLASS in text:
         section = text.partition(_NO_CLASS)[0]
         return f"{section}It has options, but no class. Name the class first, with --model or --data."

@@ -22,8 +22,8 @@ from jsonargparse import Namespace
 
 import dtrainer as dt
 import dtrainer.loggers  # jsonargparse finds a class by its bare name, such as WandbLogger, only once it is imported.
-from dtrainer.cli import configs, default_recipe, messages, typed_parser
-from dtrainer.errors import Mistake, UsageError
+from dtrainer.cli import classes, configs, default_recipe, messages, resolved, secret_settings, typed_parser
+from dtrainer.errors import Mistake, UsageError, listing
 from dtrainer.storage import Location, Url, open_storage, parse_location
 from dtrainer.storage.names import CONFIG, LAUNCHES
 
@@ -79,7 +79,7 @@ class Parallel(abc.ABC):
 class _Parser(typed_parser.TypedParser):
     """Reads config files through `configs`, and raises `UsageError` where jsonargparse would print and exit."""
 
-    config_texts: dict[Location, str]
+    config_files: dict[Location, configs.ConfigFile]
     """The config files read so far. The arguments are parsed twice, but a pipe can be read only once."""
     config_urls: dict[Location, Url]
     """By the path of the empty file that stands in for each."""
@@ -100,10 +100,10 @@ class _Parser(typed_parser.TypedParser):
     def parse_path(self, path: Any, **options: Any) -> Namespace:
         path = parse_location(path)
         path = self.config_urls.get(path, path)
-        if path not in self.config_texts:
-            self.config_texts[path] = configs.read(path)
+        if path not in self.config_files:
+            self.config_files[path] = configs.read(path)
         try:
-            config = self.parse_string(self.config_texts[path], path, **options)
+            config = self.parse_string(self.config_files[path].text, path, **options)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
         for name, value in vars(config).items():
@@ -152,11 +152,11 @@ class Options:
         self._stand_ins = ExitStack()
         self._arguments = [self._without_config_url(*pair) for pair in itertools.pairwise(["", *arguments])]
         weakref.finalize(self, self._stand_ins.close)
-        self._config_texts: dict[Location, str] = {}
+        self._config_files: dict[Location, configs.ConfigFile] = {}
         # The recipe's classes are starting values here. If they were the parser's defaults, jsonargparse would pass
         # their arguments on to any class that the user names instead.
-        classes = Namespace({key: Namespace(class_path=path) for key, path in default_recipe.CLASSES.items()})
-        self.preview = self._make_parser(_PreviewParser, {}).parse_args(self._arguments, classes)
+        recipe = Namespace({key: Namespace(class_path=path) for key, path in default_recipe.CLASSES.items()})
+        self.preview = self._make_parser(_PreviewParser, {}).parse_args(self._arguments, recipe)
         self.is_recipe = default_recipe.is_chosen(self.preview)
         defaults = default_recipe.defaults(self.preview) if self.is_recipe else {}
         self.parser = self._make_parser(_Parser, defaults)
@@ -178,7 +178,22 @@ class Options:
         if self.is_recipe:
             default_recipe.add_callbacks(config)
             config = self.parser.parse_object(config)
+            self._refuse_empty_configs()
+        settings = resolved.as_dict(self.parser, config)
+        secret_settings.remember_all(settings)
+        blank_keys = {key for file in self._config_files.values() for key in file.blank_keys}
+        classes.refuse_blanks(settings, blank_keys)
+        if not config.print_config:
+            secret_settings.ask_for_missing(settings)
         return config
+
+    def _refuse_empty_configs(self) -> None:
+        """Whoever passes a config expects something from it, and would get the built-in GPT with its defaults."""
+        if self._config_files and all(file.is_empty for file in self._config_files.values()):
+            raise UsageError(
+                f"The config {listing(self._config_files)} is empty; expected the keys model, data and trainer. "
+                "--print_config shows an example. To train the built-in GPT, leave --config out."
+            )
 
     def help(self) -> str:
         """Return the text of --help. Unlike jsonargparse's own, it includes the options of the chosen classes."""
@@ -201,7 +216,7 @@ class Options:
             add_help=False,
             print_config=None,
         )
-        parser.config_texts, parser.config_urls = self._config_texts, self._config_urls
+        parser.config_files, parser.config_urls = self._config_files, self._config_urls
         add = parser.add_argument
         add("-h", "--help", action="store_true", help="Show this help, with the options of the chosen model and data.")
         add("--config", action="config", help="A YAML file of settings. Later files and options override it.")

@@ -1,4 +1,4 @@
-"""Serializes the resolved settings: as YAML that repeats the run, and as a flat dict for loggers."""
+"""Serializes the resolved settings without secrets: as YAML that repeats the run, and as a flat dict for loggers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from dtrainer.cli import configs
+from dtrainer.cli import configs, secret_settings
 
 _HEADER = "# As long as this file is in its run folder, that folder is used as run_dir, even after a move.\n"
 
 
 def as_yaml(parser: ArgumentParser, config: Namespace) -> str:
     """Return what --print_config prints."""
-    return configs.dump(_as_dict(parser, config))
+    return configs.dump(secret_settings.hide_for_config(as_dict(parser, config)))
 
 
 def for_run_folder(parser: ArgumentParser, config: Namespace) -> str:
@@ -29,7 +29,7 @@ def flat(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
 
     The trainer's other arguments are left out, because the trainer adds them itself.
     """
-    settings = _as_dict(parser, config)
+    settings = secret_settings.hide(as_dict(parser, config))
     values = {**_flatten("model", settings["model"]), **_flatten("data", settings["data"])}
     values |= _flatten("trainer.parallel", settings["trainer"]["parallel"])
     for index, callback in enumerate(settings["trainer"]["callbacks"]):
@@ -37,7 +37,8 @@ def flat(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
     return values
 
 
-def _as_dict(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
+def as_dict(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
+    """Return the settings as plain values, with their secrets."""
     # Nulls are kept, because a setting that is left out would be read back as its default.
     config = _map_values(config, _sorted_if_set)
     settings = yaml.safe_load(parser.dump(config, format="yaml", skip_unset=False, skip_validation=True))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from dtrainer.cli import doctor, download, self_test, weights
-from dtrainer.cli.console import is_first_rank, printable
+from dtrainer.cli.console import is_first_rank, printable, show
 from dtrainer.errors import UsageError
 from dtrainer.report import write_report
 from dtrainer.storage import Location, local_path, parse_location
@@ -43,13 +43,13 @@ def run(command: str, arguments: Sequence[str]) -> None:
     elif not is_first_rank():
         return
     elif command == "report":
-        print(_report(given.run_dirs))
+        show(_report(given.run_dirs))
     elif command == "download":
-        print(download.download(given.source, given.folder, given.weights))
+        show(download.download(given.source, given.folder, given.weights))
     elif command == "inspect":
-        print(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
+        show(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
     else:
-        print(weights.export(given.source, given.checkpoint, given.output, given.ema, given.merge))
+        show(weights.export(given.source, given.checkpoint, given.output, given.ema, given.merge))
 
 
 def _make_parser(command: str) -> _Parser:

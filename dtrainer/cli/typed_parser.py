@@ -8,7 +8,7 @@ would give "0" to a `str | int`. If it read numbers, `1.10` would reach a `str` 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonargparse
 import yaml
@@ -16,6 +16,7 @@ from jsonargparse._typehints import ActionTypeHint, NestedArg
 
 from dtrainer.cli import configs, values
 from dtrainer.cli.values import Annotation, Flag
+from dtrainer.redaction import REDACTED
 
 MODE = "dtrainer"
 """The `parser_mode` of a `TypedParser`."""
@@ -55,6 +56,20 @@ class TypedParser(jsonargparse.ArgumentParser):
         return super().parse_object(settings, *arguments, **options)
 
 
+class Parameter(NamedTuple):
+    annotation: Annotation
+    default: Any
+
+
+def parameters_of(chosen: Any) -> dict[str, Parameter]:
+    """Return the options of a class or a function, including those that it passes on to a base class."""
+    parser = jsonargparse.ArgumentParser(add_help=False)
+    add_arguments = parser.add_class_arguments if isinstance(chosen, type) else parser.add_function_arguments
+    add_arguments(chosen, as_group=False, fail_untyped=False)
+    typed = (action for action in parser._actions if isinstance(action, ActionTypeHint))
+    return {action.dest: Parameter(Annotation(action._typehint), action.default) for action in typed}
+
+
 class _Text(str):
     """Text that must stay as it is. jsonargparse reads a `str` as YAML each time it checks it, but not a subclass."""
 
@@ -67,6 +82,8 @@ class _TypedAction(ActionTypeHint):
         return super().__call__(parser, config, Flag(text), flag)
 
     def _check_type_(self, value: Any, **options: Any) -> Any:
+        if _is_hidden(value):
+            return value  # It fits every type, since a later option must replace it.
         annotation = Annotation(self._typehint)
         if options.get("append"):
             annotation = annotation.or_item()
@@ -75,6 +92,13 @@ class _TypedAction(ActionTypeHint):
         except ValueError as error:
             raise TypeError(f'Parser key "{self.dest}":\n  {error}') from None
         return None if value is None and annotation.takes_text else _plain(super()._check_type_(value, **options))
+
+
+def _is_hidden(value: Any) -> bool:
+    """Return whether this is a saved config's placeholder, or a dict of only those."""
+    if type(value) is dict:
+        return bool(value) and all(map(_is_hidden, value.values()))
+    return isinstance(value, str) and value == REDACTED
 
 
 def _read(value: Any, annotation: Annotation) -> Any:

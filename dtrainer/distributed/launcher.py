@@ -1,4 +1,4 @@
-"""Watching the torchrun that started this rank, and the other ranks that it started."""
+"""Watching the torchrun that started this rank, and the other ranks that it started. Noticing that there is none."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
+
+from dtrainer.errors import UsageError
+from dtrainer.redaction import redact_message
 
 GONE = "torchrun has gone, so this rank ends too."
 _POLL_S = 0.25
@@ -28,6 +31,23 @@ os.register_at_fork(after_in_child=_note_parent)
 
 def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def refuse_lone_slurm_task() -> None:
+    """For a process that is in no job: raise if srun has started other copies of it.
+
+    A batch script has SLURM_NTASKS too, but it runs once, as task 0 and outside any of srun's steps. So does the shell
+    of `srun --pty`, except that it is in a step.
+    """
+    tasks = int(os.environ.get("SLURM_NTASKS") or 1)
+    task = int(os.environ.get("SLURM_PROCID") or 0)
+    is_in_parallel_step = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1 and "SLURM_PTY_PORT" not in os.environ
+    if tasks > 1 and (task > 0 or is_in_parallel_step):
+        raise UsageError(
+            f"This process is SLURM's task {task} of {tasks} (SLURM_PROCID, SLURM_NTASKS), and was started without "
+            "torchrun, so each task would train alone on all the data. Have srun start one torchrun on each node, as "
+            "launch/slurm.sh does. If the tasks are meant to be separate runs, set SLURM_NTASKS=1 in each."
+        )
 
 
 def has_died() -> bool:
@@ -61,7 +81,7 @@ def exit_at_once(message: str | None, status: int = 1, rank: int | None = None) 
     """Print a message and end the process, from any thread. No exception can reach a thread in a collective."""
     label = os.environ.get("RANK", 0) if rank is None else rank
     with contextlib.suppress(OSError):
-        os.write(2, f"\n[rank {label}] dtrainer: {message}\n".encode(errors="replace"))
+        os.write(2, f"\n[rank {label}] dtrainer: {redact_message(str(message))}\n".encode(errors="replace"))
     os._exit(status)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from dtrainer.loggers.base import Logger, RunInfo, Status
 from dtrainer.metrics.media import Media
+from dtrainer.redaction import redact_message
 
 CLOSE_TIMEOUT_S = 20.0
 MAX_WAITING_ROWS = 100_000
@@ -82,7 +83,7 @@ class BackgroundLogger:
         return True
 
     def _record_failure(self, what_happened: str) -> None:
-        self._failure = self._failure or what_happened
+        self._failure = self._failure or redact_message(what_happened)
 
     def _warn_once(self) -> None:
         if self._failure and not self._warned:

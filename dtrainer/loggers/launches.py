@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+from dtrainer.redaction import REDACTED, redact, redact_command, remember
 from dtrainer.storage import Storage
 from dtrainer.storage.names import CONFIG, LAUNCHES, RUN_ID
 
@@ -61,7 +62,9 @@ class RunRecords:
         config = config_yaml and config_yaml.encode()
         if config:
             line["config_crc32"] = zlib.crc32(config)
-        lines = [*self._storage.read_bytes(LAUNCHES).splitlines(), json.dumps(line, default=str).encode()]
+        hidden = {name for name, value in launch.get("config", {}).items() if value == REDACTED}
+        earlier = [_redact_line(each, hidden) for each in self._storage.read_bytes(LAUNCHES).splitlines()]
+        lines = [*earlier, json.dumps(redact_launch(line), default=str).encode()]
         self._write(LAUNCHES, b"\n".join(lines) + b"\n")
         return self._write_config(config) if config else []
 
@@ -93,6 +96,32 @@ class RunRecords:
     def _write(self, name: str, data: bytes) -> None:
         self._storage.write_bytes(name, data)
         self._contents[name] = data
+
+
+def redact_launch(launch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a line of `launches.jsonl` without secrets. Earlier releases have recorded them."""
+    remember(launch.get("config"))  # The command may have the same secret under another name.
+    redacted = dict(launch)
+    if "config" in launch:
+        redacted["config"] = redact(launch["config"])
+    if isinstance(launch.get("command"), list):
+        redacted["command"] = redact_command([str(argument) for argument in launch["command"]])
+    return redacted
+
+
+def _redact_line(line: bytes, hidden: set[str]) -> bytes:
+    """Redact an earlier launch's line. `hidden` has the settings that are secrets now, such as ignored arguments."""
+    try:
+        launch = json.loads(line)
+        config = launch["config"]
+        names = hidden & config.keys()
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return redact(line.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    for name in names:
+        if config[name]:
+            remember(str(config[name]), name, is_ignored=True)
+            config[name] = REDACTED
+    return json.dumps(redact_launch(launch)).encode()
 
 
 def _git_commit() -> str | None:

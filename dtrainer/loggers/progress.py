@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from dtrainer.loggers.notebook import NotebookBars, is_in_notebook
 from dtrainer.metrics.rows import ROW_LABELS
+from dtrainer.redaction import redact_message
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DRAWS = 5.0, 0.25
 _MAX_PRINTED = 40
@@ -92,7 +93,7 @@ class Progress:
     def notice(self, text: str) -> None:
         """Print something that the user must see, even with `progress=False`."""
         if self._is_main:
-            _Bar.write(text, file=self._out)
+            _Bar.write(redact_message(text), file=self._out)
 
     def info(self, text: str) -> None:
         """Print something that `progress=False` hides."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import html
 import os
+import sys
 from typing import Any, Literal
 
 from dtrainer.loggers.base import RunInfo
 from dtrainer.loggers.library import LibraryLogger
+from dtrainer.redaction import redact_command
 
 STATUS_KEY = "dtrainer_status"
 EXIT_CODES = {"finished": 0, "interrupted": 255, "failed": 1}
@@ -51,6 +53,10 @@ class WandbLogger(LibraryLogger):
     def _open(self, run: RunInfo) -> Any:
         import wandb
 
+        # Capturing the console would send every redraw of the progress bar, from the training thread.
+        settings: dict[str, Any] = {"console": os.environ.get("WANDB_CONSOLE", "off")}
+        if redact_command(sys.argv) != sys.argv:
+            settings["x_disable_meta"] = True  # W&B's metadata has the command line as it was typed.
         native = wandb.init(
             id=run.run_id,
             resume="allow",
@@ -62,8 +68,7 @@ class WandbLogger(LibraryLogger):
             group=self.group,
             tags=self.tags,
             mode=self.mode,
-            # Capturing the console would send every redraw of the progress bar, from the training thread.
-            settings={"console": os.environ.get("WANDB_CONSOLE", "off")},
+            settings=settings,
         )
         # `validate` and `test` must not overwrite the status and the settings of the training.
         self._sets_status = run.resumed_step is not None or not native.resumed

@@ -15,6 +15,7 @@ import numpy as np
 
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.errors import StoreError
+from dtrainer.loggers.launches import redact_launch
 from dtrainer.metrics import media_files
 from dtrainer.metrics.media import Media
 from dtrainer.report.curves import Curve, make_curve
@@ -36,7 +37,7 @@ class RunHistory:
     curves: dict[MetricKey, Curve]
     """The columns `step` and `epoch` have curves too."""
     launches: list[dict[str, Any]]
-    """The lines of launches.jsonl, oldest first."""
+    """The lines of launches.jsonl, oldest first and without secrets."""
     best_step: int | None
     media: list[Media]
     """A few of the texts and images of each name."""
@@ -120,7 +121,7 @@ def _read_launches(storage: Storage) -> list[dict[str, Any]]:
     for line_number, launch in _read_jsonl(storage, LAUNCHES):
         if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions")):
             raise _damaged_line(storage, LAUNCHES, line_number, "config and versions to be JSON objects")
-        launches.append(launch)
+        launches.append(redact_launch(launch))
     return launches
 
 

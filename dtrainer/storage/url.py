@@ -11,6 +11,7 @@ from dtrainer.errors import UsageError
 
 # One slash is enough, because `Path` turns "s3://bucket" into "s3:/bucket".
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/+", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[^}]+\}|\(\w+\))")
 _BUCKET = re.compile(r"[\w.-]+")
 
 
@@ -54,7 +55,7 @@ def parse_location(path: str | os.PathLike[str]) -> Location:
     """Return a path with `~` expanded, or a URL. No error repeats a URL, since it may have a password."""
     text = os.fspath(path)
     if not (scheme := _SCHEME.match(text)):
-        return Path(path).expanduser()
+        return local_path(path)
     if scheme[1].lower() != "s3":
         raise UsageError(
             f"{scheme[1]}://... is a URL, and dtrainer's only kind is s3://. Use that for any store that is compatible "
@@ -75,4 +76,21 @@ def local_path(path: str | os.PathLike[str]) -> Path:
         raise UsageError(
             f"{scheme[1]}://... is a URL; expected a path on a file system. Use a local or a mounted folder."
         )
-    return Path(path).expanduser()
+    expanded = Path(path).expanduser()
+    for each in (expanded, *expanded.parents):
+        if find_variable(each.name) and not os.path.lexists(each):
+            raise variable_error(path)
+    return expanded
+
+
+def find_variable(path: str | os.PathLike[str]) -> str | None:
+    """Return the first variable in a path that no shell has expanded, such as "$SCRATCH" from a config."""
+    match = _VARIABLE.search(os.fspath(path))
+    return match[0] if match else None
+
+
+def variable_error(path: str | os.PathLike[str]) -> UsageError:
+    return UsageError(
+        f"The path {path} has the variable {find_variable(path)}, and dtrainer expands none. Write the path out, or "
+        "pass it as an option, which your shell expands. If that is really its name, create the folder first."
+    )

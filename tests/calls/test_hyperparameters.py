@@ -23,7 +23,7 @@ class Sizes:
 
 
 class Tuned(Scalar):
-    def __init__(self, rate=0.1, token="secret", **more):
+    def __init__(self, rate=0.1, token="open sesame", **more):
         super().__init__(rate)
         self.save_hyperparameters(ignore="token")
 
@@ -55,7 +55,7 @@ def test_they_reach_the_loggers_and_the_report_and_changes_are_printed(tmp_path,
     }
     page = write_report([tmp_path]).read_text()
     assert "model.sizes.layers" in page and "&lt;b&gt;first" in page
-    assert not any(b"secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(b"open sesame" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
     capfd.readouterr()
     trainer(tmp_path, max_steps=2, hparams={"note": "second"}).fit(

@@ -76,7 +76,7 @@ def logging(*arguments, **options):
         (scalar_with(batch_weight=lambda self, batch: -1), "batch_weight returned -1"),
         (with_optimizer(lambda sgd: None), "returned NoneType; expected an optimizer"),
         (with_optimizer(lambda sgd: (sgd, StepLR(sgd, 1))), r'bare StepLR.*dt.Schedule\(scheduler, every="step"\)'),
-        (with_optimizer(lambda sgd: (sgd, dt.Schedule(StepLR(sgd, 1)))), 'every="step" or'),
+        (with_optimizer(lambda sgd: (sgd, dt.Schedule(StepLR(sgd, 1), "batch"))), 'every="step" or'),
         (with_optimizer(lambda sgd: (sgd, dt.Schedule(ReduceLROnPlateau(sgd), every="epoch"))), "monitor="),
         (with_optimizer(lambda sgd: (sgd, dt.Schedule(ReduceLROnPlateau(sgd), monitor="val"))), "monitors 'val'"),
         (with_optimizer(lambda sgd: torch.optim.SGD([torch.ones(1, requires_grad=True)])), "not the module's"),

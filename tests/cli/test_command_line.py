@@ -1,6 +1,8 @@
 """The command line, called in this process."""
 
+import contextlib
 import json
+import os
 import shutil
 import sys
 import textwrap
@@ -328,9 +330,47 @@ trainer:
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "model:\ntrainer:\n  # max_steps: 3\n"])
-def test_an_empty_config_or_section_changes_nothing(succeeds, text):
+def test_an_empty_config_changes_nothing_and_does_not_choose_the_built_in_model(succeeds, refuses, text):
     Path("run.yaml").write_text(text)
     assert "max_steps: 4" in succeeds(*FIT, "--config", "run.yaml", "--print_config")
+    assert "run.yaml is empty" in refuses("--config", "run.yaml", "--dry_run")
+
+
+@pytest.mark.parametrize("name", ["Net", "Untyped"])
+def test_an_argument_without_a_value_is_refused(refuses, name):
+    Path("run.yaml").write_text(f"model:\n  class_path: project.{name}\n  init_args:\n    scale: 1\n    lr:")
+    assert "model.lr has no value" in refuses(*FIT[2:], "--config", "run.yaml")
+
+
+def test_null_is_accepted_and_so_is_a_blank_for_an_optional_argument(succeeds):
+    model = "{class_path: project.Untyped, init_args: {scale: 1, lr: null}}"
+    Path("run.yaml").write_text(f"model: {model}\ndata:\n  init_args:\n    path:\ntrainer:\n  max_epochs:")
+    succeeds(*FIT[2:], "--config", "run.yaml", "--dry_run")
+
+
+@pytest.mark.parametrize(
+    "setting", ["trainer.run_dir: $SCRATCH/runs", "trainer.run_dir: a/${SCRATCH}", "data.init_args.path: $SCRATCH/a"]
+)
+def test_a_variable_in_a_path_is_refused(refuses, setting):
+    Path("run.yaml").write_text(setting)
+    assert "has the variable $" in refuses(*FIT, "--config", "run.yaml")
+    assert not list(Path().rglob("*SCRATCH*"))
+
+
+def test_an_existing_run_folder_may_have_a_dollar_in_its_name(succeeds):
+    Path("$a/run").mkdir(parents=True)
+    succeeds(*FIT, "--trainer.run_dir", "$a/run")
+    succeeds("predict", "--config", "$a/run/config.yaml")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--print_config"], ["inspect", "--help"]])
+def test_the_reader_of_the_output_may_have_gone(monkeypatch, arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:  # Closing it flushes, as Python does at its exit.
+        patch.setattr(sys, "stdout", pipe)
+        with contextlib.suppress(SystemExit):
+            assert main(arguments) == 0
 
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))

@@ -362,6 +362,14 @@ def test_an_evaluation_repeats_the_exit_code_of_the_training_in_wandb(run_dir, m
     assert wandb_exit_codes(wandb_records(run_dir)) == [255, 255]
 
 
+def test_wandb_gets_no_command_line_that_has_a_secret(run_dir, monkeypatch):
+    for flag, is_recorded in (("--api_key", False), ("--note", True)):
+        monkeypatch.setattr(sys, "argv", ["train.py", flag, value := f"value-of{flag}"])
+        open_background(WandbLogger(), run_dir).close()
+        files = [path for path in run_dir.rglob("*") if path.is_file()]
+        assert any(value.encode() in path.read_bytes() for path in files) == is_recorded
+
+
 def test_wandb_keeps_one_id_and_every_row(run_dir):
     crash_and_resume(WandbLogger(project="digits"), run_dir)
     records = wandb_records(run_dir)

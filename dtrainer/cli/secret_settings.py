@@ -1,0 +1,81 @@
+"""Takes the secrets out of a config that is saved or printed, and asks for them when that config is used."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from dtrainer.cli import classes
+from dtrainer.errors import UsageError, listing
+from dtrainer.redaction import REDACTED, redact, remember
+
+
+def remember_all(settings: dict[str, Any]) -> None:
+    """Keep these settings' secrets out of later messages, and out of the recorded command line."""
+    remember(settings)
+    for named in classes.find(settings):
+        for name in classes.ignored_arguments(named.class_path):
+            value = named.arguments.get(name)
+            if not classes.is_class(value):
+                remember(str(value) if type(value) in (int, float) else value, name, is_ignored=True)
+
+
+def hide(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy with a placeholder for each secret, and for each argument that a class ignores."""
+    settings = copy.deepcopy(settings)
+    for named in classes.find(settings):
+        for name in classes.ignored_arguments(named.class_path) & named.arguments.keys():
+            named.arguments[name] = _hide_ignored(named.arguments[name])
+    return redact(settings)
+
+
+def hide_for_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """Like `hide`, but leave out a secret that is its argument's default, since nobody needs to give that again."""
+    hidden = hide(settings)
+    given = {named.name: named.arguments for named in classes.find(settings)}
+    for named in classes.find(hidden):
+        for name in [name for name, value in named.arguments.items() if any(_placeholders(value, name))]:
+            parameter = classes.parameters(named.class_path).get(name)
+            if parameter and _is_default(given.get(named.name, {}).get(name), parameter.default):
+                del named.arguments[name]
+    return hidden
+
+
+def ask_for_missing(settings: dict[str, Any]) -> None:
+    """Raise an error if a placeholder from a saved config has not been overridden."""
+    if names := list(dict.fromkeys(_placeholders(settings, ""))):
+        raise UsageError(
+            f"The config has {REDACTED} for {listing(names)}, because dtrainer saves no secret and no ignored argument. "
+            "Give the real value after the config, as an option or in a second --config file."
+        )
+
+
+def _hide_ignored(value: Any) -> Any:
+    """A class is kept. It is ignored for being no plain value, and the config could not build the model without it."""
+    if value is None or isinstance(value, bool) or value in ("", []) or any(classes.find(value)):
+        return value
+    if isinstance(value, dict):
+        return {key: _hide_ignored(item) for key, item in value.items()}
+    return REDACTED
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if isinstance(default, PurePath):
+        return str(value) == str(default)
+    return bool(value == (list(default) if isinstance(default, tuple) else default))
+
+
+def _placeholders(value: Any, name: str) -> Iterator[str]:
+    """Yield the name of each setting that has a placeholder, as it is written in an option."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if REDACTED in str(key):
+                yield name
+            yield from _placeholders(item, name if key == "init_args" else f"{name}.{key}".removeprefix("."))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _placeholders(item, name)
+    elif isinstance(value, str | PurePath) and REDACTED in str(value):
+        yield name

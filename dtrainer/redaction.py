@@ -1,0 +1,210 @@
+"""Keeps secrets out of everything that dtrainer records or prints.
+
+`redact` replaces each secret with `<redacted>`:
+
+    {"model.api_key": "X", "pad_token": "[PAD]"}  ->  {"model.api_key": "<redacted>", "pad_token": "[PAD]"}
+    "postgresql://me:X@host/db"                   ->  "postgresql://me:<redacted>@host/db"
+    ["train.py", "--hf-token", "X"]               ->  ["train.py", "--hf-token", "<redacted>"]
+
+Some secrets do not show what they are, such as an ignored argument, or a key that a library quotes in its error. Those
+are known by their value, which `remember` keeps for as long as the process lives.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+REDACTED = "<redacted>"
+
+# These four are matched against a name in snake case.
+_SECRET_NAME = re.compile(
+    r"(^|_)(pass(word|wd|phrase)s?|secrets?|credentials?|authorization"
+    r"|(api|access|account|app|auth|encryption|license|private|secret|signing|ssh|subscription"
+    r"|anthropic|aws|azure|comet|hf|openai|wandb)_?keys?"
+    r"|(api|access|auth)_?tokens?)(_|$)"
+    r"|(^|_)(auth|cookies?)$"
+)
+_NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|env|var|name|column|field|type|url|uri)$")
+"""`password_file` says where the secret is."""
+_TOKEN_NAME = re.compile(r"(^|_)token$")
+_VOCABULARY_NAME = re.compile(
+    r"(^|_)(pad|padding|[bes]o[a-z]|unk|unknown|oov|sep|separator|cls|class|mask|blank|null|special|sentinel|newline"
+    r"|start|begin|end|stop|first|last|next|prefix|middle|suffix|delimiter|placeholder|initializer|instance|trigger"
+    r"|image|video|audio|vision|text|word|turn|think|prompt|query|answer|response|assistant|system|target|label"
+    r"|lang|language|task|yes|no|true|false|positive|negative)_token$"
+)
+_VOCABULARY_ITEM = re.compile(r"\s*(<.*>|\[[A-Z_\d]+\])\s*|\W+")
+
+_URL_PASSWORD = re.compile(r"(\w\w:/+[^\s/:@]*:)(?:[^\s/]+|(?!\d+/)[^\s@]{1,200})(?=@)")
+_URL_TOKEN = re.compile(r"(https?:/+)[^\s/:@]+(?=@)")
+_URL_SIGNATURE = re.compile(r"([?&](?:sig|key|[\w-]*signature)=)[^\s&\"']+", re.IGNORECASE)
+_NAME_IN_TEXT = re.compile(
+    r"""(?<![\w.-])(?:
+        --(?P<flag>[\w.-]*\w)[ ](?!-)               # --token X
+        | (?P<assigned>[\w.-]+)=(?!=)               # token=X
+        | (?P<quoted>[\w.-]+)\\?["']\s*:\s*         # "token": "X"
+        | (?P<header>Authorization):[ ]\w+[ ]       # Authorization: Bearer X
+    ) | [{,]\s{0,20}(?P<key>[\w.-]+):[ ]+           # {token: X}
+    """,
+    re.VERBOSE,
+)
+_VALUE_IN_TEXT = re.compile(
+    r""" "(?:\\.|[^"\\])*" | '[^']*' | \[[^\]]*\] | \{[^}]*\} | ["']?[^\s&;,"')}]+ """, re.VERBOSE
+)
+_NO_VALUE = ("", "None", "null", "True", "true", "False", "false")
+_MIN_LENGTH_IN_TEXT = 8
+"""A shorter value may be an ordinary word of a message."""
+
+_remembered: set[tuple[str, str]] = set()
+"""The last part of each remembered secret's name, and its value."""
+
+
+def redact(value: Any, name: str = "") -> Any:
+    """Return a copy of a text, a command line or nested settings, with `REDACTED` in place of each secret.
+
+    Args:
+        value: Anything but text, dicts, lists and tuples is returned as it is.
+        name: The dotted name of the setting that has this value.
+    """
+    if isinstance(value, Mapping):
+        return {_redact_key(key): redact(item, f"{name}.{key}") for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(redact(item, item_name) for item_name, item in _named_items(value, name))
+    if _is_secret(name, value):
+        return REDACTED
+    if not isinstance(value, str):
+        return value
+    if value.startswith("--") and "=" in value:  # One argument of a command, whose value may have spaces.
+        flag, _, given = value.partition("=")
+        if " " not in flag and _is_secret(flag, given):
+            return f"{flag}={REDACTED}"
+    return _redact_text(value)
+
+
+def redact_message(text: str) -> str:
+    """Like `redact`, and also hide a remembered secret wherever it occurs. That would damage a setting."""
+    for secret in sorted((value for _, value in tuple(_remembered)), key=len, reverse=True):
+        if len(secret) >= _MIN_LENGTH_IN_TEXT:
+            text = text.replace(secret, REDACTED)
+    return _redact_text(text)
+
+
+def redact_command(command: list[str]) -> list[str]:
+    """Redact a command line. It may have a remembered secret under any flag, as in `-k X`."""
+    return [redact_message(argument) for argument in redact(command)]
+
+
+def redact_saved(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Redact an earlier launch's settings, for comparing them with this launch's, which are redacted already.
+
+    A setting that is a secret in either launch gets this launch's value, so that it does not count as changed.
+    """
+    result = redact(saved)
+    for name in (*saved, *current):
+        before, now = result.get(name), current.get(name)
+        if isinstance(before, Mapping) and isinstance(now, Mapping):
+            result[name] = redact_saved(before, now)
+        elif _is_placeholder(before) or _is_placeholder(now):
+            if name in current:
+                result[name] = now
+            else:
+                result.pop(name, None)
+    return result
+
+
+def remember(value: Any, name: str = "", is_ignored: bool = False) -> None:
+    """Note the secrets in a command line or in nested settings. In an ignored argument, every text is one."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            remember(item, f"{name}.{key}", is_ignored)
+    elif type(value) in (list, tuple):
+        for item_name, item in _named_items(value, name):
+            remember(item, item_name, is_ignored)
+    elif isinstance(value, str | os.PathLike):
+        text = str(value)
+        if text.startswith("--") and "=" in text:
+            name, _, text = text.partition("=")
+        if text not in (*_NO_VALUE, REDACTED) and (is_ignored or _is_secret(name, text)):
+            _remembered.add((_last_part(name), text))
+
+
+def _named_items(items: Any, name: str) -> list[tuple[str, Any]]:
+    """An item has its list's name. In a command line, the items after a flag have the flag's name too."""
+    named = []
+    item_name = name
+    for item in items:
+        is_flag = isinstance(item, str) and re.match(r"--?[a-zA-Z][\w.+-]*(=|$)", item) is not None
+        if is_flag:
+            named.append((name, item))
+            item_name = name if "=" in item else f"{name}.{item}"
+        else:
+            named.append((item_name, item))
+    return named
+
+
+def _is_placeholder(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_placeholder, value))
+    return isinstance(value, str) and value == REDACTED
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if type(value) is int:
+        return _last_part(name).endswith("password")
+    if not isinstance(value, str) or value in _NO_VALUE or not name or name.endswith(".class_path"):
+        return False
+    if (_last_part(name), value) in _remembered:
+        return True
+    is_vocabulary_item = _TOKEN_NAME.search(_last_part(name)) and _VOCABULARY_ITEM.fullmatch(value)
+    return _is_secret_name(name) and not is_vocabulary_item
+
+
+def _is_secret_name(name: str) -> bool:
+    """Each part of a dotted name counts, so that all the texts under `credentials` are secrets."""
+    parts = [_snake_case(part) for part in name.split(".")]
+    if any(_SECRET_NAME.search(part) and not _NAME_OF_A_PLACE.search(part) for part in parts):
+        return True
+    return bool(_TOKEN_NAME.search(parts[-1])) and not _VOCABULARY_NAME.search(parts[-1])
+
+
+def _last_part(name: str) -> str:
+    return _snake_case(name.rpartition(".")[2])
+
+
+def _snake_case(name: str) -> str:
+    """Return "api_key" for "apiKey", "--api-key" and "API_KEY_2"."""
+    return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+
+
+def _redact_key(key: Any) -> Any:
+    """A key may be a URL, as in a dict of data sources and their weights."""
+    return _redact_text(key) if isinstance(key, str) else key
+
+
+def _redact_text(text: str) -> str:
+    """Hide the passwords of URLs, and the values that follow a secret's name."""
+    redacted = text
+    for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_SIGNATURE):
+        redacted = pattern.sub(rf"\1{REDACTED}", redacted)
+    pieces = []
+    end = 0
+    for name in _NAME_IN_TEXT.finditer(redacted):
+        setting = name[name.lastgroup or 0]
+        if name.start() < end or not _is_secret_name(setting):
+            continue
+        value = _VALUE_IN_TEXT.match(redacted, name.end())
+        if value and _is_secret_in_text(setting, value[0]):
+            quote = value[0][0] if value[0][0] in "\"'" else ""
+            pieces += [redacted[end : value.start()], quote, REDACTED, quote]
+            end = value.end()
+    redacted = "".join([*pieces, redacted[end:]])
+    return text if redacted == text else redacted  # This keeps a subclass of `str`.
+
+
+def _is_secret_in_text(name: str, written: str) -> bool:
+    value = written.strip("\"'")
+    is_template = re.fullmatch(r"\{\w*\}", value)  # As in the prompt "token={token}".
+    return not is_template and _is_secret(name, value)
