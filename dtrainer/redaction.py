@@ -52,8 +52,9 @@ _NAME_IN_TEXT = re.compile(
     re.VERBOSE,
 )
 _VALUE_IN_TEXT = re.compile(
-    r""" "(?:\\.|[^"\\])*" | '[^']*' | \[[^\]]*\] | \{[^}]*\} | ["']?[^\s&;,"')}]+ """, re.VERBOSE
+    r""" \\"[^"\\]*\\" | "(?:\\.|[^"\\])*" | '[^']*' | \[[^\]]*\] | \{[^}]*\} | ["']?[^\s&;,"')}]+ """, re.VERBOSE
 )
+_QUOTES = "\\\"'"
 _NO_VALUE = ("", "None", "null", "True", "true", "False", "false")
 _MIN_LENGTH_IN_TEXT = 8
 """A shorter value may be an ordinary word of a message."""
@@ -197,7 +198,7 @@ def _redact_text(text: str) -> str:
             continue
         value = _VALUE_IN_TEXT.match(redacted, name.end())
         if value and _is_secret_in_text(setting, value[0]):
-            quote = value[0][0] if value[0][0] in "\"'" else ""
+            quote = value[0].removesuffix(value[0].lstrip(_QUOTES))
             pieces += [redacted[end : value.start()], quote, REDACTED, quote]
             end = value.end()
     redacted = "".join([*pieces, redacted[end:]])
@@ -205,6 +206,6 @@ def _redact_text(text: str) -> str:
 
 
 def _is_secret_in_text(name: str, written: str) -> bool:
-    value = written.strip("\"'")
+    value = written.strip(_QUOTES)
     is_template = re.fullmatch(r"\{\w*\}", value)  # As in the prompt "token={token}".
     return not is_template and _is_secret(name, value)

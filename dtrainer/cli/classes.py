@@ -41,6 +41,14 @@ def parameters(class_path: str) -> dict[str, typed_parser.Parameter]:
     return typed_parser.parameters_of(pkgutil.resolve_name(class_path))
 
 
+def locate(arguments: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
+    """Return the dict that has a parameter's value, and its key there. A dataclass's field has a dotted name."""
+    *groups, key = name.split(".")
+    for group in groups:
+        arguments = arguments.get(group) or {}
+    return arguments, key
+
+
 def ignored_arguments(class_path: str) -> set[str]:
     """Return the names in `save_hyperparameters(ignore=...)` of the class and its bases.
 
@@ -68,22 +76,14 @@ def refuse_blanks(settings: dict[str, Any], blank_keys: Collection[str]) -> None
         return
     for named in find(settings):
         for name, parameter in parameters(named.class_path).items():
-            is_blank = name.rpartition(".")[2] in blank_keys and _is_null(named.arguments, name)
+            holder, key = locate(named.arguments, name)
+            is_blank = key in blank_keys and key in holder and holder[key] is None
             takes_none = parameter.default is None or parameter.annotation.has(type(None))
             if is_blank and not takes_none:
                 raise UsageError(
                     f"{named.name}.{name} has no value in the config. Give it one, remove its line to use the "
                     "default, or write null if you mean None."
                 )
-
-
-def _is_null(arguments: Any, name: str) -> bool:
-    """The field of a dataclass has a dotted name."""
-    for part in name.split("."):
-        if not isinstance(arguments, dict) or part not in arguments:
-            return False
-        arguments = arguments[part]
-    return arguments is None
 
 
 def _resolve(class_path: Any) -> Any:

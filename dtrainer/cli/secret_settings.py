@@ -36,10 +36,13 @@ def hide_for_config(settings: dict[str, Any]) -> dict[str, Any]:
     hidden = hide(settings)
     given = {named.name: named.arguments for named in classes.find(settings)}
     for named in classes.find(hidden):
-        for name in [name for name, value in named.arguments.items() if any(_placeholders(value, name))]:
-            parameter = classes.parameters(named.class_path).get(name)
-            if parameter and _is_default(given.get(named.name, {}).get(name), parameter.default):
-                del named.arguments[name]
+        if not any(_placeholders(named.arguments, named.name)):
+            continue
+        for name, parameter in classes.parameters(named.class_path).items():
+            holder, key = classes.locate(named.arguments, name)
+            given_holder, _ = classes.locate(given.get(named.name, {}), name)
+            if any(_placeholders(holder.get(key), name)) and _is_default(given_holder.get(key), parameter.default):
+                del holder[key]
     return hidden
 
 
@@ -47,7 +50,7 @@ def ask_for_missing(settings: dict[str, Any]) -> None:
     """Raise an error if a placeholder from a saved config has not been overridden."""
     if names := list(dict.fromkeys(_placeholders(settings, ""))):
         raise UsageError(
-            f"The config has {REDACTED} for {listing(names)}, because dtrainer saves no secret and no ignored argument. "
+            f"The config has {REDACTED} for {listing(names)}, since no secret or ignored argument is saved. "
             "Give the real value after the config, as an option or in a second --config file."
         )
 

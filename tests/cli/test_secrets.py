@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ from dtrainer.redaction import REDACTED, redact, redact_saved
 KEY = "not-a-real-key-4711"
 
 
+@dataclass
+class Account:
+    user: str = "nobody"
+
+
 class Net(Scalar):
     def __init__(
         self,
@@ -27,9 +33,10 @@ class Net(Scalar):
         config: dict | None = None,
         source: str = "",
         pad_token: str = "PAD",
+        account: Account = Account(),  # noqa: B008
     ):
         super().__init__()
-        self.save_hyperparameters(ignore=["login", "pin", "home"])
+        self.save_hyperparameters(ignore=["login", "pin", "home", "account"])
         if source == "refuse":
             raise ValueError(f"{login} and {api_key} are not valid")
         Net.given = login, pin, home, api_key, config, source, pad_token
@@ -114,6 +121,7 @@ def test_other_settings_survive():
         "+model.api_key={}",
         "unrecognized arguments: --hf-token {} --other",
         '{{"a": {{"token": "{}"}}, "b": 1}}',
+        r'"{{\"token\": \"{}\"}}"',
         "{{a: 1, token: {}}}",
         "Namespace(api_key='{}', b=1)",
         "Authorization: Bearer {}",
