@@ -16,6 +16,7 @@ from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tens
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
 from dtrainer.fingerprints import LeftOut
+from dtrainer.redaction import redact
 from dtrainer.storage import Location, Url
 from dtrainer.storage.names import CHECKPOINTS
 
@@ -40,7 +41,7 @@ def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
         *([("Left out", _describe_left_out(left_out))] if (left_out := checkpoint.states["left_out"]) else []),
         ("Callbacks", listing(checkpoint.states["callbacks"]) or "none"),
         *_table("Metrics", metrics),
-        *_table("Settings", {name: value for name, value in settings.items() if value is not None}),
+        *_table("Settings", {name: value for name, value in redact(settings).items() if value is not None}),
     ]
     if lists_tensors:
         lines += _table("Tensors", {name: f"{_dtype(t)} {list(t.shape)}" for name, t in tensors.items()})

@@ -22,6 +22,7 @@ from dtrainer.errors import UsageError, listing
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
+from dtrainer.redaction import redact
 from dtrainer.state import TrainingState
 from dtrainer.train import run_length, step_size
 from dtrainer.train.changes import Change, Notice
@@ -178,7 +179,7 @@ class TrainingData:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
         self.batches_per_step = kept_size or self.batches_per_step
-        is_new_data = state["data_version"] != self._config.data_version and not self._state.finished
+        is_new_data = redact(state["data_version"]) != self._config.data_version and not self._state.finished
         if is_new_data and self._config.data_version is None:
             raise UsageError(
                 f"The checkpoint has data_version={state['data_version']!r}, and this launch has none. Pass that name "

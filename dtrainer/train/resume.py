@@ -14,6 +14,7 @@ from dtrainer.devices import describe_arithmetic
 from dtrainer.errors import UsageError
 from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
+from dtrainer.redaction import redact_saved
 from dtrainer.state import TrainingState
 from dtrainer.train.changes import Change, Notice, left_at_default, may_affect_weights
 
@@ -78,7 +79,7 @@ class SavedSettings:
         return self._config.as_dict() | self._arguments | self._arithmetic | nested
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = {**_NEWER_SETTINGS, "hparams": self._hparams, **state}
+        state = redact_saved({**_NEWER_SETTINGS, "hparams": self._hparams, **state}, self.state_dict())
         self.saved, now = state, self._config.as_dict()
         self.changes = [
             Change(name, _as_typed(name, state[name]), _as_typed(name, value), self._affects_weights(name))
@@ -144,6 +145,7 @@ class SavedSettings:
         if now and not saved:  # Not every checkpoint has them. The launch that wrote it has recorded them too.
             earlier = [launch for launch in read_launches() if launch.get("step", 0) < self._state.step]
             saved = _model_and_data(earlier[-1].get("config", {})) if earlier else {}
+            saved = saved and redact_saved(saved, now)
         if not (now and saved):
             return []
         return [

@@ -10,7 +10,8 @@ import torch
 from toys import Scalar, numbers, trainer
 
 import dtrainer as dt
-from dtrainer import redaction
+from dtrainer import hyperparameters, redaction
+from dtrainer.cli import resolved
 from dtrainer.launch import main
 from dtrainer.launch.report import write_report
 from dtrainer.redaction import REDACTED, redact, redact_saved
@@ -230,3 +231,15 @@ def test_the_secrets_in_old_launch_records_are_not_shown_or_kept(launch):
     launch(*FIT, "--model.login", "new", "--trainer.max_steps", "2")
     assert files_with(KEY) == files_with(KEY[::-1]) == files_with("old-login") == []
     assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [0, 1]
+
+
+def test_the_secrets_in_an_old_checkpoint_are_not_shown_or_copied(launch, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(resolved.secret_settings, "hide", lambda settings: settings)
+        patch.setattr(hyperparameters, "redact", lambda value: value)
+        launch(*FIT, "--model.api_key", KEY, "--model.login", "old-login", "--model.source", f"ftp://me:{KEY}@host")
+    assert KEY.encode() in Path("run/checkpoints/last.pt").read_bytes()
+    assert KEY not in launch("inspect", "run")
+    printed = launch(*FIT, "--model.api_key", "", "--model.login", "new", "--trainer.max_steps", "2")
+    assert KEY not in printed and "login" not in printed and "api_key" not in printed
+    assert files_with(KEY) == files_with("old-login") == ["run/checkpoints/step-00000001.pt"]

@@ -12,6 +12,7 @@ from dtrainer.lightning.adapter.logs import Logs
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.support import defines
 from dtrainer.metrics.saved_state import gather_row, restore_row
+from dtrainer.redaction import redact
 from dtrainer.trainer_view import TrainerView
 
 
@@ -74,7 +75,7 @@ class LightningHooks(Callback):
     def state_dict(self) -> dict[str, Any]:
         proxy, logs = self._hooks.trainer, self._logs
         return {
-            "hparams": json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True)),
+            "hparams": redact(json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True))),
             "ranks": [{"row": states} for states in gather_row(logs.epoch, logs.world)],
             "forked": sorted(logs.forked),
             "epoch_metrics": proxy._epoch_metrics,
