@@ -30,6 +30,8 @@ class AdapterHooks:
     """`training_step` runs the backward passes, steps the optimizers and returns None. See `ManualReducer`."""
     repeats_batches = False
     """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
+    once_dropped_batches = False
+    """Release f67f80f dropped uneven batches in place of repeating one. A run that it began keeps that data order."""
 
     def around_call(self, trainer: TrainerView, call: str, datamodule: Any) -> AbstractContextManager[None]:
         """Return a context for all of "fit", "validate", "test" or "predict". A datamodule may have this hook too."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import warnings
 from collections.abc import Sized
 from contextlib import ExitStack
 from typing import Any
@@ -53,12 +52,11 @@ def unshard_and_count(loader: DataLoader[Any], world: World, cleanup: ExitStack)
         return None
     most = 2 * replicas * (stated + 1)
     items, indices = _count(sampler, most, world)
-    if items <= stated and indices < dataset_length and world.is_main:
-        warnings.warn(
+    if items <= stated and indices < dataset_length:
+        raise UsageError(
             f"{type(sampler).__name__} yields only {indices} indices of a dataset of {dataset_length} when it is asked "
-            "for those of all ranks, so the other samples are left out. If it works out one rank's part in __init__, "
-            "wrap its loader in dt.Stream(loader, sharded=True).",
-            stacklevel=2,
+            "for those of all ranks, so the other samples would be left out. If it works out one rank's part in "
+            "__init__, wrap its loader in dt.Stream(loader, sharded=True)."
         )
     return items if items < most else None
 

@@ -54,6 +54,8 @@ class World:
         self.is_main = self.rank == 0
         self.heartbeat = Heartbeat()
         self._is_watching = self._runs_filler = False
+        self.gather_count = 0
+        """How often `gather` and `all_gather` have been called."""
         self._watchdog: Watchdog | None = None
         self._begin_call(TrainingState())
 
@@ -71,16 +73,22 @@ class World:
         return obj if self.is_main else objects[0]
 
     def gather(self, obj: T) -> list[T]:
-        """Return all ranks' `obj`, in the order of the ranks, on every rank. They must be picklable."""
+        """Return all ranks' `obj`, in the order of the ranks, on every rank. They must be picklable.
+
+        A rank that is running a filler batch adds no item.
+        """
+        self.gather_count += 1
         with self.watch():
-            return self.broadcast(self.gather_to_main(obj))
+            by_rank = self.broadcast(self.gather_to_main([] if self._runs_filler else [obj]))
+        return [item for items in by_rank for item in items]
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Concatenate all ranks' `tensor` along the first dimension, whose length may differ between the ranks.
 
         Gradients flow back to each rank's part. A module that calls this in a step method must set `needs_all_ranks`.
-        A rank that is evaluating a filler batch adds no rows.
+        A rank that is running a filler batch adds no rows.
         """
+        self.gather_count += 1
         if self.size == 1:
             return tensor
         tensor = tensor[:0] if self._runs_filler else tensor
@@ -107,7 +115,7 @@ class World:
 
     @contextlib.contextmanager
     def running_filler(self, runs_filler: bool = True) -> Iterator[None]:
-        """Leave this rank's rows out of `all_gather` during the `with` block or, with False, keep them."""
+        """Leave this rank out of `gather` and `all_gather` during the `with` block or, with False, keep it in."""
         before, self._runs_filler = self._runs_filler, runs_filler
         try:
             yield

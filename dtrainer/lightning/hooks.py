@@ -7,9 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+from dtrainer.errors import add_note
 from dtrainer.lightning.log_calls import LogReceiver
 from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
+from dtrainer.train.filler_traces import lists_in
 
+_REPEAT_NOTE = (
+    "This rank had no batch left, and repeated one, which all_gather leaves out. If that is the cause, set "
+    "needs_all_ranks = True on the LightningModule."
+)
 _PHASES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -36,6 +42,8 @@ class HookCaller:
         self.original = original
         self.open_batch: OpenBatch | None = None
         self.has_several_loaders = False
+        self._repeated_items: list[tuple[list[Any], slice]] = []
+        """What `training_step` has appended to the module's lists while it repeated a batch."""
         self._known_callbacks: list[Any] = []
         self._listeners: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
         self._argument_counts: dict[tuple[int, str], int | None] = {}
@@ -53,6 +61,7 @@ class HookCaller:
         finally:
             del self.trainer, self.logs, self._transfer_owners
             self.open_batch = None
+            self._repeated_items.clear()
             self._argument_counts.clear()
 
     def call(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> Any:
@@ -106,10 +115,37 @@ class HookCaller:
         """Call `on_train_batch_end`, if it is still due. The batch's backward pass and any update must be done."""
         if self.open_batch:
             (outputs, batch, batch_idx, is_repeat), self.open_batch = self.open_batch, None
-            with self.logs.discarding() if is_repeat else nullcontext():
+            with self.repeating() if is_repeat else nullcontext():
                 self.logs.batch = batch
                 self.call("on_train_batch_end", outputs, batch, batch_idx, leave_out=("Checkpoint",))
             self.logs.batch = None
+            while self._repeated_items:  # Only now, since the hook may have read them.
+                items, repeated = self._repeated_items.pop()
+                del items[repeated]
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Keep a repeated batch out of the logs, the torchmetrics objects and what the ranks gather."""
+        try:
+            with self.logs.discarding(), self.logs.world.running_filler():
+                yield
+        except Exception as error:
+            add_note(error, _REPEAT_NOTE)
+            raise
+
+    @contextmanager
+    def noting_repeated_items(self) -> Iterator[None]:
+        """Have `end_training_batch` remove what the `with` block appends to the module's lists, such as its outputs.
+
+        If the block gathers, they stay, since they may be the other ranks' results.
+        """
+        world = self.logs.world
+        gather_count = world.gather_count
+        lengths = {id(items): len(items) for items in lists_in(self.original)}
+        yield
+        if world.gather_count == gather_count:
+            known = [items for items in lists_in(self.original) if id(items) in lengths]
+            self._repeated_items = [(items, slice(lengths[id(items)], len(items))) for items in known]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -156,12 +156,19 @@ class StrategyProxy(_CallProxy):
         self._trainer.world.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self._trainer.world.gather(obj)[src]
+        return self._gather(obj)[src]
+
+    def _gather(self, obj: Any) -> list[Any]:
+        """Return an item for each rank, even one that is running a filler."""
+        world = self._trainer.world
+        with world.running_filler(False):
+            return world.gather(obj)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """As in Lightning, the result has a new first dimension for the ranks, unless there is only one process.
 
         Ranks may have had different numbers of samples. Their tensors are then joined, as if one rank had had all.
+        A rank that is running a filler or repeating a batch is left out.
         """
         world = self._trainer.world
         if world.size == 1:
@@ -169,7 +176,10 @@ class StrategyProxy(_CallProxy):
         if group is not None and group.size() != world.size:
             raise UsageError("all_gather got a group of some ranks; expected all of them. Leave group out.")
         tensor = tensor if sync_grads else tensor.detach()
-        with world.running_filler(False):  # Lightning's code indexes the result by rank.
-            if len(set(world.gather(tensor.shape[:1]))) > 1:
-                return world.all_gather(tensor).unsqueeze(0)
-            return world.all_gather(tensor.unsqueeze(0))
+        lengths = set(world.gather(tensor.shape[:1]))
+        if len(lengths) > 1:
+            return world.all_gather(tensor).unsqueeze(0)
+        # A filler's length may be another one, so the ranks' dimension is added only after the exchange.
+        if tensor.ndim and (length := lengths.pop()[0]):
+            return world.all_gather(tensor).unflatten(0, (-1, length))
+        return world.all_gather(tensor[:0].unsqueeze(0) if tensor.ndim else tensor.unsqueeze(0))

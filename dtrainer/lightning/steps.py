@@ -77,11 +77,12 @@ class LightningSteps(Module, AdapterHooks):
         hooks.end_training_batch()  # That of the step's previous micro-batch.
         if batch is None:
             return None
-        with hooks.logs.discarding() if _micro_batch.is_repeat else nullcontext():
+        with hooks.repeating() if _micro_batch.is_repeat else nullcontext():
             hooks.logs.in_step = True
             hooks.logs.batch = batch = self._transfer(batch, 0)
             self._start_training_batch(batch, batch_idx, _micro_batch)
-            loss, outputs = self._train_on(batch, batch_idx, _micro_batch)
+            with hooks.noting_repeated_items() if _micro_batch.is_repeat else nullcontext():
+                loss, outputs = self._train_on(batch, batch_idx, _micro_batch)
         hooks.open_batch = OpenBatch(outputs, batch, batch_idx, _micro_batch.is_repeat)
         return loss
 
@@ -103,7 +104,8 @@ class LightningSteps(Module, AdapterHooks):
     def after_backward(self) -> None:
         hooks = self._hook_caller
         if hooks.open_batch and hooks.open_batch.outputs and not self.optimizes_itself:
-            hooks.call("on_after_backward")
+            with hooks.logs.discarding() if hooks.open_batch.is_repeat else nullcontext():
+                hooks.call("on_after_backward")
 
     def validation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -20,10 +19,11 @@ from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
 from dtrainer.errors import Mistake, RankError, add_note
-from dtrainer.hosting import hooks_of
+from dtrainer.hosting import hooks_of, state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
+from dtrainer.train.filler_round import FillerRound
 from dtrainer.train.filler_traces import discarding_metrics, leaving_no_trace
 from dtrainer.train.step_method import StepMethod
 
@@ -43,7 +43,7 @@ class EvaluationPass:
 
     Normally each rank runs its batches without waiting for the others. With `needs_all_ranks` or FSDP, all ranks must
     make the same number of calls. A rank that has run out of batches then repeats one as a filler, whose results are
-    discarded and whose rows `world.all_gather` leaves out.
+    discarded and which `world.gather` and `world.all_gather` leave out.
     """
 
     def __init__(
@@ -62,6 +62,8 @@ class EvaluationPass:
         self._transfer = DeviceTransfer(None if hooks_of(model).moves_batches else world.device)
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
+        self._filler_error: Exception | None = None
+        self._has_idle_ranks = False
         self._is_interrupted = False
 
     def outputs(self) -> Generator[tuple[MicroBatch, Any]]:
@@ -75,13 +77,15 @@ class EvaluationPass:
                 if not self._should_run(micro_batch):
                     return
                 world.heartbeat(f"evaluating a batch of {name}")
-                if micro_batch.batch_idx is None:
-                    self._strategy.run_step_method(self._run_filler)
-                    yield micro_batch, None
-                else:
-                    self._batches += 1
-                    reseed(seeds.for_step_method(micro_batch.batch_idx), world.device)
-                    yield micro_batch, self._run_own_batch(micro_batch)
+                output = None
+                with self._sorting_out_fillers(is_filler=micro_batch.batch_idx is None):
+                    if micro_batch.batch_idx is None:
+                        self._strategy.run_step_method(self._run_filler)
+                    else:
+                        self._batches += 1
+                        reseed(seeds.for_step_method(micro_batch.batch_idx), world.device)
+                        output = self._run_own_batch(micro_batch)
+                yield micro_batch, output
                 self._rounds += 1
 
     def finish(self) -> int | None:
@@ -108,11 +112,23 @@ class EvaluationPass:
         any_has_batch, any_lacks_filler = world.sync.point(
             f"a batch of {self._source.name}", [has_batch, self._filler is None]
         )
+        self._has_idle_ranks = any_has_batch < world.size
         if any_has_batch and any_lacks_filler:  # The loader has fewer batches than there are ranks.
             fillers = world.gather(move(self._filler, torch.device("cpu")))
             self._filler = next(filler for filler in (self._filler, *fillers) if filler is not None)
         self._is_interrupted = bool(any_has_batch and world.sync.signal)
         return bool(any_has_batch) and not self._is_interrupted
+
+    @contextmanager
+    def _sorting_out_fillers(self, is_filler: bool) -> Iterator[None]:
+        """With `needs_all_ranks`, let a rank that runs a filler keep only what it has gathered."""
+        if not (self._has_idle_ranks and self._model.needs_all_ranks):
+            yield
+            return
+        filler_round = FillerRound(state_owner(self._model), self._world, is_filler, is_first=not self._rounds)
+        self._filler_error = None
+        yield
+        filler_round.finish(self._filler_error)
 
     def _run_own_batch(self, micro_batch: MicroBatch) -> Any:
         assert micro_batch.batch_idx is not None
@@ -129,7 +145,7 @@ class EvaluationPass:
         return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx, 0, micro_batch)
 
     def _run_filler(self) -> None:
-        # With `needs_all_ranks`, what a step stores in the module may come from the other ranks' real batches.
+        # With `needs_all_ranks`, `FillerRound` restores the attributes.
         discarding = discarding_metrics if self._model.needs_all_ranks else leaving_no_trace
         # Under FSDP it gets the index that this rank's next batch would have had, so that a step which runs the model
         # only for the first batches does so on all ranks.
@@ -142,11 +158,7 @@ class EvaluationPass:
             except (IndexError, RuntimeError, ValueError) as error:
                 # A step that looks for its own rows among those gathered fails here, but its result is not needed. If
                 # it has left out a collective, the next sync point says so.
-                warnings.warn(
-                    f"Rank {self._world.rank} had no batch left and ran a filler batch, whose rows world.all_gather "
-                    f"leaves out. Its results are discarded, and so is its {type(error).__name__}: {error}",
-                    stacklevel=1,
-                )
+                self._filler_error = error
 
 
 def in_loader_order(by_rank: list[list[tuple[Any, Any]]]) -> list[Any]:

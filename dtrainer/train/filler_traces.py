@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dtrainer.hosting import state_owner
@@ -16,6 +19,7 @@ from dtrainer.module import Module
 from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
 _NOT_THE_USERS = {*vars(nn.Module()), "_log_entries"}
+_CONTAINERS = (list, set, dict, OrderedDict, defaultdict, Counter)
 _MAX_COPIED_ELEMENTS = 2**20
 """A larger tensor attribute is taken to be a constant, and not a running total."""
 
@@ -34,24 +38,65 @@ def leaving_no_trace(model: Module) -> Iterator[None]:
     The attributes matter for a step that counts samples, or appends its outputs to a list. Those of submodules, and the
     insides of objects other than lists, dicts, sets and tensors, are not restored.
     """
-    attributes = vars(state_owner(model))
-    before = {name: value for name, value in attributes.items() if name not in _NOT_THE_USERS}
-    undo_steps = [undo for value in before.values() for undo in _remember(value, depth=2)]
-    attributes.update({name: value.clone() for name, value in before.items() if _is_small_tensor(value)})
+    saved = SavedAttributes(state_owner(model))
     try:
         with discarding_metrics(model), using_buffers(model, copy_buffers(model)):
             yield
     finally:
-        for name in attributes.keys() - before.keys() - _NOT_THE_USERS:
+        saved.restore()
+
+
+class SavedAttributes:
+    """A module's attributes as they are now. Until `restore`, the module has copies of its small tensors."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._values = _attributes(module)
+        self._undo_steps = {name: list(_remember(value, depth=2)) for name, value in self._values.items()}
+        vars(module).update({name: value.clone() for name, value in self._values.items() if _is_small_tensor(value)})
+
+    def restore(self, keep: Collection[str] = ()) -> None:
+        """Undo all changes, except those to the attributes in `keep`."""
+        attributes = vars(self._module)
+        for name in _attributes(self._module).keys() - self._values.keys() - set(keep):
             del attributes[name]
-        attributes.update(before)
-        for undo in undo_steps:
-            undo()
+        for name in self._values.keys() - set(keep):
+            attributes[name] = self._values[name]
+            for undo in self._undo_steps[name]:
+                undo()
+
+
+def lists_in(module: nn.Module) -> list[list[Any]]:
+    """Return the lists among a module's attributes and in its dicts, each of them once."""
+    values = list(_attributes(module).values())
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    return list({id(value): value for value in values if type(value) is list}.values())
+
+
+def attribute_checksums(module: nn.Module) -> dict[str, int]:
+    """Return a checksum of each attribute's numbers, strings and arrays. Any other object counts as 0."""
+    return {name: _checksum(value, depth=4) for name, value in _attributes(module).items()}
+
+
+def _checksum(value: Any, depth: int) -> int:
+    if type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
+        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())
+        value = flat.view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        return zlib.crc32(value.tobytes())
+    if depth and type(value) in (*_CONTAINERS, tuple):
+        checksums = [_checksum(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)]
+        return zlib.crc32(repr(sorted(checksums) if isinstance(value, set) else checksums).encode())
+    return zlib.crc32(repr(value).encode()) if isinstance(value, int | float | str | bytes) else 0
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _NOT_THE_USERS}
 
 
 def _remember(value: Any, depth: int) -> Iterator[Callable[[], None]]:
     """Yield functions that give a container, and those in it down to `depth`, the items that they have now."""
-    if not depth or type(value) not in (list, set, dict, OrderedDict, defaultdict, Counter):
+    if not depth or type(value) not in _CONTAINERS:
         return
     items = dict(value) if isinstance(value, dict) else list(value)
 

@@ -1,7 +1,7 @@
 """What a rank does when it has fewer batches in a step than the others, as at the end of an epoch.
 
 - With `needs_all_ranks` or SyncBatchNorm, that never happens, since `TrainingData` drops the uneven batches.
-- With Lightning's trainer, every rank must run the hooks. So it repeats a batch, with the weight 0 (`_with_repeats`).
+- Every rank must run Lightning's batch hooks. So it repeats a batch, with the weight 0 (`_with_repeats`).
 - If every backward pass has collectives, it gets empty micro-batches until it has as many as the others (`_padded`).
 - Otherwise, as with DDP, it runs the batches that it has, or else one empty micro-batch in which it only reduces.
 
@@ -97,7 +97,7 @@ def _with_repeats(
 
     A repeat has the weight 0, so it adds nothing to the gradients. A rank that has no batch repeats another rank's.
     """
-    if round(float(step_batches)) >= full_step_batches:
+    if round(float(step_batches)) >= full_step_batches and full_step_batches % world.size == 0:
         return micro_batches
     given = list(micro_batches)
     own = [each for each in given if each.batch_idx is not None]

@@ -5,7 +5,6 @@ import math
 import os
 import queue
 import threading
-import warnings
 
 import pytest
 import torch
@@ -170,7 +169,7 @@ def test_a_distributed_sampler_that_computes_its_length_in_init_has_that_of_all_
     assert samples_seen(seen) == [value for batch in batches for value in batch] * 2
 
 
-def test_a_sampler_that_stops_after_one_ranks_part_is_pointed_out_and_an_endless_one_trains(two_ranks, tmp_path):
+def test_a_sampler_that_stops_after_one_ranks_part_is_refused_and_an_endless_one_trains(two_ranks, tmp_path):
     class Cut(FixedLength):
         def __iter__(self):
             return itertools.islice(super().__iter__(), getattr(self, "length", 5))
@@ -179,15 +178,37 @@ def test_a_sampler_that_stops_after_one_ranks_part_is_pointed_out_and_an_endless
         def __iter__(self):
             return itertools.cycle(super().__iter__())
 
-    def fit(name, options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            (run := trainer(tmp_path / name, max_steps=2)).fit(Scalar(), DataLoader(DATA, **options()))
-        return run.step, [str(each.message) for each in caught if "sharded=True" in str(each.message)]
+    def fit():
+        with pytest.raises(ValueError, match=r"Cut yields only 10 indices of a dataset of 24.*dt\.Stream"):
+            trainer(tmp_path / "cut", max_steps=2).fit(Scalar(), DataLoader(DATA, batch_sampler=Cut()))
+        (run := trainer(tmp_path / "endless", max_steps=2)).fit(Scalar(), DataLoader(DATA, sampler=Endless()))
+        return run.step
 
-    (_, (message,)), other = two_ranks.run(fit, "cut", lambda: {"batch_sampler": Cut()})
-    assert "Cut yields only 10 indices of a dataset of 24" in message and other == (2, [])
-    assert two_ranks.run(fit, "endless", lambda: {"sampler": Endless()}) == [(2, [])] * 2
+    assert two_ranks.run(fit) == [2, 2]
+
+
+@pytest.mark.parametrize("has_own_length", [True, False])
+def test_a_sampler_that_picks_its_ranks_indices_in_init_must_be_a_stream(two_ranks, tmp_path, has_own_length):
+    class Strided(DistributedSampler):
+        def __init__(self):
+            super().__init__(DATA, **place())
+            self.own = range(self.rank, len(DATA), self.num_replicas)
+
+        def __len__(self):
+            return len(self.own) if has_own_length else super().__len__()
+
+        def __iter__(self):
+            return iter(self.own)
+
+    def fit():
+        loader = DataLoader(DATA, 4, sampler=Strided())
+        with pytest.raises(ValueError, match=r"dt\.Stream"):
+            trainer(tmp_path / "refused", max_epochs=1).fit(Scalar(), loader)
+        trainer(tmp_path / "stream", max_epochs=1).fit(model := Scalar(), dt.Stream(loader, sharded=True))
+        return model.seen
+
+    assert sorted(samples_seen(two_ranks.run(fit))) == list(range(24))
+    assert not list(tmp_path.glob("refused/checkpoints/*"))
 
 
 class ReadsAhead(DataLoader):
@@ -356,12 +377,48 @@ def test_a_step_that_looks_for_its_own_rows_survives_a_filler_batch(tmp_path, tw
             targets = torch.arange(len(batch)) + len(batch) * self.trainer.world.rank
             logits = batch @ self.trainer.world.all_gather(batch).T
             self.log("val_loss", torch.nn.functional.cross_entropy(logits, targets))
+            self.validated.append(batch)
 
     def validate():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            metrics = trainer(tmp_path).validate(FindsOwnRows(), DataLoader(points, 2))
-        return metrics["val_loss"], any("filler batch" in str(each.message) for each in caught)
+        metrics = trainer(tmp_path).validate(model := FindsOwnRows(), DataLoader(points, 2))
+        return metrics["val_loss"], len(model.validated)
 
     loss = pytest.approx(sum(contrastive_loss(rows).item() * len(rows) for rows in points.split(4)) / 6)
-    assert two_ranks.run(validate) == [(loss, False), (loss, True)]
+    assert two_ranks.run(validate) == [(loss, 2), (loss, 1)]
+
+
+def test_a_filler_that_fails_before_it_stores_gathered_rows_is_an_error(jobs):
+    class StoresLate(Scalar):
+        needs_all_ranks = True
+
+        def validation_step(self, batch):
+            rows = self.trainer.world.all_gather(batch[0])
+            self.log("val_loss", rows[self.trainer.world.rank])
+            self.validated.append(rows)
+
+    output = jobs.fork(lambda: trainer("run").validate(StoresLate(), numbers(3, 1))).ends_with(1, 1).output
+    assert "failed before it had updated validated" in output and "IndexError" in output
+
+
+@pytest.mark.parametrize(("gathers", "samples"), [(False, 2), (False, 9), (True, 9)])
+def test_a_filler_keeps_what_it_gathers_and_none_of_its_own_results(ranks, tmp_path, gathers, samples):
+    class Collecting(Scalar):
+        needs_all_ranks = True
+
+        def on_validation_start(self):
+            self.own, self.everyones, self.total = [], torch.zeros(0), 0.0
+
+        def validation_step(self, batch):
+            self.own.append(batch[0])
+            self.total += batch[0].sum().item()
+            if gathers:
+                self.everyones = torch.cat([self.everyones, self.trainer.world.all_gather(batch[0])])
+            self.log("val_loss", 0.0)
+
+    def validate():
+        trainer(tmp_path).validate(model := Collecting(), numbers(samples, 2))
+        return [each for batch in model.own for each in batch.tolist()], model.total, model.everyones.tolist()
+
+    own, totals, everyones = zip(*ranks.run(validate), strict=True)
+    assert sorted(itertools.chain(*own)) == list(range(samples)) and sum(totals) == sum(range(samples))
+    assert everyones == (list(range(samples)) * gathers,) * ranks.size

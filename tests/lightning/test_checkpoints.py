@@ -164,6 +164,28 @@ def test_a_file_of_the_first_version_resumes_exactly(tmp_path):
     torch.testing.assert_close(fit(tmp_path, saving, FIXTURE, **options), fit(tmp_path, saving, **options))
 
 
+def test_the_optimizers_state_follows_the_parameters_names(tmp_path):
+    def fit(groups, epochs, ckpt_path=None):
+        def configure_optimizers(self):
+            parameters = list(self.parameters())
+            return torch.optim.Adam([{"params": [parameters[index] for index in group]} for group in groups], 0.1)
+
+        module = type("Grouped", (Plain,), {"configure_optimizers": configure_optimizers})()
+        (trainer := make(Trainer, max_epochs=epochs)).fit(module, loader(8, 0), ckpt_path=ckpt_path)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return module.state_dict()
+
+    fit([[0, 1], [2, 3, 4]], 1)
+    torch.testing.assert_close(fit([[1, 0], [4, 2, 3]], 2, tmp_path / "1.ckpt"), fit([[0, 1], [2, 3, 4]], 2))
+    with pytest.raises(ValueError, match="in other groups"):
+        fit([[0, 2], [1, 3, 4]], 2, tmp_path / "1.ckpt")
+
+
+def test_an_untrained_model_is_not_evaluated_in_place_of_a_missing_last_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="has not trained the model"):
+        make(Trainer, tmp_path).validate(Plain(), loader(4, 0), ckpt_path="last")
+
+
 def test_a_plugin_writes_and_reads_the_files(tmp_path):
     class Wrapping(L.pytorch.plugins.TorchCheckpointIO):
         def save_checkpoint(self, checkpoint, path):

@@ -258,6 +258,47 @@ def test_a_batch_hook_that_changes_weights_keeps_the_ranks_equal(tmp_path, two_r
     assert everyone == [1, 2]
 
 
+class Collecting(Shrinking):
+    def on_train_epoch_start(self):
+        self.rows = []
+
+    def training_step(self, batch):
+        self.rows.append(batch[0])
+        self.log("seen", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
+        return super().training_step(batch)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert self.rows[-1] is batch[0]
+        if self.global_step != getattr(self, "shrunk_at", 0):  # Once in each step, however many batches it has.
+            self.shrunk_at = self.global_step
+            self.scale.data *= 0.9
+
+
+@pytest.mark.parametrize(
+    ("step_samples", "options"),
+    [(8, {}), (12, {}), (4, {}), (12, {"deterministic": True}), (12, {"parallel": dt.FSDP(wrap=[nn.Linear])})],
+    ids=["even", "three batches", "one batch", "deterministic", "FSDP"],
+)
+def test_with_a_batch_hook_each_sample_counts_once(tmp_path, two_ranks, step_samples, options):
+    def fit():
+        module = Collecting()
+        if "parallel" in options:  # FSDP's weights must not be changed like this.
+            module.on_train_batch_end = lambda *_: None
+        trainer_in(tmp_path, global_batch_size=step_samples, **options).fit(adapt(module), loader(19, 0))
+        return sum(map(len, module.rows))
+
+    assert sum(two_ranks.run(fit)) == 19
+    assert [row["seen"] for row in rows(tmp_path) if "seen" in row] == [19] * 3
+    oracle = Plain()
+    optimizer = oracle.configure_optimizers()
+    for batch in list(torch.utils.data.DataLoader(loader(19, 0).dataset, step_samples)) * 3:
+        optimizer.zero_grad()
+        oracle.training_step(batch).backward()
+        optimizer.step()
+        oracle.scale.data *= 1 if "parallel" in options else 0.9
+    assert_same_weights(dt.load_weights(tmp_path), oracle.state_dict())
+
+
 def test_checkpoints_keep_the_modules_own_keys(tmp_path):
     module = Plain(lr=0.05)
     trainer_in(tmp_path, callbacks=[dt.EMA(0.5)]).fit(adapt(module), loader(8, 0))

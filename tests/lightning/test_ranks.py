@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -13,6 +14,7 @@ from lightning_modules import Full, Gan, Plain, assert_same_weights, loader, mak
 from torch.utils.data import DataLoader, IterableDataset
 
 import dtrainer as dt
+from dtrainer.distributed.sync import Synchronizer
 from dtrainer.lightning import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -37,7 +39,20 @@ def with_own_step(self, epoch, batch_idx, optimizer, closure):
     optimizer.step(closure)
 
 
+def with_plain_backward(self, batch):
+    self.optimizers().zero_grad()
+    Plain.training_step(self, batch).backward()
+    self.optimizers().step()
+
+
+def with_gathered_loss(self, batch):
+    logits = self.all_gather(self(batch[0]), sync_grads=True).reshape(-1, 3)
+    return torch.nn.functional.cross_entropy(logits @ logits.T, torch.arange(len(logits)))
+
+
 MODULES = {
+    "a plain backward": lambda: variant(automatic_optimization=False, training_step=with_plain_backward),
+    "a gathered loss": lambda: variant(training_step=with_gathered_loss),
     "automatic": Full,
     "manual": Gan,
     "optimizer_step": lambda: variant(Full, optimizer_step=with_own_step),
@@ -145,6 +160,77 @@ def test_outputs_are_gathered_without_padding_and_each_rank_predicts_its_part(tw
         return trainer.validate(Collecting(), loader(9, 0), verbose=False), trainer.predict(Collecting(), loader(9, 0))
 
     assert two_ranks.run(run) == [([{"rows": 9}], [(0, 4), (1, 1)]), ([{"rows": 9}], [(0, 4)])]
+
+
+@pytest.mark.parametrize("samples", [9, 14])
+def test_all_gather_leaves_out_a_filler(pools, samples):
+    class Gathering(Plain):
+        needs_all_ranks = True
+
+        def validation_step(self, batch):
+            self.rows.append(self.all_gather(batch[0]).flatten(0, 1))
+            self.sizes += self.all_gather(len(batch[0])).tolist()
+            assert self.trainer.strategy.broadcast(self.global_rank, src=1) == 1
+
+    def run():
+        module = Gathering()
+        module.rows, module.sizes = [], []
+        make(Trainer).validate(module, loader(samples, 0), verbose=False)
+        return torch.cat(module.rows).tolist(), sum(module.sizes)
+
+    size = 2 if samples == 9 else 3
+    assert pools[size].run(run) == [(loader(samples, 0).dataset.tensors[0].tolist(), samples)] * size
+
+
+def read_rank(trainer):
+    return trainer.callback_metrics["rank"].item()
+
+
+@pytest.mark.parametrize("reading", [{0, 1}, {0}], ids=["both read", "one reads"])
+def test_a_step_and_its_hooks_read_the_value_of_all_ranks_at_once(two_ranks, reading):
+    class Reading(Plain):
+        def training_step(self, batch, batch_idx):
+            self.log("rank", 10.0 * batch_idx + self.global_rank, sync_dist=True)
+            self.read()
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("rank", -1.0 - self.global_rank, sync_dist=True)
+            self.read()
+
+        def read(self):
+            if self.global_rank in reading:
+                self.seen.append(read_rank(self.trainer))
+
+    def run():
+        (module := Reading()).seen = []
+        make(Trainer, max_epochs=1, accumulate_grad_batches=2).fit(module, loader(20, 0))
+        return module.seen
+
+    expected = [0.5, -1.5, 10.5, -1.5, 20, -1]  # Only rank 0 has a third batch.
+    assert two_ranks.run(run) == [expected * (rank in reading) for rank in (0, 1)]
+
+
+def test_a_step_that_reads_a_synced_value_in_a_hidden_way_is_refused(two_ranks):
+    def training_step(self, batch):
+        self.log("rank", float(self.global_rank), sync_dist=True)
+        self.readers[0](self.trainer)
+
+    def run():
+        with pytest.raises(ValueError, match="sync_dist have not been reduced"):
+            make(Trainer).fit(variant(training_step=training_step, readers=[read_rank]), loader(8, 0))
+
+    two_ranks.run(run)
+
+
+def test_sync_dist_costs_no_collective_if_no_step_reads_the_value(two_ranks):
+    def run():
+        module = Full()
+        with mock.patch.object(Synchronizer, "point", autospec=True, side_effect=Synchronizer.point) as point:
+            make(Trainer, max_epochs=1, num_sanity_val_steps=0).fit(module, loader(240, 0), loader(8, 1))
+        return sum("sync_dist" in call.args[1] for call in point.call_args_list)
+
+    assert max(two_ranks.run(run)) < 10  # There are 30 steps.
 
 
 def test_hooks_read_the_value_of_all_ranks_with_sync_dist(two_ranks):

@@ -156,14 +156,15 @@ def test_ranks_get_fillers_for_steps_that_run_collectives(ranks, tmp_path):
         needs_all_ranks = True
 
         def validation_step(self, batch):
-            assert len(self.trainer.world.gather(None)) == self.trainer.world.size
+            self.validated += self.trainer.world.gather(batch[0].sum().item())
             self.log("total", batch[0].sum(), reduce="sum")
 
     def validate():
-        run = trainer(tmp_path)
-        return [run.validate(Together(), loader_of(values, 2))["total"] for values in ([1, 2, 3, 4, 5, 6, 7], [9])]
+        run, model = trainer(tmp_path), Together()
+        totals = [run.validate(model, loader_of(values, 2))["total"] for values in ([1, 2, 3, 4, 5, 6, 7], [9])]
+        return totals, model.validated
 
-    assert ranks.run(validate) == [[28, 9]] * ranks.size
+    assert ranks.run(validate) == [([28, 9], [3, 7, 11, 7, 9])] * ranks.size
 
 
 def test_predictions_come_in_the_loaders_order(ranks, tmp_path):

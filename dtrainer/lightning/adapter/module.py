@@ -35,15 +35,14 @@ class AdaptedModule(LightningSteps):
         # These hooks often change weights. A rank without a batch would skip them, and its weights would then differ.
         batch_hooks = ("on_train_batch_start", "on_after_backward", "on_train_batch_end")
         has_batch_hooks = any(defines(original, hook) for hook in batch_hooks)
-        is_at_risk = has_batch_hooks and call == "fit" and trainer.world.size > 1
-        self.needs_all_ranks = getattr(original, "needs_all_ranks", is_at_risk)
+        self.repeats_batches = has_batch_hooks and not hasattr(original, "needs_all_ranks")
+        self.once_dropped_batches = self.repeats_batches
+        self.needs_all_ranks = getattr(original, "needs_all_ranks", False)
         self.save_frozen_weights = getattr(original, "save_frozen_weights", self.save_frozen_weights)
         if has_batch_hooks and call == "fit":
             trainer.world.warn_of_rank_dependence(
                 "the results",
-                "on_train_batch_start and on_train_batch_end run on each rank for its own batches, and on several "
-                "ranks the trainer may drop an epoch's last batches for them.",
-                key="needs_all_ranks",
+                "on_train_batch_start and on_train_batch_end run on each rank for its own batches.",
             )
         with self._calling_hooks(call, proxy, Logs(self, proxy)), ExitStack() as stack:
             for module in self._lightning_modules():  # They get their trainer back, and so still work under Lightning.

@@ -63,7 +63,7 @@ class LightningAttributes(Proxy, Connectors):
         self.datamodule: Any = None
         self.optimizers: list[Any] = []
         self.lr_scheduler_configs: list[Any] = []
-        self.callback_metrics: dict[str, Tensor] = {}
+        self._callback_metrics: dict[str, Tensor] = {}
         self.logged_metrics: dict[str, Tensor] = {}
         self.should_stop = False
         self.ckpt_path: Any = None
@@ -249,5 +249,11 @@ class LightningAttributes(Proxy, Connectors):
             logger.log_metrics(metrics=row, step=step)
             logger.save()
 
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        if results := getattr(self._call, "results", None):
+            results.check_readable()
+        return self._callback_metrics
+
     def _forget_metrics(self) -> None:
-        self.callback_metrics, self.logged_metrics, self._bar_metrics = {}, {}, {}
+        self._callback_metrics, self.logged_metrics, self._bar_metrics = {}, {}, {}

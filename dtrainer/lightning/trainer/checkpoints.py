@@ -35,6 +35,7 @@ def dump(
         checkpoint["callbacks"] = {key: state for key, state in states.items() if state}
         optimizers = [optimizer_state.get_state(each, world) for each in trainer.optimizers]
         checkpoint["optimizer_states"] = _gather(trainer, optimizers)
+        checkpoint[KEY]["parameter_names"] = [_names_by_group(module, each) for each in trainer.optimizers]
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
         if scaler_state := trainer.precision_plugin.state_dict():
             checkpoint[type(trainer.precision_plugin).__qualname__] = scaler_state
@@ -123,12 +124,44 @@ def restore_model(trainer: LightningAttributes, checkpoint: dict[str, Any]) -> N
 def restore_optimizers(trainer: LightningAttributes, checkpoint: Mapping[str, Any]) -> None:
     if scaler_state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
         trainer.precision_plugin.load_state_dict(scaler_state)
-    for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+    saved_names = checkpoint.get(KEY, {}).get("parameter_names", [])
+    for index, (optimizer, saved) in enumerate(zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False)):
+        if index < len(saved_names):
+            saved = _in_order_of(_names_by_group(trainer.lightning_module, optimizer), saved_names[index], saved)
         if trainer._is_sharded:
             saved = _shard_optimizer_state(optimizer, saved)
         optimizer.load_state_dict(saved)
     for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
         config.scheduler.load_state_dict(saved)
+
+
+def _names_by_group(module: Any, optimizer: Any) -> list[list[str | None]]:
+    """A parameter that is not the module's has None."""
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def _in_order_of(names: list[list[Any]], saved_names: list[list[Any]], saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return an optimizer's saved state with its parameters in the order of `names`, since it is loaded by position.
+
+    If parameters have been renamed, or a hook has edited the state, the positions hold, as they do in Lightning.
+    """
+    now = [name for group in names for name in group]
+    before = [name for group in saved_names for name in group]
+    ids = [each for group in saved.get("param_groups", ()) for each in group["params"]]
+    if now == before or None in now or set(now) != set(before) or len(ids) != len(before):
+        return saved
+    if list(map(set, names)) != list(map(set, saved_names)):
+        raise UsageError(
+            "The optimizer's parameters are in other groups than in the checkpoint, so their saved rates do not fit. "
+            "Group them as before or, to start anew from the weights, use load_from_checkpoint."
+        )
+    id_of = dict(zip(before, ids, strict=True))
+    groups = [
+        {**settings, "params": [id_of[name] for name in group]}
+        for settings, group in zip(saved["param_groups"], names, strict=True)
+    ]
+    return {**saved, "param_groups": groups}
 
 
 def _shard_optimizer_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,14 @@ from dtrainer.lightning.support import defines
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
+from dtrainer.lightning.trainer.metric_readers import reads_metrics
 from dtrainer.lightning.trainer.results import Results
 from dtrainer.trainer_view import TrainerView
+
+_BATCH_HOOKS = (
+    *("on_train_batch_start", "training_step", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "optimizer_step", "on_train_batch_end"),
+)
 
 
 class FitHooks(Callback):
@@ -90,7 +96,8 @@ class FitHooks(Callback):
             self._step_schedulers("epoch", are_plateaus=False)
         self._unsaved_batch = (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
         self.results.sync_for_batch_end()
-        self._hooks.end_training_batch()
+        with self.results.in_batch_hooks():
+            self._hooks.end_training_batch()
         self.results.in_step = False
         if host._should_log_step:
             self.results.write_step()
@@ -98,13 +105,19 @@ class FitHooks(Callback):
             self._end_step()
 
     def _agree_on_batch_end_hook(self) -> None:
-        """Tell all ranks whether any has an `on_train_batch_end` that may read a value logged with `sync_dist`.
+        """Tell all ranks whether any has a batch hook that may read a value logged with `sync_dist`.
 
         Progress bars and timers need no such value, and a `ModelCheckpoint` gets it when it compares scores.
         """
+        world = self.results.world
+        if world.size == 1:
+            return
         listeners = self._hooks.listeners("on_train_batch_end", ("Checkpoint", "ProgressBar", "Timer"))
-        has_hook, world = bool(listeners) or defines(self._module, "on_train_batch_end"), self.results.world
-        self.results.has_batch_end_hook = world.size > 1 and world.sync.point("the start of batches", [has_hook])[0] > 0
+        has_hook = bool(listeners) or defines(self._module, "on_train_batch_end")
+        has_reader = any(reads_metrics(owner, _BATCH_HOOKS) for owner in (self._module, *self._trainer.callbacks))
+        hooks, readers = world.sync.point("the start of batches", [has_hook, has_reader])
+        self.results.has_batch_end_hook = hooks + readers > 0
+        self.results.has_batch_reader = readers > 0
 
     def _end_step(self) -> None:
         """This follows the step's validation, if it has one."""

@@ -72,10 +72,15 @@ class HostedModule(LightningSteps):
 
     def _run_step(self, name: str, *arguments: Any) -> Any:
         arguments = self._hook_caller.taken_by(self._original, name, *arguments)
-        if self._is_plain_precision:
-            return self._steps[name](*arguments)
-        with self._host.precision_plugin.forward_context():
-            return self._steps[name](*arguments)
+        results = self._results
+        results.in_training_step = name == "training_step"
+        try:
+            if self._is_plain_precision:
+                return self._steps[name](*arguments)
+            with self._host.precision_plugin.forward_context():
+                return self._steps[name](*arguments)
+        finally:
+            results.in_training_step = False
 
     # Training
 
@@ -107,6 +112,10 @@ class HostedModule(LightningSteps):
         values = {name: getattr(checked, name) for name in _SCHEDULER_OPTIONS} | {"monitor": checked.monitor or None}
         return self._host._lightning.utilities.types.LRSchedulerConfig(**values)
 
+    def training_step(self, batch: Any, batch_idx: int, _micro_batch: MicroBatch | None = None) -> Tensor | None:
+        with self._results.in_batch_hooks() if _micro_batch else nullcontext():
+            return super().training_step(batch, batch_idx, _micro_batch)
+
     def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> None:
         trainer = self._host
         if trainer.optimizers != self._configured_optimizers:
@@ -134,7 +143,8 @@ class HostedModule(LightningSteps):
             return None, self._optimize_with_hooks(batch, batch_idx)
         for optimizer in trainer._wrapped_optimizers:
             internals.call_after_each_step(optimizer, self._count_update)
-        returned = as_outputs(self._run_step("training_step", batch, batch_idx, 0), needs_loss=False)
+        with trainer.strategy._weighting_plain_backward():
+            returned = as_outputs(self._run_step("training_step", batch, batch_idx, 0), needs_loss=False)
         return None, {name: value.detach() if isinstance(value, Tensor) else value for name, value in returned.items()}
 
     def _compute_loss(self, batch: Any, batch_idx: int) -> tuple[Any, dict[str, Any]]:

@@ -48,6 +48,9 @@ class Results(LogReceiver):
         """Some of them were logged with `sync_dist`, and are still this rank's own."""
         self.has_batch_end_hook = False
         """Some rank has an `on_train_batch_end` that may read them."""
+        self.has_batch_reader = False
+        """Some rank's `training_step` or batch hooks are known to read them, so `log` reduces them at once."""
+        self.in_training_step = False
         self._step_recorder = Recorder(model, self.world)
         self._logged_at: dict[str, tuple[int, Tensor]] = {}
         """For each name in `callback_metrics`: the step that its value belongs to, and that value."""
@@ -79,19 +82,22 @@ class Results(LogReceiver):
             )
         if options.on_step:
             self._take_step_value(key, tensor, weight, options.reduce)
+            if options.is_synced and self.in_step and self.world.sync.before_point:
+                self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook and options.is_synced:
             self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook:  # The next hook may read it.
             self._publish(key, tensor, "_epoch")
 
     def _sync_hook_values(self, entries: list[Any]) -> bool:
-        """Show all ranks what some have just logged in an end hook. Return False if none has."""
+        """Show all ranks what some have just logged in a hook. Return False if none has."""
         sync = self.world.sync
         sync.before_point = None
         (count,) = sync.point("a log with sync_dist, on this rank or another", [len(entries)])
         if count:
             self._step_recorder.record(entries)
-            self._publish_all(self._step_recorder.finish_row("a log with sync_dist"), "_epoch")
+            kind = "_epoch" if self._in_end_hook else "_step"
+            self._publish_all(self._step_recorder.finish_row("a log with sync_dist"), kind)
         sync.before_point = self._join_other_ranks_logs
         return bool(count)
 
@@ -138,7 +144,7 @@ class Results(LogReceiver):
         if kind == "_epoch" or not trainer.evaluating:
             step = trainer._counters.steps + (self.in_step and not trainer._is_ending_step)
             for each in (plain + suffix, name):
-                trainer.callback_metrics[each] = value
+                trainer._callback_metrics[each] = value
                 self._logged_at[each] = step if is_new else self._logged_at.get(each, (step,))[0], value
         if "bar" in options:
             trainer._bar_metrics[name] = value
@@ -168,6 +174,19 @@ class Results(LogReceiver):
         self._has_synced_step_values = False
         self._step_recorder.record([LogEntry(key, *entry, False) for key, entry in self._step_values.items()])
         return self._publish_all(self._step_recorder.finish_row("the values of a step"), "_step", is_new=False)
+
+    def in_batch_hooks(self) -> AbstractContextManager[None]:
+        """Return a context for a training batch's hooks. Every rank must enter it equally often."""
+        return self._letting_ranks_log_unevenly() if self.has_batch_reader else nullcontext()
+
+    def check_readable(self) -> None:
+        """Refuse to show `training_step` this rank's own value of something that was logged with `sync_dist`."""
+        if self.in_training_step and self._has_synced_step_values and not self.has_batch_reader:
+            raise UsageError(
+                "callback_metrics is read during training_step, by code that the trainer did not find in the module. "
+                "So the values that were logged with sync_dist have not been reduced. Read "
+                "self.trainer.callback_metrics in training_step itself, and pass it on."
+            )
 
     def sync_for_batch_end(self) -> None:
         """Reduce the step's values if a rank has logged one with `sync_dist`, and a hook may now read it.

@@ -42,6 +42,11 @@ def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:
         return path
     if ckpt_path == "last":
         path = trainer.strategy.broadcast(_find_last(trainer) if trainer.is_global_zero else None)
+        if path is None and trainer.state.fn != "fit" and not trainer.global_step:
+            raise UsageError(
+                'ckpt_path is "last", but there is no last.ckpt, and this trainer has not trained the model. Pass a '
+                "checkpoint's path, or None to use the model as it is."
+            )
         if path is None and trainer.is_global_zero:
             warnings.warn('ckpt_path is "last", but there is no last.ckpt. Nothing is loaded.', stacklevel=2)
         return path

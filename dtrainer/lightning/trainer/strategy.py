@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from dtrainer.errors import UsageError
 from dtrainer.lightning.proxy import StrategyProxy
@@ -37,6 +39,8 @@ class HostedStrategy(StrategyProxy):
         self._loss_weight = 1.0
         """The current batch's part of its step, times the number of ranks."""
         self._has_averaged = False
+        self._is_loss_weighted = False
+        """`backward` is running, and has applied `_loss_weight` to the loss."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._host, name) if name in _OF_THE_TRAINER else super().__getattr__(name)
@@ -96,14 +100,18 @@ class HostedStrategy(StrategyProxy):
         return self._trainer.world.size == 1 or self._host._is_handling_exception
 
     def _gather(self, obj: Any) -> list[Any]:
-        return [obj] if self._is_alone else self._trainer.world.gather(obj)
+        return [obj] if self._is_alone else super()._gather(obj)
 
     # `manual_backward` and the `step` of `self.optimizers()` call these two.
 
     def backward(self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         plugin, module = self.precision_plugin, self.lightning_module
         loss = plugin.pre_backward(loss if self._loss_weight == 1 else loss * self._loss_weight, module)
-        plugin.backward(loss, module, optimizer, *args, **kwargs)
+        self._is_loss_weighted = True
+        try:
+            plugin.backward(loss, module, optimizer, *args, **kwargs)
+        finally:
+            self._is_loss_weighted = False
         if not self._host._is_accumulating:
             self._average_gradients()
         return plugin.post_backward(loss, module)
@@ -111,6 +119,23 @@ class HostedStrategy(StrategyProxy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         closure = functools.partial(self._run_closure, closure, needs_closure(optimizer))
         return self.precision_plugin.optimizer_step(optimizer, model=self.lightning_module, closure=closure, **kwargs)
+
+    @contextmanager
+    def _weighting_plain_backward(self) -> Iterator[None]:
+        """In the `with` block, apply `_loss_weight` to the gradients of a `loss.backward()` that the module calls."""
+
+        def weigh(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+            if self._is_loss_weighted or gradients[0] is None:
+                return None
+            return (gradients[0] * self._loss_weight,)
+
+        parameters = self.lightning_module.parameters() if self._loss_weight != 1 else ()
+        # These nodes add to `grad`, and live only as long as something refers to them.
+        nodes = [get_gradient_edge(each).node for each in parameters if each.requires_grad]
+        with ExitStack() as stack:
+            for node in nodes:
+                stack.callback(node.register_prehook(weigh).remove)
+            yield
 
     def _run_closure(self, closure: Callable[[], Any], is_loss_used: bool) -> Any:
         loss = closure()
