@@ -41,8 +41,9 @@ def with_own_step(self, epoch, batch_idx, optimizer, closure):
 
 def with_plain_backward(self, batch):
     self.optimizers().zero_grad()
-    Plain.training_step(self, batch).backward()
+    (loss := Plain.training_step(self, batch)).backward()
     self.optimizers().step()
+    return loss
 
 
 def with_gathered_loss(self, batch):
