@@ -201,14 +201,14 @@ def test_a_step_and_its_hooks_read_the_value_of_all_ranks_at_once(two_ranks, rea
 
         def read(self):
             if self.global_rank in reading:
-                self.seen.append(read_rank(self.trainer))
+                self.seen += (read_rank(self.trainer),)
 
     def run():
-        (module := Reading()).seen = []
+        (module := Reading()).seen = ()
         make(Trainer, max_epochs=1, accumulate_grad_batches=2).fit(module, loader(20, 0))
         return module.seen
 
-    expected = [0.5, -1.5, 10.5, -1.5, 20, -1]  # Only rank 0 has a third batch.
+    expected = (0.5, -1.5, 10.5, -1.5, 20, -1)  # Only rank 0 has a third batch.
     assert two_ranks.run(run) == [expected * (rank in reading) for rank in (0, 1)]
 
 
