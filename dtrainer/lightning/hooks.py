@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from dtrainer.errors import add_note
 from dtrainer.lightning.log_calls import LogReceiver
 from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
-from dtrainer.train.filler_traces import lists_in
 
 _REPEAT_NOTE = (
     "This rank had no batch left, and repeated one, which all_gather leaves out. If that is the cause, set "
@@ -141,10 +140,10 @@ class HookCaller:
         """
         world = self.logs.world
         gather_count = world.gather_count
-        lengths = {id(items): len(items) for items in lists_in(self.original)}
+        lengths = {id(items): len(items) for items in _lists_in(self.original)}
         yield
         if world.gather_count == gather_count:
-            known = [items for items in lists_in(self.original) if id(items) in lengths]
+            known = [items for items in _lists_in(self.original) if id(items) in lengths]
             self._repeated_items = [(items, slice(lengths[id(items)], len(items))) for items in known]
 
     @contextmanager
@@ -172,6 +171,13 @@ class HookCaller:
     def _restore_modes(self) -> None:
         for module, training in self._modes.items():
             module.training = training
+
+
+def _lists_in(module: Any) -> list[list[Any]]:
+    """Return the lists among a module's attributes and in its dicts, each of them once."""
+    values = list(vars(module).values())
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    return list({id(value): value for value in values if type(value) is list}.values())
 
 
 def _count_arguments(method: Callable[..., Any]) -> int | None:

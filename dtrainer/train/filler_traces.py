@@ -66,13 +66,6 @@ class SavedAttributes:
                 undo()
 
 
-def lists_in(module: nn.Module) -> list[list[Any]]:
-    """Return the lists among a module's attributes and in its dicts, each of them once."""
-    values = list(_attributes(module).values())
-    values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    return list({id(value): value for value in values if type(value) is list}.values())
-
-
 def attribute_checksums(module: nn.Module) -> dict[str, int]:
     """Return a checksum of each attribute's numbers, strings and arrays. Any other object counts as 0."""
     return {name: _checksum(value, depth=4) for name, value in _attributes(module).items()}
