@@ -7,9 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+from dtrainer.errors import add_note
 from dtrainer.lightning.log_calls import LogReceiver
 from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
 
+_REPEAT_NOTE = (
+    "This rank had no batch left, and repeated one, which all_gather leaves out. If that is the cause, set "
+    "needs_all_ranks = True on the LightningModule."
+)
 _PHASES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -36,6 +41,8 @@ class HookCaller:
         self.original = original
         self.open_batch: OpenBatch | None = None
         self.has_several_loaders = False
+        self._repeated_items: list[tuple[list[Any], slice]] = []
+        """What `training_step` has appended to the module's lists while it repeated a batch."""
         self._known_callbacks: list[Any] = []
         self._listeners: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
         self._argument_counts: dict[tuple[int, str], int | None] = {}
@@ -53,6 +60,7 @@ class HookCaller:
         finally:
             del self.trainer, self.logs, self._transfer_owners
             self.open_batch = None
+            self._repeated_items.clear()
             self._argument_counts.clear()
 
     def call(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> Any:
@@ -106,10 +114,37 @@ class HookCaller:
         """Call `on_train_batch_end`, if it is still due. The batch's backward pass and any update must be done."""
         if self.open_batch:
             (outputs, batch, batch_idx, is_repeat), self.open_batch = self.open_batch, None
-            with self.logs.discarding() if is_repeat else nullcontext():
+            with self.repeating() if is_repeat else nullcontext():
                 self.logs.batch = batch
                 self.call("on_train_batch_end", outputs, batch, batch_idx, leave_out=("Checkpoint",))
             self.logs.batch = None
+            while self._repeated_items:  # Only now, since the hook may have read them.
+                items, repeated = self._repeated_items.pop()
+                del items[repeated]
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Keep a repeated batch out of the logs, the torchmetrics objects and what the ranks gather."""
+        try:
+            with self.logs.discarding(), self.logs.world.running_filler():
+                yield
+        except Exception as error:
+            add_note(error, _REPEAT_NOTE)
+            raise
+
+    @contextmanager
+    def noting_repeated_items(self) -> Iterator[None]:
+        """Have `end_training_batch` remove what the `with` block appends to the module's lists, such as its outputs.
+
+        If the block gathers, they stay, since they may be the other ranks' results.
+        """
+        world = self.logs.world
+        gather_count = world.gather_count
+        lengths = {id(items): len(items) for items in _lists_in(self.original)}
+        yield
+        if world.gather_count == gather_count:
+            known = [items for items in _lists_in(self.original) if id(items) in lengths]
+            self._repeated_items = [(items, slice(lengths[id(items)], len(items))) for items in known]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -136,6 +171,13 @@ class HookCaller:
     def _restore_modes(self) -> None:
         for module, training in self._modes.items():
             module.training = training
+
+
+def _lists_in(module: Any) -> list[list[Any]]:
+    """Return the lists among a module's attributes and in its dicts, each of them once."""
+    values = list(vars(module).values())
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    return list({id(value): value for value in values if type(value) is list}.values())
 
 
 def _count_arguments(method: Callable[..., Any]) -> int | None:
