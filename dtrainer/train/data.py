@@ -80,6 +80,8 @@ class TrainingData:
         self._first_length, self._first_dataset_length = source.length, source.dataset_length
         self._stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
+        self._drops_for_hooks = False
+        """See `AdapterHooks.once_dropped_batches`."""
         self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
         self.batches_per_step = step_size.from_config(
             config, source, world.size, self._step_multiple, min_batches_per_step
@@ -174,9 +176,12 @@ class TrainingData:
             streams = [self._stream_state] * self._world.size
         # A dataset may change as it is used. A resume may get it as it was built or, in the same process, as it is now.
         tables = [*self._tables, self._digest_tables()] if self._is_inside_epoch() else []
-        return {**self._describe(), "streams": streams, "tables": tables}
+        return {**self._describe(), "streams": streams, "tables": tables, "drops_for_hooks": self._drops_for_hooks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if hooks_of(self._model).once_dropped_batches and state.get("drops_for_hooks", state["world_size"] > 1):
+            self._drops_for_hooks = self.needs_all_ranks = True
+            self._step_multiple = self._world.size
         kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
         self.batches_per_step = kept_size or self.batches_per_step
         is_new_data = redact(state["data_version"]) != self._config.data_version and not self._state.finished

@@ -59,6 +59,19 @@ def test_a_run_folder_opens_and_resumes(pools, tmp_path, name):
     assert_resumed(run_dir, name)
 
 
+def test_a_run_that_dropped_batches_for_a_lightning_hook_keeps_its_data_order(two_ranks, tmp_path):
+    run_dir = copy_of("adapted", tmp_path)
+
+    def resume():
+        sys.path.append(str(FIXTURES))
+        import stored_runs
+
+        stored_runs.adapted_script(run_dir)
+
+    two_ranks.run(resume)
+    assert_resumed(run_dir, "adapted")
+
+
 @pytest.mark.parametrize("uses_config", [True, False], ids=["its config", "the same command"])
 def test_a_run_from_the_command_line_resumes(tmp_path, monkeypatch, uses_config):
     run_dir = copy_of("command-line", tmp_path)

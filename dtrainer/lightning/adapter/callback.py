@@ -10,9 +10,9 @@ from typing import Any, cast
 from dtrainer.callbacks.base import Callback
 from dtrainer.lightning.adapter.logs import Logs
 from dtrainer.lightning.hooks import HookCaller
+from dtrainer.lightning.hyperparameters import without_secrets
 from dtrainer.lightning.support import defines
 from dtrainer.metrics.saved_state import gather_row, restore_row
-from dtrainer.redaction import redact
 from dtrainer.trainer_view import TrainerView
 
 
@@ -74,8 +74,9 @@ class LightningHooks(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         proxy, logs = self._hooks.trainer, self._logs
+        hparams = json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True))
         return {
-            "hparams": redact(json.loads(json.dumps(dict(self._original.hparams), default=str, skipkeys=True))),
+            "hparams": without_secrets(hparams),
             "ranks": [{"row": states} for states in gather_row(logs.epoch, logs.world)],
             "forked": sorted(logs.forked),
             "epoch_metrics": proxy._epoch_metrics,

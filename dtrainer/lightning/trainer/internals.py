@@ -11,6 +11,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
+from dtrainer.lightning.hyperparameters import without_secrets
 from dtrainer.lightning.proxy import Proxy, UnsupportedAttributeError
 from dtrainer.lightning.support import transfer_hook_owner
 
@@ -192,7 +193,21 @@ def ddp_timeout(strategy: Any) -> timedelta | None:
 
 
 def log_hyperparameters(trainer: Any) -> None:
-    trainer._lightning.loggers.utilities._log_hyperparams(trainer)
+    """Lightning's function decides what is logged. It gets stand-ins for the loggers, which leave out the secrets."""
+
+    def stand_in(logger: Any) -> SimpleNamespace:
+        return SimpleNamespace(
+            log_hyperparams=lambda hparams: logger.log_hyperparams(without_secrets(hparams)),
+            log_graph=logger.log_graph,
+            save=logger.save,
+        )
+
+    view = SimpleNamespace(
+        loggers=list(map(stand_in, trainer.loggers)),
+        lightning_module=trainer.lightning_module,
+        datamodule=trainer.datamodule,
+    )
+    trainer._lightning.loggers.utilities._log_hyperparams(view)
 
 
 def checkpoint_folder(callback: Any, trainer: Any) -> str:
@@ -202,7 +217,7 @@ def checkpoint_folder(callback: Any, trainer: Any) -> str:
 
 def hparams_entries(owner: Any) -> dict[str, Any]:
     """Return what a .ckpt file has of a module's or a datamodule's `hparams`, for `load_from_checkpoint`."""
-    hparams, entries = owner.hparams, {}
+    hparams, entries = without_secrets(owner.hparams), {}
     if hasattr(owner, "_hparams_name"):
         entries[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
     if type(hparams).__module__.startswith("omegaconf"):
