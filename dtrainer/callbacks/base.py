@@ -89,6 +89,12 @@ class Callback:
         It is also called before a save, if checkpoints have been deleted during the run.
         """
 
+    def choose_mode(self, metric: str, higher_is_better: bool | None) -> None:
+        """Learn whether a higher value of this callback's `monitor` is better, before any hook sees its first value.
+
+        `higher_is_better` is that of the torchmetrics object that is logged as `metric`, or None without one.
+        """
+
     def forget_scores(self, metrics: Collection[str]) -> None:
         """Forget the earlier values of these metrics, because the resumed run validates on other data than before.
 
@@ -101,3 +107,9 @@ class Callback:
         It is entered under `torch.no_grad()`, and before the model is put in eval mode.
         """
         return nullcontext()
+
+    def set_final_weights(self, trainer: Any) -> None:
+        """Change the weights that `fit` leaves in the model. It is called after the last save.
+
+        `load_best_model_at_end` and every callback's `on_fit_end` come after it.
+        """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -18,17 +18,19 @@ from dtrainer.trainer_view import TrainerView
 
 
 class EMA(Callback):
-    """Keeps an exponential moving average of the weights, which validation, `test` and `predict` use.
+    """Keeps an exponential moving average of the weights, which validation uses and `fit` leaves in the model.
 
     The averages start as the first weights. After each update, `average += (1 - decay) * (weight - average)`. Buffers
     are not averaged. A checkpoint's `model` has the trained weights, and the averages are in this callback's state.
+    Whatever evaluates or exports that checkpoint takes the averages.
 
     Args:
         decay: From 0 to below 1. A larger value averages over more steps.
     """
 
-    load_for_evaluation = True
     _averages: dict[str, Tensor]
+    _model: weakref.ref[nn.Module] | None
+    """Weak, since the model refers to its trainer's callbacks."""
 
     def __init__(self, decay: float = 0.999) -> None:
         if not isinstance(decay, Real) or not 0 <= decay < 1:
@@ -53,9 +55,11 @@ class EMA(Callback):
         self._was_updated = False
 
     def wrap_evaluation(self, trainer: TrainerView) -> AbstractContextManager[None]:
-        if self._averages and self._model is None:  # They were just loaded from the checkpoint that is evaluated.
-            self.follow(trainer.model)
-        return self.applied(trainer.model)
+        """Outside `fit`, the model is evaluated as it is. It may have got other weights since."""
+        return self.applied(trainer.model) if trainer.fitting else nullcontext()
+
+    def set_final_weights(self, trainer: TrainerView) -> None:
+        _assign(_own_parts(self._weights), _own_parts(self._averages.values()))
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
@@ -69,9 +73,16 @@ class EMA(Callback):
             _assign(weights, trained)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"averages": self._averages}
+        model = self._model() if self._model else None
+        if model is None:
+            return {"averages": self._averages}
+        # A parameter that user code has replaced is validated as it is, so its old average must not stand in for it.
+        present = {id(weight) for weight in model.parameters()}
+        pairs = zip(self._averages.items(), self._weights, strict=True)
+        return {"averages": {name: average for (name, average), weight in pairs if id(weight) in present}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._model = None  # `follow` pairs the averages with a model's weights.
         self._averages = dict(state["averages"])
 
     def reset_state_dict(self) -> None:
@@ -80,7 +91,7 @@ class EMA(Callback):
     def reset(self) -> None:
         """Forget the averages."""
         self._averages = {}
-        self._model: weakref.ref[nn.Module] | None = None  # Weak, since the model refers to its trainer's callbacks.
+        self._model = None
         self._weights: list[Tensor] = []
         self._was_updated = False
 

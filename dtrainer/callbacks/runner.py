@@ -69,21 +69,35 @@ class CallbackRunner:
             metric: type(callback).__name__ for callback in callbacks for metric in callback.get_monitored_metrics()
         }
 
+    def get_monitors(self) -> list[str]:
+        """Return the `monitor` of each callback that has one, as `KeepBest` does."""
+        return [monitor for monitor in map(_monitor_of, self._by_name.values()) if monitor]
+
     def get_monitor_modes(self) -> list[tuple[str, str, str]]:
-        """Return the class name, `monitor` and `mode` of each callback that has those, as `KeepBest` does."""
-        found = [
-            (type(callback).__name__, getattr(callback, "monitor", None), getattr(callback, "mode", None))
-            for callback in self._by_name.values()
-        ]
+        """Return the class name, `monitor` and `mode` of each callback that has those."""
         return [
-            (name, monitor, mode)
-            for name, monitor, mode in found
-            if isinstance(monitor, str) and isinstance(mode, str) and mode in ("min", "max")
+            (type(callback).__name__, monitor, mode)
+            for callback in self._by_name.values()
+            if (monitor := _monitor_of(callback)) and (mode := _mode_of(callback))
         ]
 
+    def choose_mode(self, metric: str, higher_is_better: bool | None) -> None:
+        for callback in self._by_name.values():
+            if _monitor_of(callback) == metric:
+                callback.choose_mode(metric, higher_is_better)
+
     def get_checkpoint_ranking(self) -> dict[str, tuple[list[int], int]]:
-        rankings = {name: callback.get_checkpoint_ranking() for name, callback in self._by_name.items()}
-        return {name: ([int(step) for step in steps], int(k)) for name, (steps, k) in rankings.items()}
+        """A ranking's name has the mode, so that the ranking of another mode counts as that of a removed callback."""
+        rankings = {}
+        for name, callback in self._by_name.items():
+            steps, k = callback.get_checkpoint_ranking()
+            owner = f"{name} with mode max" if _mode_of(callback) == "max" else name
+            rankings[owner] = [int(step) for step in steps], int(k)
+        return rankings
+
+    def set_final_weights(self) -> None:
+        for callback in self._by_name.values():
+            callback.set_final_weights(self._trainer)
 
     def forget_missing_checkpoints(self, saved_steps: Sequence[int]) -> None:
         for callback in self._by_name.values():
@@ -128,11 +142,21 @@ def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     seen: Counter[str] = Counter()
     by_name = {}
     for callback in callbacks:
-        monitor = getattr(callback, "monitor", None)
-        name = type(callback).__name__ + (f"({monitor})" if isinstance(monitor, str) else "")
+        monitor = _monitor_of(callback)
+        name = type(callback).__name__ + ("" if monitor is None else f"({monitor})")
         seen[name] += 1
         by_name[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
     return by_name
+
+
+def _monitor_of(callback: Callback) -> str | None:
+    monitor = getattr(callback, "monitor", None)
+    return monitor if isinstance(monitor, str) else None
+
+
+def _mode_of(callback: Callback) -> str | None:
+    mode = getattr(callback, "mode", None)
+    return mode if isinstance(mode, str) and mode in ("min", "max") else None
 
 
 def _find_overrides(callbacks: Sequence[Callback], hook: str) -> list[Callable[..., None]]:

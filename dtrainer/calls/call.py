@@ -18,6 +18,7 @@ from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.calls import automatic, determinism
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.run_folder import RunFolder
+from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import CheckpointLoader
@@ -223,21 +224,25 @@ class Call:
             warns_of_empty_row=self.host is None,
         )
 
-    def open_checkpoint(self, which: str | os.PathLike[str] | None) -> CheckpointLoader:
-        """Read "best", "last" or a path for `load_weights`. With None, the loader has no checkpoint."""
+    def open_checkpoint(self, which: str | os.PathLike[str] | None, also: Sequence[str] = ()) -> CheckpointLoader:
+        """Read "best", "last" or a path for `load_weights`. With None, the loader has no checkpoint.
+
+        `also` names more states, which the caller takes itself.
+        """
 
         def read() -> Checkpoint | None:
             if which is None:
                 return None
-            checkpoint = self.checkpoints.read(which, only=("settings", "left_out", "model", "callbacks"))
+            checkpoint = self.checkpoints.read(which, only=("settings", "left_out", "model", "callbacks", *also))
             self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
             return checkpoint
 
         return CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
 
     def load_weights(self, loader: CheckpointLoader) -> None:
-        """Load the model's state, and that of callbacks such as `EMA`, which belongs to those weights."""
+        """Load the weights that were validated, and the state of the callbacks that set `load_for_evaluation`."""
         assert loader.checkpoint is not None
+        use_averages(loader.checkpoint)
         loader.take("settings")  # The file is closed once every state is taken.
         targets = self.strategy.callback_load_targets if loader.checkpoint.shard_files is None else None
         frozen = FrozenWeights(self.model, self.world)

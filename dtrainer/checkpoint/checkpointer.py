@@ -14,6 +14,7 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import BestCheckpoints, Checkpoint, MakeShard
 from dtrainer.checkpoint.loader import CheckpointLoader, LoadTargets
 from dtrainer.checkpoint.rescue import NoRunFolder, RescueStorage
+from dtrainer.checkpoint.retention import Retention
 from dtrainer.checkpoint.saver import Saver, Stateful
 from dtrainer.checkpoint.sharded_save import Destination, ShardedSaver
 from dtrainer.checkpoint.snapshot import SnapshotBuffers
@@ -72,7 +73,7 @@ class Checkpointer(Saver):
         self._run_folder = run_folder
         self._keep_newest = keep_newest
         self._rankings = rankings
-        self._saved_best: BestCheckpoints = {}
+        self._retention = Retention(rankings.get_checkpoint_ranking, saved={})
         self._buffers, self._writer = SnapshotBuffers(world.heartbeat), BackgroundWriter()
         self._make_shard = make_shard
         self._sharded = ShardedSaver(folder, world, self._buffers, make_shard) if make_shard else None
@@ -101,7 +102,10 @@ class Checkpointer(Saver):
         if checkpoint := self._loader.checkpoint:
             self.resumed_from = checkpoint.location
             self.resumes_from_shards = checkpoint.shard_files is not None
-            self._saved_best = checkpoint.best
+            settings = self._loader.peek("settings") or {}
+            self._retention = Retention(
+                self._rankings.get_checkpoint_ranking, checkpoint.best, settings.get("keep_checkpoints", 0)
+            )
 
     def peek(self, name: str) -> Any:
         return self._loader.peek(name)
@@ -119,7 +123,8 @@ class Checkpointer(Saver):
     def clean_up(self) -> None:
         """On rank 0 only, before training: finish what a killed launch may have left half done in the folder."""
         self._folder.start_writing()
-        self._folder.update(self._keep_newest, self._best())
+        self._retention.start_launch(self._state.step, self._folder.steps(), self._keep_newest)
+        self._folder.update(self._keep_newest, self._retention.rankings())
 
     # Saving
 
@@ -168,7 +173,8 @@ class Checkpointer(Saver):
             return ""
         folder = CheckpointFolder(RescueStorage(path), self._world.heartbeat)
         local = Checkpointer(folder, self._world, self._state, 1, self._rankings, NoRunFolder(), self._make_shard)
-        local._objects, local._saved_best = self._objects, self._saved_best
+        local._objects = self._objects
+        local._retention = self._retention
         self._buffers.take({})  # Frees the memory of the last snapshot.
         if failure := local._try_last_save():
             return f" It could not be saved in {path} either: {failure.reason}."
@@ -204,12 +210,12 @@ class Checkpointer(Saver):
 
     @contextmanager
     def keeping_best(self) -> Iterator[None]:
-        before = self._best() if self._world.is_main else {}
+        before = self._rankings.get_checkpoint_ranking() if self._world.is_main else {}
         yield
-        after = self._best() if self._world.is_main else {}
-        for name, ranking in before.items():
-            if ranking != after.get(name):
-                self._saved_best = self._saved_best | {f"{name} before step {self._state.step}": ranking}
+        after = self._rankings.get_checkpoint_ranking() if self._world.is_main else {}
+        for name, (steps, k) in reversed(before.items()):
+            if steps and k and (steps, k) != after.get(name):
+                self._retention.keep_for_good(name, self._state.step, (steps, k))
 
     def close(self) -> None:
         """Let a write that has started finish, even after an error, unless Ctrl-C was pressed twice."""
@@ -217,12 +223,6 @@ class Checkpointer(Saver):
             self._sharded.stop_waiting_soon()
         if not self._world.signals.interrupted_twice:
             self._writer.wait()
-
-    def _best(self) -> BestCheckpoints:
-        """The best checkpoints of a callback that has been removed since the last launch stay too."""
-        current = self._rankings.get_checkpoint_ranking()
-        removed = {name: ranking for name, ranking in self._saved_best.items() if name not in current}
-        return {name: (steps, keep) for name, (steps, keep) in (current | removed).items() if keep}
 
     def _report_failed_write(self) -> None:
         if failure := self._writer.take_error():
@@ -263,7 +263,7 @@ class Checkpointer(Saver):
         if not self._is_prepared:
             return
         state, snapshot = self._state, self._buffers.take(states, shares=waits)
-        checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot, self._best())
+        checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot, self._retention.rankings())
 
         def write() -> None:
             self._run_folder.sync()
@@ -290,7 +290,7 @@ class Checkpointer(Saver):
         if (destination := self._world.run_on_main(begin)) is None:
             return
         if self._world.is_main:
-            checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot.states, self._best())
+            checkpoint = Checkpoint(state.step, state.epoch, state.seed, snapshot.states, self._retention.rankings())
             write = functools.partial(saver.write_and_commit, checkpoint, snapshot, destination, self._run_folder.sync)
             self._writer.start(self._and_update(write, checkpoint.best))
         else:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.loader import read_tensor
-from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint, tie_key
+from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint
 from dtrainer.errors import UsageError, listing
 from dtrainer.storage import Location, open_storage, output_at, parse_location
 from dtrainer.storage.local import atomic_paths
@@ -42,7 +43,7 @@ def export_weights(
     output: str | os.PathLike[str],
     *,
     names: Mapping[str, str] | None = None,
-    ema: bool = False,
+    ema: bool | None = None,
 ) -> Location:
     """Write a checkpoint's weights as safetensors. It needs no process group.
 
@@ -53,7 +54,8 @@ def export_weights(
         path: A checkpoint of either format, or a run folder, which stands for its last checkpoint.
         output: The file to write, such as "model.safetensors". An earlier export is replaced, and nothing else is.
         names: The exported name for each name in the checkpoint. All other weights are left out.
-        ema: Whether to write `dt.EMA`'s averages in the place of the trained weights.
+        ema: Whether to write `dt.EMA`'s averages in the place of the trained weights. By default it does if the
+            checkpoint has them, since those are the weights that were validated.
 
     Returns:
         `output`, or the index if the weights take several files. It is a `Path`, or for an s3:// URL a string.
@@ -79,13 +81,7 @@ def require_safetensors() -> None:
         )
 
 
-def ema_averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return dt.EMA's averages. They are found by their key, since a subclass's state is saved under its own name."""
-    states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
-    return next((state["averages"] for state in states if state.keys() == {"averages"}), {})
-
-
-def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] | None, ema: bool) -> Path:
+def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] | None, ema: bool | None) -> Path:
     """Do the work of `export_weights` for the result of `CheckpointFormat.read`, and close that."""
     from safetensors import SafetensorError
 
@@ -112,7 +108,8 @@ def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] 
     return output if output in files else _index_path(output)
 
 
-def _choose_weights(checkpoint: Checkpoint, names: Mapping[str, str] | None, ema: bool) -> dict[str, _Weight]:
+def _choose_weights(checkpoint: Checkpoint, names: Mapping[str, str] | None, ema: bool | None) -> dict[str, _Weight]:
+    dtypes = use_averages(checkpoint, ema)
     tensors = model_tensors(checkpoint)
     names = {name: name for name in tensors} if names is None else names
     if any(name in checkpoint.states["left_out"] for name in names):
@@ -124,15 +121,7 @@ def _choose_weights(checkpoint: Checkpoint, names: Mapping[str, str] | None, ema
         )
     if len(set(names.values())) < len(names):
         raise UsageError("names gives two weights the same exported name. Give each its own, or leave one out.")
-    averages = ema_averages(checkpoint) if ema else {}
-    if ema and not averages:
-        raise UsageError(f"{checkpoint.location} has no averages. Fit with the callback dt.EMA, or leave out --ema.")
-    # A tied weight has its average only under the first of its names.
-    by_tie = {tie_key(tensors[name]): average for name, average in averages.items() if name in tensors}
-    return {
-        exported: _Weight(by_tie.get(tie_key(tensors[name]), tensors[name]), tensors[name].dtype)
-        for name, exported in names.items()
-    }
+    return {exported: _Weight(tensors[name], dtypes.get(name, tensors[name].dtype)) for name, exported in names.items()}
 
 
 def _divide_into_files(weights: dict[str, _Weight], output: Path) -> dict[Path, dict[str, _Weight]]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Collection
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor, nn
 
 from dtrainer import _compat, deferred, fingerprints, first_dtypes, shards
 from dtrainer.checkpoint import formats
+from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.checkpoint.links import BEST, LAST
@@ -20,7 +23,9 @@ from dtrainer.storage import Location, is_folder, open_file, open_storage, parse
 from dtrainer.storage.names import CHECKPOINTS
 
 
-def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None) -> dict[str, Any]:
+def load_weights(
+    path: str | os.PathLike[str], *, base: nn.Module | None = None, ema: bool | None = None
+) -> dict[str, Any]:
     """Return the model's state dict from a checkpoint, with whole tensors on the CPU. Tied weights stay tied.
 
     It needs no process group, whichever strategy and number of ranks wrote the checkpoint.
@@ -30,8 +35,10 @@ def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None)
             last checkpoint. It may be an s3:// URL.
         base: For a checkpoint that leaves out frozen weights: a model that is built as the run's was. Its frozen
             weights are checked, and complete the result. Without it, a warning says which weights are missing.
+        ema: Whether to return `dt.EMA`'s averages in the place of the trained weights. By default it does if the
+            checkpoint has them, since those are the weights that were validated.
     """
-    checkpoint = read_all_tensors(open_checkpoint(path, only=("left_out", "model")))
+    checkpoint = _read_weights(path, ema)
     state, left_out = checkpoint.states["model"], checkpoint.states["left_out"]
     if left_out and base is None:
         advice = "For a whole state dict, pass a model that has them, as in dt.load_weights(path, base=model)."
@@ -39,6 +46,21 @@ def load_weights(path: str | os.PathLike[str], *, base: nn.Module | None = None)
     elif left_out and base is not None:
         state.update(_frozen_weights_of(base, left_out))
     return state
+
+
+def _read_weights(path: str | os.PathLike[str], ema: bool | None) -> Checkpoint:
+    """Read either a weight or its average, and nothing else of the callbacks' states."""
+    checkpoint = open_checkpoint(path, only=("left_out", "model", "callbacks"))
+    assert checkpoint.reader is not None
+    with closing(checkpoint.reader):
+        dtypes = use_averages(checkpoint, ema)
+        del checkpoint.states["callbacks"]
+        checkpoint = read_all_tensors(checkpoint)
+    state = checkpoint.states["model"]
+    cast = functools.cache(Tensor.to)  # Tied weights stay tied.
+    for name, dtype in dtypes.items():
+        state[name] = cast(state[name], dtype)
+    return checkpoint
 
 
 def describe_left_out(checkpoint: Checkpoint) -> str:
@@ -83,8 +105,3 @@ def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return the entries of the model's state that are tensors, as dense ones. Some may be `Checkpoint.unread`."""
     state = checkpoint.states["model"]
     return {name: value.to_dense() for name, value in state.items() if isinstance(value, Tensor)}
-
-
-def tie_key(tensor: Tensor) -> tuple[Any, ...]:
-    """Return a key that is equal for tied weights, which a checkpoint stores once."""
-    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape

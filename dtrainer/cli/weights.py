@@ -10,9 +10,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dtrainer.checkpoint import export as exporting
+from dtrainer.checkpoint.averages import find_averages, tie_key
 from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors, tie_key
+from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
 from dtrainer.fingerprints import LeftOut
@@ -59,7 +60,7 @@ def _describe_left_out(left_out: LeftOut) -> str:
 
 
 def export(
-    source: Location, which: str | None, output: Location | None, uses_ema: bool, merges: bool = False
+    source: Location, which: str | None, output: Location | None, ema: bool | None, merges: bool = False
 ) -> Location:
     """Write a checkpoint's weights, and return the path of the one file, of the index, or of a LoRA run's folder."""
     exporting.require_safetensors()
@@ -67,16 +68,14 @@ def export(
     states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
     lora = next((state["causal_lm_with_lora"] for state in states if "causal_lm_with_lora" in state), None)
     if merges or (lora and not (output and output.suffix == ".safetensors")):
-        return _export_lora(checkpoint, lora, source, output, uses_ema, merges)
+        return _export_lora(checkpoint, lora, source, output, ema, merges)
     if checkpoint.states["left_out"]:
         say(f"{printable(describe_left_out(checkpoint))} So does the export.")
     output = output or (source / "model.safetensors" if folder_at(source) else _beside(source))
     if others := [name for name, value in checkpoint.states["model"].items() if not isinstance(value, Tensor)]:
         say(f"Leaving out {printable(listing(others))}, since safetensors stores only tensors.")
-    if not uses_ema and exporting.ema_averages(checkpoint):
-        say("This run was validated with dt.EMA's averages. Pass --ema to export those.")
-    written = exporting.write_at(output, lambda path: exporting.write_export(checkpoint, path, None, uses_ema))
-    kind = "averaged weights" if uses_ema else "weights"
+    kind = "averaged weights" if ema is not False and find_averages(checkpoint) else "weights"
+    written = exporting.write_at(output, lambda path: exporting.write_export(checkpoint, path, None, ema))
     say(f"Exported the {kind} of {checkpoint.location}, of step {checkpoint.step}.")
     return written
 
@@ -86,17 +85,21 @@ def _export_lora(
     lora: dict[str, Any] | None,
     source: Location,
     output: Location | None,
-    uses_ema: bool,
+    ema: bool | None,
     merges: bool,
 ) -> Location:
     if checkpoint.reader:
         checkpoint.reader.close()
     if lora is None:
         raise UsageError(f"--merge needs a run of the causal_lm recipe with lora_rank, and {source} is not one.")
-    if uses_ema or (output and output.suffix == ".safetensors"):
+    if output and output.suffix == ".safetensors":
         raise UsageError(
-            "An adapter or a merged model is a folder, and has the trained weights. For one file with the checkpoint's "
-            "own tensors or their averages, pass --output FILE.safetensors without --merge."
+            "A merged model is a folder. For one file with the checkpoint's own tensors, leave out --merge."
+        )
+    if ema not in (None, bool(find_averages(checkpoint))):
+        raise UsageError(
+            "An adapter or a merged model has the weights that were validated, which are the averages if the run has "
+            "dt.EMA. Leave out --ema and --no-ema, or pass --output FILE.safetensors without --merge."
         )
     from dtrainer.recipes.causal_lm import export_lora
 

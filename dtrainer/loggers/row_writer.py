@@ -38,11 +38,13 @@ class RowWriter:
         finally:
             self._save = self._save_media = None
 
-    def receiver(self, phase: str, suffix: str = "") -> Receiver:
+    def receiver(self, phase: str, suffix: str = "", writes_media: bool = True) -> Receiver:
         """Return the `receiver` for a `Recorder` of this phase, whose names get a loader's suffix."""
 
         def receive(media: dict[str, tuple[Kind, bytes]], higher_is_better: dict[str, bool]) -> None:
             self.higher_is_better.update({name + suffix: value for name, value in higher_is_better.items()})
+            if not writes_media:
+                return
             for name, (kind, data) in media.items():
                 self._write_media(Media(name + suffix, phase, self._state.step, kind, data))
 

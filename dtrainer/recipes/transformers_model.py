@@ -59,7 +59,7 @@ class TransformersModel(dt.Module):
         self.tokenizer, self.compute_metrics = tokenizer, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps)
-        self.own_callbacks = [saving.SavePretrained(best=True)]
+        self.own_callbacks = [saving.SavePretrained()]
 
         arguments = inspect.signature(inner.forward).parameters
         self._input_names = {*arguments, "label", "label_ids"}

@@ -1,23 +1,30 @@
-"""Checks that the metrics which callbacks and schedulers monitor are logged."""
+"""Checks that the metrics which callbacks and schedulers monitor are logged, and are ranked the right way."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
+from dtrainer.callbacks.modes import mode_of_name
+from dtrainer.callbacks.runner import CallbackRunner
+from dtrainer.checkpoint.saver import Saver
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
 from dtrainer.metrics.recorder import Recorder
+from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
+from dtrainer.train.optim.schedulers import Schedulers
 
 
 class MonitoredMetrics:
     """Checks once that each monitored metric is logged, as soon as both a training step and a validation have run.
 
+    It also settles each metric's mode, before a callback or a scheduler gets the first value.
+
     Args:
-        wanted: What monitors each metric, such as {"val_loss": "KeepBest"}.
-        modes: Who monitors which metric in which mode, such as ("KeepBest", "val_loss", "min").
-        higher_is_better: What the torchmetrics objects say of their results. Rank 0's grows as rows are written.
+        callbacks: Some of them monitor a metric.
+        schedulers: So do plateau schedulers.
+        saver: Keeps the checkpoints that were the best in another mode.
+        higher_is_better: What the torchmetrics objects say of their results. Rank 0's grows as they are computed.
         known: Names that count as logged already: the trainer's own, and those from the sanity check.
         needs_validation: The run validates, and no sanity check has shown which names that logs.
         state: Has the names of the rows so far.
@@ -27,8 +34,9 @@ class MonitoredMetrics:
 
     def __init__(
         self,
-        wanted: Mapping[str, str],
-        modes: list[tuple[str, str, str]],
+        callbacks: CallbackRunner,
+        schedulers: Schedulers,
+        saver: Saver,
         higher_is_better: Mapping[str, bool],
         known: Iterable[str],
         needs_validation: bool,
@@ -36,30 +44,62 @@ class MonitoredMetrics:
         recorder: Recorder,
         world: World,
     ) -> None:
-        self._wanted, self._known, self._needs_validation = wanted, set(known), needs_validation
-        self._state, self._recorder, self._world = state, recorder, world
-        self._unchecked_modes, self._higher_is_better = modes, higher_is_better
+        self._callbacks = callbacks
+        self._schedulers = schedulers
+        self._saver = saver
+        self._higher_is_better = higher_is_better
+        self._known = set(known)
+        self._needs_validation = needs_validation
+        self._state = state
+        self._recorder = recorder
+        self._world = world
+        self._wanted = callbacks.get_monitored_metrics() | schedulers.get_monitored_metrics()
+        """What monitors each metric, such as {"val_loss": "KeepBest"}."""
+        self._unsettled = {*callbacks.get_monitors(), *(name for _, name, _ in schedulers.get_monitor_modes())}
         self._is_checked = False
 
-    def warn_of_wrong_modes(self) -> None:
-        for entry in [each for each in self._unchecked_modes if each[1] in self._higher_is_better]:
-            self._unchecked_modes.remove(entry)
-            owner, name, mode = entry
-            right_mode, better = ("max", "higher") if self._higher_is_better[name] else ("min", "lower")
-            if mode != right_mode:
-                warnings.warn(
-                    f'{owner} monitors {name!r} with mode="{mode}", but that torchmetrics object says that {better} is '
-                    f'better. Pass mode="{right_mode}".',
-                    stacklevel=2,
-                )
+    def before_row_is_used(self, row: Row) -> None:
+        self._settle_modes(row)
 
     def after_step(self) -> None:
         if not self._is_checked and not self._needs_validation:
             self._check()
+            self._settle_modes(self._known)
 
     def after_validation(self) -> None:
         if not self._is_checked:
             self._check()
+
+    def _settle_modes(self, logged: Collection[str]) -> None:
+        """`logged` is the same on all ranks. They communicate only when a monitored metric first appears."""
+        names = sorted(name for name in self._unsettled if name in logged)
+        if not names:
+            return
+        self._unsettled.difference_update(names)
+        answers = self._world.broadcast({name: self._higher_is_better.get(name) for name in names})
+        for name, higher_is_better in answers.items():
+            with self._saver.keeping_best():
+                self._callbacks.choose_mode(name, higher_is_better)
+            self._refuse_wrong_modes(name, higher_is_better)
+
+    def _refuse_wrong_modes(self, name: str, higher_is_better: bool | None) -> None:
+        scheduler_modes = self._schedulers.get_monitor_modes()
+        if higher_is_better is None:
+            # A given mode outweighs the name. But "min" is a plateau scheduler's default, so nobody may have chosen it.
+            for owner, monitor, mode in scheduler_modes:
+                if monitor == name and mode == "min" and mode_of_name(name) == "max":
+                    raise UsageError(
+                        f'{owner} monitors {name!r} with mode="min", but by that name, higher is better. Pass '
+                        'mode="max". If lower is better, log the metric under another name.'
+                    )
+            return
+        right_mode, better = ("max", "higher") if higher_is_better else ("min", "lower")
+        for owner, monitor, mode in [*self._callbacks.get_monitor_modes(), *scheduler_modes]:
+            if monitor == name and mode != right_mode:
+                raise UsageError(
+                    f'{owner} monitors {name!r} with mode="{mode}", but that torchmetrics object says that {better} is '
+                    f'better. Pass mode="{right_mode}". If you mean it, log a subclass with higher_is_better = None.'
+                )
 
     def _check(self) -> None:
         self._is_checked = True

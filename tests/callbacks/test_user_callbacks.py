@@ -137,7 +137,7 @@ def test_averaged_weights_are_in_place_before_the_model_enters_eval_mode(tmp_pat
     (run := trainer(tmp_path, max_steps=1, callbacks=[dt.EMA(0.75)])).fit(
         model := Merging(1.0), [[torch.ones(1)]], numbers(1, 1)
     )
-    assert (model.weight, run.metrics["merged"], run.predict(model, numbers(1, 1))) == (-1, -0.25, [-0.25])
+    assert (model.weight, run.metrics["merged"], run.predict(model, numbers(1, 1))) == (-0.25, -0.25, [-0.25])
 
 
 def test_a_subclass_of_a_built_in_callback_may_override_how_it_judges(tmp_path):

@@ -275,6 +275,6 @@ def test_on_fit_end_sees_the_best_weights_also_in_a_finished_run(tmp_path):
     assert seen == [-0.1, -0.1]
     with pytest.raises(ValueError, match=r"Add dt\.KeepBest"):
         trainer(tmp_path, callbacks=[At(1, interrupt)], **settings).fit(model, numbers(4, 1))
-    with pytest.warns(UserWarning, match="no best checkpoint"):
+    with pytest.raises(ValueError, match="no best checkpoint"):
         run = trainer(tmp_path / "nan", callbacks=[dt.KeepBest("val_loss")], **settings)
         run.fit(Scored([float("nan")] * 3), numbers(4, 1), numbers(1, 1))

@@ -90,6 +90,7 @@ def test_a_model_gives_its_last_trainer_while_that_is_kept(tmp_path):
 def test_an_ema_that_is_copied_with_its_model_follows_the_copy(tmp_path, duplicate):
     model, ema = Net(), dt.EMA(0.5)
     trainer(tmp_path, max_steps=2, callbacks=[ema]).fit(model, DataLoader(Points(8), 2))
+    model.load_state_dict(dt.load_weights(tmp_path, ema=False))
     model_copy, ema_copy = duplicate((model, ema))
     trained = weights(model)
     with ema.applied(model), ema_copy.applied(model_copy):

@@ -4,7 +4,6 @@ import warnings
 
 import pytest
 import torch
-import torchmetrics
 from torch.utils.data import DataLoader
 from toys import At, Net, Points, trainer
 
@@ -57,46 +56,6 @@ def test_a_validation_that_logs_nothing(two_ranks, tmp_path):
     (warning,), on_rank_1 = two_ranks.run(lambda: fit(tmp_path / "a", Returns()))
     assert warning.startswith("validation_step logged nothing") and not on_rank_1
     assert two_ranks.run(lambda: fit(tmp_path / "b", InHook()) + fit(tmp_path / "c", OnlyText())) == [[], []]
-
-
-@pytest.mark.parametrize(
-    ("monitor", "right", "wrong"),
-    [("r2/a", "max", "min"), ("MeanAbsoluteError/a", "min", "max"), ("train_r2", "max", "min")],
-)
-def test_a_mode_that_contradicts_the_metric(tmp_path, monitor, right, wrong):
-    class Measured(Net):
-        def __init__(self, mode):
-            super().__init__()
-            self.r2, self.train_r2, self.mode = torchmetrics.R2Score(), torchmetrics.R2Score(), mode
-            self.errors = torchmetrics.MetricCollection([torchmetrics.MeanAbsoluteError()])
-
-        def training_step(self, batch):
-            self.train_r2.update(self.net(batch[0]), batch[1])
-            self.log("train_r2", self.train_r2, on_epoch=True)
-            return self.loss(batch)
-
-        def validation_step(self, batch):
-            for metric in (self.r2, self.errors):
-                metric.update(self.net(batch[0]), batch[1])
-            self.log("r2", self.r2)
-            self.log_dict(self.errors)
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), 0.1)
-            return optimizer, dt.Schedule(
-                torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, self.mode), monitor=monitor
-            )
-
-    def with_mode(mode):
-        return fit(
-            tmp_path / mode,
-            Measured(mode),
-            callbacks=[dt.KeepBest(monitor, mode), dt.EarlyStopping(monitor, mode=mode)],
-        )
-
-    found = with_mode(wrong)
-    assert [each.split()[0] for each in found] == ["KeepBest", "EarlyStopping", "ReduceLROnPlateau"]
-    assert all(each.endswith(f'Pass mode="{right}".') for each in found) and with_mode(right) == []
 
 
 @pytest.mark.slow

@@ -63,6 +63,7 @@ def test_a_folder_stopped_inside_an_epoch_resumes_to_the_uninterrupted_result(po
 
     def resume():
         trainer(run_dir, callbacks=callbacks(), **SETTINGS).fit(model := Model(), *loaders())
+        model.load_state_dict(dt.load_weights(run_dir, ema=False))
         return model.seen, weights(model)
 
     seen, final = zip(*pools[size].run(resume), strict=True)

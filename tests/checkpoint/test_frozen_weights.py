@@ -50,9 +50,9 @@ def test_a_best_checkpoint_from_before_unfreezing_needs_a_new_model(tmp_path):
         def validation_step(self, batch):
             self.log("score", float(self.trainer.step))
 
-    callbacks = [dt.KeepBest("score"), At(4, lambda run: run.model.first.requires_grad_(True))]
+    callbacks = [dt.KeepBest("score", "min"), At(4, lambda run: run.model.first.requires_grad_(True))]
     run = trainer(tmp_path, max_steps=8, validate_every="2 steps", callbacks=callbacks, load_best_model_at_end=True)
-    with pytest.warns(UserWarning, match="have changed since. So the model keeps its last weights"):
+    with pytest.raises(ValueError, match="frozen then, and training has changed them since"):
         run.fit(Worsening(), loader(), loader())
     assert run.validate(Worsening(), loader(), checkpoint="best") == {"score": 2}
 

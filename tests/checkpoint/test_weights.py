@@ -65,7 +65,7 @@ def test_load_weights_gives_whole_tensors_and_keeps_ties(trained, path):
 
 
 def test_load_weights_of_format_1_is_what_torch_loads():
-    assert_equal(dt.load_weights(FORMAT_1), torch.load(FORMAT_1 / "checkpoints/last.pt")["model"])
+    assert_equal(dt.load_weights(FORMAT_1, ema=False), torch.load(FORMAT_1 / "checkpoints/last.pt")["model"])
 
 
 def test_one_file_of_a_checkpoint_is_refused(trained):

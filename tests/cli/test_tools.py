@@ -48,8 +48,8 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "output", "weight"),
     [
-        ("run", "run/model.safetensors", 1),
-        ("run --checkpoint last -o new/last.safetensors", "new/last.safetensors", 2),
+        ("run", "run/model.safetensors", 0.5),
+        ("run --checkpoint last --no-ema -o new/last.safetensors", "new/last.safetensors", 2),
         ("run/checkpoints/last.pt --ema", "run/checkpoints/last.safetensors", 1.25),
     ],
 )

@@ -236,7 +236,7 @@ def test_what_a_callback_logs_after_a_validation_belongs_to_its_step(tmp_path):
         def on_validation_end(self, trainer):
             trainer.model.log("distance", abs(trainer.step - 2))
 
-    run = trainer(tmp_path, max_epochs=3, callbacks=[Distance(), dt.KeepBest("distance", strict=False)])
+    run = trainer(tmp_path, max_epochs=3, callbacks=[Distance(), dt.KeepBest("distance", "min", strict=False)])
     run.fit(model := Scalar(), numbers(1, 1), numbers(1, 1))
     assert checkpoint(tmp_path, "best.pt")["step"] == 2
     assert run.validate(model, numbers(1, 1)) == {"val_loss": 0.0, "distance": 1.0}

@@ -95,9 +95,11 @@ def test_a_metric_for_each_epoch_survives_validations_and_a_resume(pools, tmp_pa
     settings = {"max_epochs": 2, "global_batch_size": 6, "log_every": "1 step", "validate_every": "1 step"}
     data = numbers(17, 2, shuffle=True), numbers(1, 1)
     pools[before].run(
-        lambda: fit_until(5, tmp_path, PerEpoch(), *data, callbacks=[dt.KeepBest("mean")], **settings) and None
+        lambda: fit_until(5, tmp_path, PerEpoch(), *data, callbacks=[dt.KeepBest("mean", "min")], **settings) and None
     )
-    pools[after].run(lambda: trainer(tmp_path, callbacks=[dt.KeepBest("mean")], **settings).fit(PerEpoch(), *data))
+    pools[after].run(
+        lambda: trainer(tmp_path, callbacks=[dt.KeepBest("mean", "min")], **settings).fit(PerEpoch(), *data)
+    )
     found = {row["step"]: (row["mean"], row["total"]) for row in rows(tmp_path, "train") if "mean" in row}
     assert found == {3: (pytest.approx(8), 136), 6: (pytest.approx(16), 136)}
     assert set(column(tmp_path, "val", "val_total")) == {1000}
@@ -111,7 +113,7 @@ def test_a_run_that_finishes_inside_an_epoch_reports_it_so_far_and_can_go_on(tmp
 
 def test_an_early_stop_after_the_steps_row_still_reports_the_epoch(two_ranks, tmp_path):
     settings = {"max_epochs": 1, "log_every": "1 step", "validate_every": "1 step"}
-    stop = dt.EarlyStopping("val_total", patience=1)
+    stop = dt.EarlyStopping("val_total", patience=1, mode="min")
     two_ranks.run(lambda: trainer(tmp_path, callbacks=[stop], **settings).fit(PerEpoch(), numbers(9, 1), numbers(1, 1)))
     assert rows(tmp_path)[-1] == {"step": 2, "epoch": 1, "phase": "train", "mean": 1.5, "total": 6}
 

@@ -101,7 +101,7 @@ class Extremes(Scalar):
 def test_the_extremes_of_a_min_max_metric_survive_resumes(pools, tmp_path, sizes):
     settings = {"max_epochs": 1, "global_batch_size": 3, "log_every": "2 steps", "validate_every": "2 steps"}
     # The first step's mean is that of no row, so it must not count, although the monitor is looked for after it.
-    settings["callbacks"] = [dt.KeepBest("train_raw")]
+    settings["callbacks"] = [dt.KeepBest("train_raw", "min")]
     loaders = loader_of([value for value in (10, 8, 7, 7, 8, 8) for _ in range(3)], 1), numbers(3, 1)
     for step, size in zip((3, 5), sizes, strict=False):
         pools[size].run(lambda step: fit_until(step, tmp_path, Extremes(), *loaders, **settings) and None, step)

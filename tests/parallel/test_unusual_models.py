@@ -52,7 +52,9 @@ def test_a_complex_parameter_is_averaged(tmp_path):
     ema, model = dt.EMA(0.5), Rotating()
     first = model.phase.detach().clone()
     fitted_weights(tmp_path, lambda: model, max_steps=1, callbacks=[ema])
-    torch.testing.assert_close(ema.state_dict()["averages"]["phase"], (first + model.phase.detach()) / 2)
+    (last,) = tmp_path.rglob("last.pt")
+    trained = dt.load_weights(last, ema=False)["phase"]
+    torch.testing.assert_close(ema.state_dict()["averages"]["phase"], (first + trained) / 2)
 
 
 def test_a_complex_weight_that_is_not_finite_is_not_saved(tmp_path):

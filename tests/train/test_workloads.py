@@ -139,8 +139,8 @@ def test_averaged_weights_are_validated_saved_and_resumed(ranks, tmp_path):
         average.update_parameters(oracle)
 
     val_loss = pytest.approx(average.module.loss(held_out).item(), abs=1e-10)
-    for trained, reloaded in ranks.run(fit):
-        assert_close(trained, weights(oracle))
+    for left_in_model, reloaded in ranks.run(fit):
+        assert_close(left_in_model, weights(average.module))
         assert reloaded == {"val_loss": val_loss}
     assert column(tmp_path, "val", "val_loss")[1] == val_loss
     assert_close(checkpoint(tmp_path)["model"], oracle.state_dict())

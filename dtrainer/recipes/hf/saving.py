@@ -89,10 +89,10 @@ class SavePretrained(dt.Callback):
         lora: What `dtrainer export` needs to build a LoRA model again. It is stored in each checkpoint.
     """
 
-    best: bool = False
+    best: bool = True
     lora: dict[str, Any] | None = None
 
-    def __init__(self, best: bool = False, lora: dict[str, Any] | None = None) -> None:
+    def __init__(self, best: bool = True, lora: dict[str, Any] | None = None) -> None:
         self.best, self.lora = best, lora
 
     def state_dict(self) -> dict[str, Any]:
