@@ -9,9 +9,9 @@ from numbers import Real
 from typing import Any
 
 from dtrainer.callbacks.base import Callback
-from dtrainer.callbacks.modes import Mode, mode_of_name
 from dtrainer.config import check_choice, check_count
 from dtrainer.errors import UsageError
+from dtrainer.metrics.modes import Mode, mode_of_name
 from dtrainer.metrics.rows import readable
 from dtrainer.trainer_view import TrainerView
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
-from dtrainer.callbacks.modes import mode_of_name
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.checkpoint.saver import Saver
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
+from dtrainer.metrics.modes import mode_of_name
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState

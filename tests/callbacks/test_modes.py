@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from toys import Scalar, checkpoint, column, numbers, trainer
 
 import dtrainer as dt
-from dtrainer.callbacks.modes import mode_of_name
+from dtrainer.metrics.modes import mode_of_name
 
 SCORES = [0.2, 0.5, 0.9, 0.6, 0.5, 0.4, 0.1, 0.3]
 
@@ -105,7 +105,7 @@ def test_the_sanity_check_tells_the_mode_of_each_loaders_metric(tmp_path):
 )
 def test_a_mode_that_contradicts_the_metric_is_refused(two_ranks, tmp_path, callbacks, plateau):
     def refused():
-        with pytest.raises(ValueError, match='with mode="min", but .* Pass mode="max"'):
+        with pytest.raises(ValueError, match=r'with mode="min", but .* Pass mode="max"'):
             fit(tmp_path, *callbacks, model=Peaking(plateau))
 
     two_ranks.run(refused)

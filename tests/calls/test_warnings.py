@@ -7,8 +7,6 @@ import torch
 from torch.utils.data import DataLoader
 from toys import At, Net, Points, trainer
 
-import dtrainer as dt
-
 
 def fit(run_dir, model, **settings):
     """Return the warnings of three epochs."""

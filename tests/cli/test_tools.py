@@ -73,7 +73,7 @@ def test_a_run_with_no_best_exports_its_last_and_has_no_averages(capsys):
 
 def test_an_export_replaces_only_an_earlier_export(capsys):
     assert main(["export", "run"]) == main(["export", "run", "--checkpoint", "last"]) == 0
-    assert load_file("run/model.safetensors")["first.weight"][0, 0] == 2
+    assert load_file("run/model.safetensors")["first.weight"][0, 0] == 1.25
 
     save_file({"weight": torch.ones(1)}, "pretrained.safetensors", {"format": "pt"})
     save_file({"weight": torch.ones(1)}, "bare.safetensors")

@@ -239,3 +239,18 @@ def test_a_base_in_bf16_trains_adapters_in_float32(llama, tmp_path):
 def test_options_of_lora_are_refused_without_it(llama, options):
     with pytest.raises(ValueError, match=r"needs? lora_rank"):
         CausalLM(llama, **options)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_the_saved_model_has_the_averages_that_scored_best(llama, tmp_path, lora_rank):
+    data = chat_data(llama, tmp_path, val=str(tmp_path / "chat.jsonl"))
+    first = dt.KeepBest("val_loss", mode="max")
+    run = trainer(tmp_path / "run", max_epochs=2, callbacks=[dt.EMA(0.5), first])
+    run.fit(CausalLM(llama, lr=1e-2, lora_rank=lora_rank), datamodule=data)
+    assert first.best_score > run.metrics["val_loss"] + 1e-3
+    if lora_rank:
+        main(["export", str(tmp_path / "run")])
+        nets = [open_adapter(llama, tmp_path / "run" / name) for name in ("pretrained", "adapter")]
+    else:
+        nets = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/pretrained")]
+    assert [score(net) for net in nets] == pytest.approx([first.best_score] * len(nets), abs=1e-4)
