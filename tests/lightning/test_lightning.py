@@ -262,8 +262,8 @@ def test_checkpoints_keep_the_modules_own_keys(tmp_path):
     module = Plain(lr=0.05)
     trainer_in(tmp_path, callbacks=[dt.EMA(0.5)]).fit(adapt(module), loader(8, 0))
     saved = torch.load(tmp_path / "checkpoints/last.pt", weights_only=True)
-    assert_same_weights(saved["model"], module.state_dict(), atol=0)
-    assert saved["callbacks"]["EMA"]["averages"].keys() == module.state_dict().keys()
+    assert saved["model"].keys() == module.state_dict().keys()
+    assert_same_weights(saved["callbacks"]["EMA"]["averages"], module.state_dict(), atol=0)
     assert saved["callbacks"]["LightningHooks"]["hparams"] == {"lr": 0.05, "dropout": 0.0}
 
 

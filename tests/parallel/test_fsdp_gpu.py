@@ -34,8 +34,8 @@ class WithScalar(Stack):
 def test_a_resumed_run_matches_a_plain_loop(gpu_ranks, tmp_path, options):
     def train():
         settings = {"device": "cuda", "parallel": dt.FSDP(**options), "gradient_clip_norm": 0.5}
-        fit(tmp_path, WithScalar, loader(), loader(), stop_at=2, callbacks=[dt.EMA()], **settings)
-        model = fit(tmp_path, WithScalar, loader(), loader(), callbacks=[dt.EMA()], **settings)
+        fit(tmp_path, WithScalar, loader(), loader(), stop_at=2, callbacks=[dt.EMA(0)], **settings)
+        model = fit(tmp_path, WithScalar, loader(), loader(), callbacks=[dt.EMA(0)], **settings)
         assert model.first.weight.to_local().is_cpu == ("cpu_offload" in options)
         return whole_weights(model)
 
