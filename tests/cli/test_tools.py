@@ -48,8 +48,8 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "output", "weight"),
     [
-        ("run", "run/model.safetensors", 1),
-        ("run --checkpoint last -o new/last.safetensors", "new/last.safetensors", 2),
+        ("run", "run/model.safetensors", 0.5),
+        ("run --checkpoint last --no-ema -o new/last.safetensors", "new/last.safetensors", 2),
         ("run/checkpoints/last.pt --ema", "run/checkpoints/last.safetensors", 1.25),
     ],
 )
@@ -73,7 +73,7 @@ def test_a_run_with_no_best_exports_its_last_and_has_no_averages(capsys):
 
 def test_an_export_replaces_only_an_earlier_export(capsys):
     assert main(["export", "run"]) == main(["export", "run", "--checkpoint", "last"]) == 0
-    assert load_file("run/model.safetensors")["first.weight"][0, 0] == 2
+    assert load_file("run/model.safetensors")["first.weight"][0, 0] == 1.25
 
     save_file({"weight": torch.ones(1)}, "pretrained.safetensors", {"format": "pt"})
     save_file({"weight": torch.ones(1)}, "bare.safetensors")
