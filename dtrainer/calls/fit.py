@@ -53,6 +53,7 @@ def fit(call: Call, loaders: Loaders, record: RunRecord) -> None:
             signal_handlers.enter_context(_catching_signals(call))
             _train(call, training, record, recorder)
             _exit_if_signalled(call, signal_handlers)
+        call.callbacks.set_final_weights()
         if config.load_best_model_at_end:
             record.load_best_weights()
     # The watchdog has stopped, so one rank may take any time here, as for an export.
@@ -114,8 +115,9 @@ def _build_loop(call: Call, training: Training, recorder: Recorder, sanity_names
     optimizers = step.optimizers
     own_names = [name for each in step.objectives for name in (each.loss_name, each.norm_name)]
     monitored = MonitoredMetrics(
-        wanted=call.callbacks.get_monitored_metrics() | optimizers.schedulers.get_monitored_metrics(),
-        modes=[*call.callbacks.get_monitor_modes(), *optimizers.schedulers.get_monitor_modes()],
+        callbacks=call.callbacks,
+        schedulers=optimizers.schedulers,
+        saver=training.saver,
         higher_is_better=call.row_writer.higher_is_better,
         known=[*own_names, *optimizers.learning_rates(), *optimizers.group_learning_rates(), *(sanity_names or ())],
         needs_validation=validation is not None and sanity_names is None,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from dtrainer.calls import restart
+from dtrainer.calls import best_weights, restart
 from dtrainer.calls.call import Call
 from dtrainer.calls.record import RunRecord, Training
 from dtrainer.checkpoint.checkpointer import Checkpointer
@@ -19,7 +18,6 @@ from dtrainer.checkpoint.saver import Saver
 from dtrainer.devices import device_name
 from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
-from dtrainer.fingerprints import OtherBaseError
 from dtrainer.train import resume
 from dtrainer.train.changes import Change
 from dtrainer.train.resume import SavedSettings
@@ -137,16 +135,4 @@ class FolderRecord(RunRecord):
         return f"Stopped by {cause}, and {saved}.\nRun again with {settings} to resume."
 
     def load_best_weights(self) -> None:
-        call = self.call
-        problem = "The run has no best checkpoint, so the model keeps its last weights."
-        if call.world.run_on_main(call.checkpoints.has_best):
-            try:
-                call.load_weights(call.open_checkpoint("best"))
-                return
-            except OtherBaseError:
-                problem = (
-                    "The best checkpoint leaves out weights that were frozen then, and have changed since. So the "
-                    "model keeps its last weights. To use that checkpoint, build the model anew."
-                )
-        if call.world.is_main:
-            warnings.warn(problem, stacklevel=2)
+        best_weights.load_best_weights(self.call)

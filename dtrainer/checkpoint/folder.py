@@ -284,7 +284,8 @@ class CheckpointFolder:
         linked_step = self._links.step_of(BEST)
         if linked_step in written and not best_steps:
             self._links.point(BEST, written[linked_step])
-        unneeded = set(steps[:-keep_newest]) - {*best_steps, linked_step}
+        unranked = [step for listed, keep in best.values() if not keep for step in listed]
+        unneeded = set(steps[:-keep_newest]) - {*best_steps, *unranked, linked_step}
         for name in names:
             is_replaced = _step(name) in written and written[_step(name)] != name
             if _step(name) in unneeded or is_replaced:

@@ -13,7 +13,10 @@ from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
 
 BestCheckpoints = dict[str, tuple[list[int], int]]
-"""For each callback, by its name: the steps that it ranks, best first, and how many of their checkpoints to keep."""
+"""For each callback, by its name: the steps that it ranks, best first, and how many of their checkpoints to keep.
+
+With 0, all of the steps stay and none counts as the best. See `retention.py`.
+"""
 
 MakeShard = Callable[[Tensor], Tensor]
 """Returns an empty `DTensor` with the shape and dtype of its argument, sharded like a parameter."""

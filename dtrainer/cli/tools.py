@@ -69,7 +69,11 @@ def _make_parser(command: str) -> _Parser:
             metavar="PATH",
             help="The file to write, by default model.safetensors in the run folder. For LoRA, the folder to write.",
         )
-        add("--ema", action="store_true", help="Write dt.EMA's averages in place of the trained weights.")
+        add(
+            "--ema",
+            action=argparse.BooleanOptionalAction,
+            help="Write dt.EMA's averages, or the trained weights. By default the averages, if the run has them.",
+        )
         add("--merge", action="store_true", help="For LoRA: write the merged model, in place of the adapter.")
     if command == "report":
         add(

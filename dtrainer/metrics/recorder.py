@@ -37,7 +37,7 @@ class Recorder:
     Args:
         model: The module whose `log` calls are recorded.
         world: The ranks.
-        receiver: Called by `reduce`. Without one, as in the sanity check, texts and images are only checked.
+        receiver: Called by `reduce`. Without one, texts and images are only checked.
         with_epoch: Keep what is logged with `on_epoch` apart, in `epoch`. Otherwise that option changes nothing.
     """
 

@@ -116,7 +116,7 @@ class Evaluation:
             torchmetrics_state.preserved(self.model),
             self.progress.evaluation("Sanity check", self._total_batches(shards), leave=True) as progress,
         ):
-            values, batches = self._run_loaders(shards, self._new_recorder(""), progress)
+            values, batches = self._run_loaders(shards, self._new_recorder(next(iter(self.sources))), progress)
         self._is_sanity_check = False
         return set(values or ()), batches
 
@@ -190,7 +190,7 @@ class Evaluation:
         return in_loader_order([own] if self._is_sanity_check else self.world.gather(own))
 
     def _new_recorder(self, suffix: str) -> Recorder:
-        receiver = None if self._is_sanity_check else self.writer.receiver(self.phase, readable(suffix))
+        receiver = self.writer.receiver(self.phase, readable(suffix), writes_media=not self._is_sanity_check)
         return Recorder(self.model, self.world, receiver)
 
     def _run_end_hook(self, hook: Callable[[], None], suffix: str, visible: dict[str, float]) -> dict[str, float]:

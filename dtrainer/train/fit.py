@@ -210,7 +210,7 @@ class FitLoop:
             self._sync.save_agreed = False
 
     def _after_row(self, row: Row) -> None:
-        self.monitored.warn_of_wrong_modes()
+        self.monitored.before_row_is_used(row)
         self.schedulers.after_row(row)
         self.callbacks.call("on_metrics", row)
 

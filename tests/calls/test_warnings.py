@@ -2,7 +2,6 @@
 
 import warnings
 
-import pytest
 import torch
 from torch.utils.data import DataLoader
 from toys import At, Net, Points, trainer
@@ -63,5 +62,3 @@ def test_a_validation_that_logs_nothing(two_ranks, tmp_path):
     (warning,), on_rank_1 = two_ranks.run(lambda: fit(tmp_path / "a", Returns()))
     assert warning.startswith("validation_step logged nothing") and not on_rank_1
     assert two_ranks.run(lambda: fit(tmp_path / "b", InHook()) + fit(tmp_path / "c", OnlyText())) == [[], []]
-
-
