@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,4 +55,11 @@ class Profiler(Callback):
         if profile is not None:
             profile.stop()
             if trainer.step >= self._first_traced:
-                profile.export_chrome_trace(str(trainer.local_dir / f"profile-step-{self._first_traced:08d}.json"))
+                profile.export_chrome_trace(str(_unused_path(trainer.local_dir, self._first_traced)))
+
+
+def _unused_path(folder: Path, step: int) -> Path:
+    """A launch that repeats the steps keeps the earlier trace."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (folder / f"profile-step-{step:08d}{ending}.json" for ending in endings)
+    return next(path for path in paths if not path.exists())

@@ -12,6 +12,7 @@ from dtrainer.checkpoint.loader import LoadTargets
 from dtrainer.checkpoint.saver import Saver, Stateful
 from dtrainer.distributed import World
 from dtrainer.hosting import Host, RoughPosition
+from dtrainer.train.checks import DriftCheck
 from dtrainer.train.data import TrainingData
 from dtrainer.train.fit import FitLoop
 
@@ -95,6 +96,7 @@ class HostRecord(RunRecord):
         return self._training.step.optimizers.scaler
 
     def position(self, needs_validation: bool, has_ended_epoch: bool) -> dict[str, Any]:
+        DriftCheck(self.call.strategy, self.call.world).raise_if_ranks_differ(self.state.step)
         self._training.step.finite.raise_if_weights_nonfinite(self.state.step)
         states = self._training.saver.collect_states()
         # The host decides anew whether the run is over, and what a change of the validation data means.

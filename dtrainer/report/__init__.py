@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,8 @@ __all__ = ["write_report"]
 
 _PAGE_NAME = "report.html"
 _START_OF_PAGE = re.compile(rb'<!doctype html>\n<html lang="en"><head>.*? - dtrainer report</title>', re.DOTALL)
+_CHECKSUM = re.compile(rb"<!-- crc32 (\d+) -->")
+"""It follows the page, and shows whether that has been edited."""
 
 
 def write_report(run_dirs: Sequence[Location]) -> Location:
@@ -62,7 +65,8 @@ def _write_page(storage: Storage, page: str) -> None:
         _check_replaceable(storage)
         with storage.write(own_name) as file:
             # A file name or a command line may contain bytes that are not valid UTF-8.
-            file.write(page.encode("utf-8", errors="backslashreplace"))
+            data = page.encode("utf-8", errors="backslashreplace")
+            file.write(data + b"<!-- crc32 %d -->" % zlib.crc32(data))
         if own_name != _PAGE_NAME:
             storage.rename(own_name, _PAGE_NAME)
     except OSError as error:
@@ -78,9 +82,11 @@ def _check_replaceable(storage: Storage) -> None:
     if not storage.exists(_PAGE_NAME):
         return
     with storage.read(_PAGE_NAME) as file:
-        start = file.read(4096)
-    if not _START_OF_PAGE.match(start):
+        data = file.read()
+    checksum = _CHECKSUM.search(data)
+    is_edited = checksum and zlib.crc32(data[: checksum.start()] + data[checksum.end() :]) != int(checksum[1])
+    if is_edited or not _START_OF_PAGE.match(data[:4096]):
         raise ValueError(
-            f"{storage.location(_PAGE_NAME)} exists, and dtrainer report did not write it. "
+            f"{storage.location(_PAGE_NAME)} exists, and dtrainer report did not write it as it is. "
             "Move it, or list another run folder first."
         )

@@ -364,3 +364,16 @@ def test_one_rank_can_stop_the_run_and_the_count_of_devices_must_fit(two_ranks):
         return trainer.current_epoch
 
     assert two_ranks.run(run) == [2, 2]
+
+
+def test_weights_that_differ_between_the_ranks_are_not_saved(two_ranks, tmp_path):
+    def change(self, batch, batch_idx):
+        next(self.parameters()).data += self.global_rank
+
+    def run():
+        trainer = make(Trainer, max_steps=3, callbacks=[C.ModelCheckpoint(tmp_path, every_n_train_steps=1)])
+        with pytest.raises(ValueError, match="differ between the ranks at step 1"):
+            trainer.fit(variant(on_train_batch_start=change), loader(32, 0))
+
+    two_ranks.run(run)
+    assert not list(tmp_path.glob("*.ckpt"))

@@ -265,6 +265,10 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path):
     path = write_report([folder, make_run(tmp_path / "c", [])])
     assert text(Page(path).root.find(".//h1")) == "2 runs"
 
+    path.write_bytes(edited := path.read_bytes().replace(b"2 runs</h1>", b"My notes</h1>"))
+    with pytest.raises(ValueError, match="did not write it"):
+        write_report([folder])
+    assert path.read_bytes() == edited
     path.write_text("<!doctype html><title>My results</title>")
     with pytest.raises(ValueError, match="did not write it"):
         write_report([folder])
