@@ -274,6 +274,11 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def name_in_state_dict(name: str) -> str:
+    """torch's `checkpoint_wrapper` adds a part to the names of `named_parameters`, and not to those of `state_dict`."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
 def unwrap_compiled(module: Any) -> tuple[Any, Callable[[Any], Any] | None, bool]:
     """Take apart a result of `torch.compile(module)`. Anything else is returned with None and False.
 

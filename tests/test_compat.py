@@ -530,6 +530,13 @@ def test_set_parameter_and_run_backward_when_ready():
     assert _compat.get_parameter(layer, "weight") is working and _compat.get_parameter(layer, "other") is None
 
 
+def test_name_in_state_dict():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
+    assert [_compat.name_in_state_dict(name) for name, _ in model.named_parameters()] == list(model.state_dict())
+
+
 def test_spectral_norm_dtype():
     hooked = nn.utils.spectral_norm(nn.Linear(2, 2)).double()
     parametrized = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).parametrizations.weight

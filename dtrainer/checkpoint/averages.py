@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrainer import _compat
 from dtrainer.checkpoint.format import Checkpoint
 from dtrainer.errors import UsageError, listing
 
@@ -27,16 +28,19 @@ def use_averages(checkpoint: Checkpoint, ema: bool | None = None) -> dict[str, t
             f"{checkpoint.location} has no averages. Fit with the callback dt.EMA, or leave out --ema or ema=True."
         )
     state = checkpoint.states["model"]
-    if averages and not averages.keys() & state.keys():
-        raise UsageError(
-            f"{checkpoint.location} has averages of {listing(averages, 3)}, but the model's state_dict has none of "
-            "those names. To get the trained weights, pass ema=False to dt.load_weights, or --no-ema to export."
-        )
     dense = {
         name: value for name, value in state.items() if isinstance(value, Tensor) and value.layout == torch.strided
     }
     # A tied weight has its average only under the first of its names.
     by_tie = {tie_key(dense[name]): average for name, average in averages.items() if name in dense}
+    unplaced = {name: average.shape for name, average in averages.items() if name not in state}
+    without_average = {value.shape for value in dense.values() if tie_key(value) not in by_tie}
+    left_out = checkpoint.states.get("left_out", {})
+    if renamed := [name for name, shape in unplaced.items() if shape in without_average and name not in left_out]:
+        raise UsageError(
+            f"{checkpoint.location} has averages of {listing(renamed, 3)}, but the model's state_dict has none of "
+            "those names. To get the trained weights, pass ema=False to dt.load_weights, or --no-ema to export."
+        )
     dtypes = {}
     for name, trained in dense.items():
         if tie_key(trained) in by_tie:
@@ -50,7 +54,7 @@ def find_averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
     for name, state in reversed(checkpoint.states["callbacks"].items()):
         averages = state.get("averages") if isinstance(state, dict) else None
         if isinstance(averages, dict) and (name == "EMA" or _are_weights(averages, checkpoint.states["model"])):
-            return averages
+            return {_compat.name_in_state_dict(weight): average for weight, average in averages.items()}
     return {}
 
 

@@ -48,7 +48,11 @@ def digest(value: Any) -> Digest:
 def is_same(first: Digest, second: Digest) -> bool:
     margin = _TOLERANCE * max(first[2], second[2])
     pairs = zip(first[1:], second[1:], strict=True)
-    return first[0] == second[0] and all(math.isclose(*pair, abs_tol=margin) for pair in pairs)
+    return has_same_integers(first, second) and all(math.isclose(*pair, abs_tol=margin) for pair in pairs)
+
+
+def has_same_integers(first: Digest, second: Digest) -> bool:
+    return first[0] == second[0]
 
 
 def digests_of_tables(dataset: Any) -> dict[str, Digest]:
@@ -88,13 +92,13 @@ def _is_frame(value: Any) -> bool:
 
 def _leaves(value: Any, parts: int, depth: int) -> Iterator[bytes | np.ndarray]:
     """Yield bytes for what must be equal, and float64 arrays for what must be close."""
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
         yield from _elements(value, parts)
     elif isinstance(value, float | np.floating):
         yield np.array([value], np.float64)
     elif isinstance(value, int | np.integer):
         yield f"{int(value)},".encode()
-    elif isinstance(value, str | os.PathLike):
+    elif isinstance(value, str | bytes | os.PathLike):
         text = str(value)
         # Data may be copied to another folder for each launch.
         yield (os.path.basename(text) if os.sep in text else text).encode(errors="backslashreplace")
@@ -133,7 +137,7 @@ def _elements(array: Any, parts: int) -> Iterator[bytes | np.ndarray]:
         if part.dtype.kind in "fc" or part.dtype == np.uint8:  # Image decoders round differently too.
             yield part.real.astype(np.float64)
         else:
-            yield (part.astype("<i8") if part.dtype.kind in "biu" else part).tobytes()
+            yield part.astype("<i8").tobytes()
 
 
 def _evenly_spaced(length: int, count: int) -> list[int]:

@@ -25,6 +25,8 @@ class IndexedSource(BatchSource):
     def __init__(self, name: str, loader: DataLoader[Any] | Sequence[Any], world: World) -> None:
         self.name, self._loader, self._world = name, loader, world
         self.dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+        self._is_new = not samplers.has_trained(loader)
+        """In a second `fit` with the same objects, they have already gone through the earlier epochs."""
         self._cleanup = contextlib.ExitStack()
         self._epoch, self.batch_size = 0, None
         self._counted_items: int | None = None
@@ -46,8 +48,10 @@ class IndexedSource(BatchSource):
         self._update_order()
 
     def repeat_order(self, shard: EpochShard) -> None:
+        if not self._is_new:
+            return
+        self.set_epoch(shard)
         if isinstance(self._order, SamplerOrder) and self._order.may_have_state:
-            self.set_epoch(shard)
             self._order.go_through(shard)
 
     def epoch_length(self, shard: EpochShard) -> int | None:
@@ -55,6 +59,8 @@ class IndexedSource(BatchSource):
 
     def micro_batches(self, shard: EpochShard) -> Generator[MicroBatch]:
         self.set_epoch(shard)
+        if shard.is_training:
+            samplers.remember_training(self._loader)
         # The fetcher gets its own copy of the steps, since workers read ahead. A rank that never has a batch would
         # never read that copy, and `tee` would keep all steps in memory for it.
         gets_batches = shard.rank < shard.batches_per_step

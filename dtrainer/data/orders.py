@@ -102,7 +102,7 @@ class SamplerOrder:
     def may_have_state(self) -> bool:
         """Whether an epoch's order may depend on the earlier ones, as when a list is shuffled in place."""
         sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
-        return not type(sampler).__module__.startswith("torch.")
+        return not samplers.is_from_library(sampler)
 
     def go_through(self, shard: EpochShard) -> None:
         """Take as many items from the sampler as an epoch does."""

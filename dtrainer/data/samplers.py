@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +18,9 @@ from dtrainer.seeding import reseed
 
 _USUAL_NAMES = ("sampler", "batch_sampler", "dataset")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+_trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The parts of loaders that this process has trained with, by their ids."""
 
 
 def nested_objects(root: Any) -> list[Any]:
@@ -44,6 +49,33 @@ def set_epoch(root: Any, epoch: int, seed: int) -> None:
     for part in nested_objects(root):
         if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch - 1)
+
+
+def remember_training(root: Any) -> None:
+    for part in _parts_with_state(root):
+        with contextlib.suppress(TypeError):  # An object with __slots__ may allow no weak reference.
+            _trained[id(part)] = part
+
+
+def has_trained(root: Any) -> bool:
+    return any(id(part) in _trained for part in _parts_with_state(root))
+
+
+def _parts_with_state(root: Any) -> list[Any]:
+    """Return the parts that an epoch may change: the user's own samplers, and all that has `set_epoch`."""
+    parts = nested_objects(root)
+    datasets = {id(getattr(part, "dataset", None)) for part in parts}
+    return [
+        part
+        for part in parts
+        if hasattr(part, "set_epoch")
+        or not (id(part) in datasets or isinstance(part, Dataset | DataLoader) or is_from_library(part))
+    ]
+
+
+def is_from_library(sampler: Any) -> bool:
+    """torch's samplers, and lists of indices, keep nothing from one epoch to the next."""
+    return type(sampler).__module__.partition(".")[0] in ("torch", "numpy", "builtins")
 
 
 def find_generators(root: Any) -> list[Any]:

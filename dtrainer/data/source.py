@@ -38,7 +38,7 @@ class BatchSource(ABC):
         """Call `set_epoch` on the loader's samplers and datasets, once per training epoch. `length` may change."""
 
     def repeat_order(self, shard: EpochShard) -> None:  # noqa: B027
-        """On a resume, have a map-style loader's sampler go through a finished epoch again, without loading it."""
+        """On a resume, take a map-style loader through a finished epoch again, without loading its batches."""
 
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:  # noqa: B027
         """On a resume, bring a stream that carries state from epoch to epoch to where earlier epochs left it.

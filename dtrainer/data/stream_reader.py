@@ -20,8 +20,8 @@ class StreamReader:
 
     def __init__(self, loader: Any, shard: EpochShard, is_sharded: bool, world: World) -> None:
         self.batches_read = 0
-        self.first_batch: contents.Digest | None = None
-        """The digest of a training epoch's first batch."""
+        self.digests: list[contents.Digest] = []
+        """Those of a training epoch's batches 1, 2, 4, 8 and so on. The list is replaced, and never changed."""
         self._loader, self._shard, self._world = loader, shard, world
         # The shards of a sharded stream count as interleaved: rank r has batches r, r + world_size, and so on.
         self._first_idx, self._stride = (shard.rank, shard.world_size) if is_sharded else (0, 1)
@@ -32,10 +32,10 @@ class StreamReader:
 
     def open(self, saved: dict[str, Any] | None) -> None:
         """Start at the beginning, or at a position that `state_dict` returned."""
-        self.batches_read, self._has_ended = 0, False
+        self.batches_read, self._has_ended, self.digests = 0, False, []
         if saved and saved["ended"]:
             self.batches_read, self._has_ended = saved["batches_read"], True
-            self.first_batch = saved.get("first_batch")
+            self.digests = saved.get("digests", [])
             return
         reseed(self._shard.seed_for("stream", self._first_idx), self._world.device)
         if not saved:
@@ -43,7 +43,7 @@ class StreamReader:
             return
         if self._saves_loader and saved["loader"] is not None:
             self._loader.load_state_dict(saved["loader"])
-            self.batches_read, self.first_batch = saved["batches_read"], saved.get("first_batch")
+            self.batches_read, self.digests = saved["batches_read"], saved.get("digests", [])
         with self._world.heartbeat.no_timeout("restoring a stream"):
             self._iterator = workers.start(self._loader)
         self.skip_to(saved["batches_read"])
@@ -65,16 +65,16 @@ class StreamReader:
         if batch is END:
             self._has_ended = True
         else:
-            if not self.batches_read and self._shard.is_training:
-                self.first_batch = contents.digest(batch)
             self.batches_read += 1
+            if self.batches_read == 2 ** len(self.digests) and self._shard.is_training:
+                self.digests = [*self.digests, contents.digest(batch)]
         return batch_idx, batch
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position. It is taken at every step, because at a save the prefetcher has read further."""
         loader = copy.deepcopy(self._loader.state_dict()) if self._saves_loader and not self._has_ended else None
         position = {"batches_read": self.batches_read, "ended": self._has_ended}
-        return {**position, "loader": loader, "first_batch": self.first_batch}
+        return {**position, "loader": loader, "digests": self.digests}
 
     def close(self) -> None:
         workers.end_epoch(self._loader, self._iterator)

@@ -112,7 +112,7 @@ class StreamSource(BatchSource):
         with self._open(shard) as reader:
             if saved := shard.stream_state:
                 self._check_position(reader, saved["batches_read"], shard)
-                self._check_same_start(reader, saved, shard)
+                self._check_same_batches(reader, saved, shard)
             micro_batches = self._group_into_steps(reader, shard)
             yield from self._drop_uneven(micro_batches, shard) if shard.drop_uneven else micro_batches
 
@@ -155,28 +155,30 @@ class StreamSource(BatchSource):
                 f"{saved_batches} batches into this epoch. Restore the data or, if it is new, change data_version."
             )
 
-    def _check_same_start(self, reader: StreamReader, saved: dict[str, Any], shard: EpochShard) -> None:
-        """On a resume, raise if the stream has another first batch now. Every rank must call this.
+    def _check_same_batches(self, reader: StreamReader, saved: dict[str, Any], shard: EpochShard) -> None:
+        """On a resume, raise if the batches that were read forward are other ones now. Every rank must call this.
 
-        A stream that may be endless, and has another first batch each time, is random and has no position to keep.
+        A stream with random numbers of its own differs each time that it is read. That is no reason to refuse it if
+        only floats differ, as with augmented images, or if it may be endless, and so has no position to keep.
         """
-        before, now = saved.get("first_batch"), reader.first_batch
-        has_changed = bool(before and now and not contents.is_same(before, now))
-        if not self._world.sync.point("the check of a stream's first batch", [has_changed])[0]:
+        before, now = saved.get("digests", []), reader.digests
+        has_changed = not all(map(contents.is_same, before, now))
+        if not self._world.sync.point("the check of a stream's batches", [has_changed])[0]:
             return
-        has_ever_ended = shard.epoch > shard.first_data_epoch and shard.limit is None
-        if self.can_start_again and self.length is None and not has_ever_ended:
+        if self.can_start_again:
             reader.close()
             samplers.seed_generators(self._generators, shard.seed_for("generators", self._generator_rank))
             reader.open(saved)
-            is_random = bool(now and reader.first_batch and not contents.is_same(now, reader.first_batch))
             self._check_position(reader, saved["batches_read"], shard)
-            if not self._world.sync.point("the check for a random stream", [has_changed and not is_random])[0]:
+            is_random = not all(map(contents.is_same, now, reader.digests))
+            may_be_endless = self.length is None and (shard.epoch == shard.first_data_epoch or shard.limit is not None)
+            is_excused = is_random and (may_be_endless or all(map(contents.has_same_integers, before, now)))
+            if not self._world.sync.point("the check for a random stream", [has_changed and not is_excused])[0]:
                 return
         raise UsageError(
-            f"The run stopped inside epoch {shard.epoch}, and the first batch of {self.name} has changed, so samples "
-            "would be skipped or repeated. Restore the data, and make its order depend only on set_epoch and on the "
-            "global random generators. To read it from its start, give the trainer a new data_version."
+            f"The run stopped inside epoch {shard.epoch}, and the batches of {self.name} have changed, so samples "
+            "would be skipped or repeated. Restore the data, draw from the global random generators, and shuffle a "
+            "copy of a list and not the list itself. To read the data from its start, pass a new data_version."
         )
 
     def _any_rank_saw_signal(self) -> bool:

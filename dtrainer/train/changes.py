@@ -11,32 +11,10 @@ from typing import Any
 from dtrainer import hyperparameters
 from dtrainer.errors import change_notice
 
-_WORDS_OF_OTHER_PURPOSES = frozenset(
-    [
-        "cache",
-        "checkpoint",
-        "device",
-        "eval",
-        "export",
-        "log",
-        "logging",
-        "output",
-        "pin",
-        "predict",
-        "prefetch",
-        "progress",
-        "prompt",
-        "prompts",
-        "report",
-        "resume",
-        "run",
-        "save",
-        "test",
-        "val",
-        "validation",
-        "verbose",
-        "workers",
-    ]
+_OF_ANOTHER_PURPOSE = re.compile(
+    r"[._](cache|checkpoint|device|eval|export|job|logging|mlflow|out|output|pin|port|predict|prefetch|progress|report"
+    r"|resume|run|save|test|val|validation|verbose|wandb|workers|log_(dir|every|freq|interval|level|steps))([._]|$)"
+    r"|\.(prompts?|local_rank|node_rank|world_size|master_addr)$"
 )
 
 
@@ -59,7 +37,7 @@ Notice = Change | str
 
 def may_affect_weights(argument: str) -> bool:
     """Judge a user's argument by its name. `data.num_workers` and `hparams.output_dir` do not, and unknown ones may."""
-    return _WORDS_OF_OTHER_PURPOSES.isdisjoint(re.split(r"[._]", argument.lower()))
+    return not _OF_ANOTHER_PURPOSE.search(argument.lower())
 
 
 def made_by_user(notices: Sequence[Notice]) -> list[Change]:

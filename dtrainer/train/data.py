@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from torch.nn.parameter import is_lazy
 
 from dtrainer.config import TrainerConfig
 from dtrainer.data import contents
@@ -94,8 +97,10 @@ class TrainingData:
         """Use another loader. The current epoch must have had no batch yet."""
         limit_name = "overfit_batches" if self._config.overfit_batches else "limit_train_batches"
         self.source, self._limit = source, source.resolve_limit(limit_name, self._config.limit_train_batches)
-        self._tables = [self._digest_tables()]
-        """The dataset's digests as it was built: for the launch that began the epoch, and for this one."""
+        self._first_source_epoch = self._state.epochs_trained + 1
+        """The epoch from which this loader has been in use."""
+        self._tables = self._digest_tables()
+        """The dataset's digests as it was built."""
 
     def _digest_tables(self) -> dict[str, contents.Digest]:
         return contents.digests_of_tables(self.source.dataset) if self._world.is_main else {}
@@ -174,9 +179,15 @@ class TrainingData:
             streams = self._world.gather_to_main(self._stream_state)
         else:
             streams = [self._stream_state] * self._world.size
-        # A dataset may change as it is used. A resume may get it as it was built or, in the same process, as it is now.
-        tables = [*self._tables, self._digest_tables()] if self._is_inside_epoch() else []
-        return {**self._describe(), "streams": streams, "tables": tables, "drops_for_hooks": self._drops_for_hooks}
+        own = {"streams": streams, "tables": self._steady_tables(), "first_source_epoch": self._first_source_epoch}
+        return {**self._describe(), **own, "drops_for_hooks": self._drops_for_hooks}
+
+    def _steady_tables(self) -> dict[str, contents.Digest]:
+        """A table that changes as the dataset is used, such as a cache, says nothing about the data."""
+        if not self._is_inside_epoch():
+            return {}
+        changed = contents.changed_tables(self._tables, self._digest_tables())
+        return {path: digest for path, digest in self._tables.items() if path not in changed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if hooks_of(self._model).once_dropped_batches and state.get("drops_for_hooks", state["world_size"] > 1):
@@ -236,15 +247,13 @@ class TrainingData:
     def _restore_position(self, saved: Mapping[str, Any]) -> None:
         state, source, world = self._state, self.source, self._world
         is_inside_epoch = self._is_inside_epoch()
-        if not source.is_stream:
-            most_batches = self._limit or state.step * saved["batches_per_step"]
-            for epoch in range(state.first_data_epoch, state.epochs_trained + 1):
-                source.repeat_order(dataclasses.replace(self.first_shard(), epoch=epoch, limit=most_batches))
+        self._first_source_epoch = saved.get("first_source_epoch", 1)
+        self._repeat_earlier_orders(saved["batches_per_step"])
         if is_inside_epoch:
             if not source.is_stream:  # The dataset's length may depend on the epoch.
                 source.set_epoch(self.shard())
             self._check_same_data(saved)
-            world.run_on_main(lambda: self._check_same_tables(saved.get("tables", [])))
+            world.run_on_main(lambda: self._check_same_tables(saved.get("tables")))
         if source.is_sharded_stream and saved["world_size"] != world.size:
             # The saved positions are those of other shards. This is between two epochs, so the new ones just start.
             return
@@ -253,6 +262,19 @@ class TrainingData:
         if not is_inside_epoch:
             shard = dataclasses.replace(shard, epoch=state.epochs_trained, stream_state=self._stream_state)
         source.catch_up(shard, is_between_epochs=not is_inside_epoch)
+
+    def _repeat_earlier_orders(self, batches_per_step: int) -> None:
+        """A sampler or a `set_epoch` may shuffle in place, so that an epoch's order depends on all earlier ones."""
+        state, first = self._state, self.first_shard()
+        epochs = range(max(state.first_data_epoch, self._first_source_epoch), state.epochs_trained + 1)
+        most_batches = self._limit or state.step * batches_per_step
+        shards = [dataclasses.replace(first, epoch=epoch, limit=most_batches) for epoch in epochs]
+        if epochs.start == 1 and any(map(is_lazy, itertools.chain(self._model.parameters(), self._model.buffers()))):
+            shards.insert(0, dataclasses.replace(first, limit=batches_per_step))  # Lazy modules took a first batch.
+        # A sampler that needs what a callback gives it later cannot run yet. Its order does not come from itself alone.
+        with suppress(Exception):
+            for shard in shards:
+                self.source.repeat_order(shard)
 
     def _check_same_data(self, saved: Mapping[str, Any]) -> None:
         must_match = {"kind": "the kind of loader"}
@@ -269,20 +291,22 @@ class TrainingData:
                     f"{now[key]}, so the trainer cannot tell which samples are left. {_START_AFRESH}"
                 )
 
-    def _check_same_tables(self, saved: list[dict[str, contents.Digest]]) -> None:
-        differences = [contents.changed_tables(each, self._tables[0]) for each in saved]
-        if differences and all(differences):
+    def _check_same_tables(self, saved: Mapping[str, contents.Digest] | None) -> None:
+        if saved is None:
+            return
+        if changed := contents.changed_tables(saved, self._tables):
             raise UsageError(
                 f"The run stopped inside epoch {self._state.epoch}, and the contents or the order of "
-                f"{listing(differences[0], 3)} have changed, so samples would be skipped or repeated. If the dataset "
+                f"{listing(changed, 3)} have changed, so samples would be skipped or repeated. If the dataset "
                 f"is made with random numbers, seed them. {_START_AFRESH}"
             )
-        self._tables = [saved[0], self._tables[0]] if saved else self._tables
+        self._tables = {path: digest for path, digest in self._tables.items() if path in saved}
 
     def _check_same_loss(self, saved: Mapping[str, Any]) -> None:
         """A loss over all ranks' batches, such as a contrastive one, depends on how many batches those are."""
         before, now = saved["world_size"], self._world.size
-        if self._model.needs_all_ranks and before != now and saved["batch_size"] == self.source.batch_size:
+        has_same_samples = before * (saved["batch_size"] or 1) == now * (self.source.batch_size or 1)
+        if self._model.needs_all_ranks and before != now and not has_same_samples:
             raise UsageError(
                 f"The run had {before} ranks and now has {now}. With needs_all_ranks, each training_step would see "
                 "another number of samples, so its loss would be another one. Change the loader's batch_size so that "

@@ -12,6 +12,7 @@ from toys import Scalar, contents, fit_until, numbers, trainer
 
 import dtrainer as dt
 from dtrainer.data.contents import changed_tables, digests_of_tables
+from dtrainer.train.changes import may_affect_weights
 
 # Optimizers
 
@@ -114,6 +115,63 @@ def test_a_sampler_whose_order_depends_on_earlier_epochs_resumes_exactly(tmp_pat
     assert [index for steps in (4, 6, 7, 11) for index in seen("resumed", steps)] == seen("unbroken", 11)
 
 
+class ShufflesItself(Dataset):
+    def __init__(self):
+        self.values = list(range(12))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.values)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
+class Lazy(Tally):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(1)
+
+    def training_step(self, batch):
+        return super().training_step(batch) + self.head(batch.float()[:, None]).mean()
+
+
+def in_place():
+    return DataLoader(range(12), 4, sampler=ShufflesInPlace())
+
+
+@pytest.mark.parametrize(("model_class", "make"), [(Tally, lambda: DataLoader(ShufflesItself(), 4)), (Lazy, in_place)])
+def test_a_datasets_set_epoch_and_a_lazy_modules_first_batch_are_repeated_too(tmp_path, model_class, make):
+    def last_batch(folder, steps):
+        trainer(tmp_path / folder, max_steps=steps).fit(model := model_class(), make())
+        return model.seen[-4:]
+
+    assert [last_batch("resumed", steps) for steps in (2, 6, 7, 8)][-1] == last_batch("unbroken", 8)
+
+
+def test_a_second_fit_with_the_same_loader_repeats_no_epoch(tmp_path):
+    model, loader = Tally(), in_place()
+    for epochs in (2, 3):
+        trainer(tmp_path / "twice", max_epochs=epochs).fit(model, loader)
+    trainer(tmp_path / "once", max_epochs=3).fit(unbroken := Tally(), in_place())
+    assert model.seen == unbroken.seen
+
+
+def test_a_sampler_that_a_callback_fills_resumes(tmp_path):
+    class Fill(dt.Callback):
+        def on_fit_start(self, trainer):
+            sampler.indices = list(range(12))
+
+    for epochs in (1, 2):
+        sampler = CountsItsPasses()
+        sampler.indices = None
+        run = trainer(tmp_path, max_epochs=epochs, callbacks=[Fill()])
+        run.fit(model := Tally(), DataLoader(range(12), 4, sampler=sampler))
+        assert sorted(model.seen) == list(range(12))
+
+
 def test_a_sampler_that_gives_another_order_is_refused(tmp_path):
     trainer(tmp_path, max_steps=1).fit(Tally(), DataLoader(range(12), 4, sampler=list(range(12))))
     other = DataLoader(range(12), 4, sampler=list(range(12))[::-1])
@@ -214,6 +272,22 @@ def test_a_stream_of_unseeded_random_numbers_resumes(tmp_path):
         assert len(model.seen) == 8
 
 
+def test_a_stream_with_its_own_random_augmentation_resumes(tmp_path):
+    class Augmented(IterableDataset):
+        def __iter__(self):
+            return (value + np.random.default_rng().random() / 2 for value in range(12))
+
+    trainer(tmp_path, max_steps=4).fit(Tally(), DataLoader(Augmented(), 4))
+    trainer(tmp_path, max_steps=6).fit(model := Tally(), DataLoader(Augmented(), 4))
+    assert list(map(int, model.seen)) == list(range(4, 12))
+
+
+def test_a_stream_that_differs_after_its_first_batch_is_refused(tmp_path):
+    trainer(tmp_path, max_steps=2).fit(Tally(), DataLoader(Lines(range(32)), 4))
+    with pytest.raises(ValueError, match="the batches of train_dataloader have changed"):
+        trainer(tmp_path, max_steps=3).fit(Tally(), DataLoader(Lines([0, 1, 2, 3, *range(31, 3, -1)]), 4))
+
+
 def test_a_stream_that_shuffles_in_place_is_refused_in_a_later_epoch(tmp_path):
     class Shuffling(IterableDataset):
         def __init__(self):
@@ -224,7 +298,7 @@ def test_a_stream_that_shuffles_in_place_is_refused_in_a_later_epoch(tmp_path):
             return iter(self.values)
 
     trainer(tmp_path, max_steps=4).fit(Tally(), DataLoader(Shuffling(), 4))
-    with pytest.raises(ValueError, match="the first batch of train_dataloader has changed"):
+    with pytest.raises(ValueError, match="the batches of train_dataloader have changed"):
         trainer(tmp_path, max_steps=6).fit(Tally(), DataLoader(Shuffling(), 4))
 
 
@@ -236,6 +310,8 @@ def test_a_digest_ignores_rounding_and_the_folder_and_reads_little():
     assert differences(TensorDataset(images), TensorDataset(images * (1 + 1e-6))) == []
     assert differences(TensorDataset(images), TensorDataset(images.flip(0))) == ["dataset.tensors.0"]
     assert differences(["/scratch/1/a.png"], ["/scratch/2/a.png"]) == []
+    assert differences(np.array(["/scratch/1/a.png"]), np.array(["/scratch/22/a.png"])) == []
+    assert differences(np.array(["/scratch/1/a.png"]), np.array(["/scratch/1/b.png"])) == ["dataset"]
     huge = torch.ones(1, 3).expand(10**12, 3)
     assert differences(huge, torch.zeros(1, 3).expand(10**12, 3)) == ["dataset"]
 
@@ -263,6 +339,8 @@ def test_a_loss_over_all_ranks_keeps_its_number_of_samples(two_ranks, tmp_path):
     two_ranks.run(lambda: fit(2, 4))
     with pytest.raises(ValueError, match="had 2 ranks and now has 1"):
         fit(4, 4)
+    with pytest.raises(ValueError, match="had 2 ranks and now has 1"):
+        fit(4, 2)
     assert fit(4, 8) == 4
 
 
@@ -322,3 +400,16 @@ def test_a_finished_run_accepts_a_new_default_and_settings_of_other_purposes(tmp
     model = relaunch(tmp_path, monkeypatch, {}, second)
     assert not model.seen and model.weight == dt.load_weights(tmp_path)["weight"] != 0
     assert "other settings" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("argument", "counts"),
+    [
+        ("model.log_std_init", True),
+        ("data.train_on_prompt", True),
+        ("model.lora_rank", True),
+        ("hparams.job_id", False),
+    ],
+)
+def test_an_arguments_purpose_is_read_from_its_name(argument, counts):
+    assert may_affect_weights(argument) == counts

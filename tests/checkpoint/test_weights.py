@@ -12,7 +12,8 @@ import pytest
 import torch
 from block_model import Stack, fit, loader, whole
 from safetensors.torch import load_file, save_file
-from toys import contents
+from torch.utils.data import DataLoader
+from toys import Net, Points, contents, trainer
 
 import dtrainer as dt
 from dtrainer.checkpoint import export
@@ -185,3 +186,13 @@ def test_the_tools_read_format_2(trained, tmp_path, monkeypatch, capsys):
     Path("run/checkpoints/best.pt").unlink()
     assert main(["report", "run"]) == 0
     assert re.search(r"step 2\b", Path("run/report.html").read_text(encoding="utf-8"))
+
+
+def test_the_averages_of_a_layer_in_torchs_checkpoint_wrapper_are_handed_out(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = Net()
+    model.net[3] = checkpoint_wrapper(model.net[3])
+    trainer(tmp_path, max_steps=3, callbacks=[dt.EMA(0.5)]).fit(model, DataLoader(Points(8), 2))
+    torch.testing.assert_close(dt.load_weights(tmp_path), model.state_dict())
+    assert not torch.equal(dt.load_weights(tmp_path, ema=False)["net.3.weight"], model.net[3].weight)
