@@ -21,24 +21,26 @@ REDACTED = "<redacted>"
 
 # These four are matched against a name in snake case.
 _SECRET_NAME = re.compile(
-    r"(^|_)(pass(word|wd|phrase)s?|secrets?|credentials?|authorization"
-    r"|(api|access|account|app|auth|encryption|license|private|secret|signing|ssh|subscription"
-    r"|anthropic|aws|azure|comet|hf|openai|wandb)_?keys?"
-    r"|(api|access|auth)_?tokens?)(_|$)"
-    r"|(^|_)(auth|cookies?)$"
+    r"pass(word|wd|phrase)s?(_|$)"
+    r"|(^|_)(credentials?|authorization"
+    r"|(api|access|account|app|auth|bearer|bot|encryption|license|private|refresh|secret|signing|ssh|subscription"
+    r"|anthropic|aws|azure|comet|gemini|github|gitlab|groq|hf|hub|huggingface|mistral|neptune|openai|openrouter"
+    r"|slack|wandb)_?(key|token)s?)(_|$)"
+    r"|(^|_)(auth|cookies?|jwt|pwd|secrets?|(db|database|ftp|smtp|user)_?pass)$"
 )
+_AMBIGUOUS_NAME = re.compile(r"(^|_)(secrets?_|((?<!cache_)keys?|tokens?|pass|pat|bearer)$)")
+"""`pool_token`, `image_key` and `secret_loss` are secrets only if the value looks like a credential."""
 _NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|env|var|name|column|field|type|url|uri)$")
 """`password_file` says where the secret is."""
-_TOKEN_NAME = re.compile(r"(^|_)token$")
-_VOCABULARY_NAME = re.compile(
-    r"(^|_)(pad|padding|[bes]o[a-z]|unk|unknown|oov|sep|separator|cls|class|mask|blank|null|special|sentinel|newline"
-    r"|start|begin|end|stop|first|last|next|prefix|middle|suffix|delimiter|placeholder|initializer|instance|trigger"
-    r"|image|video|audio|vision|text|word|turn|think|prompt|query|answer|response|assistant|system|target|label"
-    r"|lang|language|task|yes|no|true|false|positive|negative)_token$"
-)
-_VOCABULARY_ITEM = re.compile(r"\s*(<.*>|\[[A-Z_\d]+\])\s*|\W+")
+_ARGUMENT_HOLDER = re.compile(r"|model|data|hparams|init_args|dict_kwargs")
+"""What comes before an argument's own name. After anything else, the name is a key in an argument's value."""
 
-_URL_PASSWORD = re.compile(r"(\w\w:/+[^\s/:@]*:)(?:[^\s/]+|(?!\d+/)[^\s@]{1,200})(?=@)")
+_VOCABULARY_ITEM = re.compile(r"\s*(<.*>|\[[A-Z_\d]+\])\s*|\W+")
+_UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
+
+_URL_PASSWORD = re.compile(r"(\w\w:/+[^\s/:@]*:)(?!\d+[/?])(?:[^\s/]+|[^\s@]{1,200})(?=@(?!sha256:))")
+_DATABASE_PASSWORD = re.compile(r"((?:sql|postgres|db|redis|amqp)[\w+]{0,20}:/+[^\s/:@]*:)\d+/[^\s@?;]{1,200}(?=@)")
+"""In other URLs, such as https://host:8080/a@b, this is a port and a path."""
 _URL_TOKEN = re.compile(r"(https?:/+)[^\s/:@]+(?=@)")
 _URL_SIGNATURE = re.compile(r"([?&](?:sig|key|[\w-]*signature)=)[^\s&\"']+", re.IGNORECASE)
 _NAME_IN_TEXT = re.compile(
@@ -47,6 +49,7 @@ _NAME_IN_TEXT = re.compile(
         | (?P<assigned>[\w.-]+)=(?!=)               # token=X
         | (?P<quoted>[\w.-]+)\\?["']\s*:\s*         # "token": "X"
         | (?P<header>Authorization):[ ]\w+[ ]       # Authorization: Bearer X
+        | (?P<key_header>(?i:x-[\w-]+|\w[\w-]*-(?:key|token))):[ ]?  # X-API-Key: X
     ) | [{,]\s{0,20}(?P<key>[\w.-]+):[ ]+           # {token: X}
     """,
     re.VERBOSE,
@@ -54,6 +57,7 @@ _NAME_IN_TEXT = re.compile(
 _VALUE_IN_TEXT = re.compile(
     r""" \\"[^"\\]*\\" | "(?:\\.|[^"\\])*" | '[^']*' | \[[^\]]*\] | \{[^}]*\} | ["']?[^\s&;,"')}]+ """, re.VERBOSE
 )
+_END_OF_A_PATH = re.compile(r"""/[^\s?&;#"']*$""")
 _QUOTES = "\\\"'"
 _NO_VALUE = ("", "None", "null", "True", "true", "False", "false")
 _MIN_LENGTH_IN_TEXT = 8
@@ -73,7 +77,7 @@ def redact(value: Any, name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {_redact_key(key): redact(item, f"{name}.{key}") for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(redact(item, item_name) for item_name, item in _named_items(value, name))
+        return type(value)(redact(item, item_name) for item_name, item in named_items(value, name))
     if _is_secret(name, value):
         return REDACTED
     if not isinstance(value, str):
@@ -122,7 +126,7 @@ def remember(value: Any, name: str = "", is_ignored: bool = False) -> None:
         for key, item in value.items():
             remember(item, f"{name}.{key}", is_ignored)
     elif type(value) in (list, tuple):
-        for item_name, item in _named_items(value, name):
+        for item_name, item in named_items(value, name):
             remember(item, item_name, is_ignored)
     elif isinstance(value, str | os.PathLike):
         text = str(value)
@@ -132,7 +136,7 @@ def remember(value: Any, name: str = "", is_ignored: bool = False) -> None:
             _remembered.add((_last_part(name), text))
 
 
-def _named_items(items: Any, name: str) -> list[tuple[str, Any]]:
+def named_items(items: Any, name: str) -> list[tuple[str, Any]]:
     """An item has its list's name. In a command line, the items after a flag have the flag's name too."""
     named = []
     item_name = name
@@ -153,22 +157,43 @@ def _is_placeholder(value: Any) -> bool:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    if type(value) is int:
-        return _last_part(name).endswith("password")
+    if type(value) is int:  # In a dict, such as {"B-PASSWORD": 1}, it is the number of a label or a word.
+        holder, _, own = name.rpartition(".")
+        return _snake_case(own).endswith("password") and bool(_ARGUMENT_HOLDER.fullmatch(_last_part(holder)))
     if not isinstance(value, str) or value in _NO_VALUE or not name or name.endswith(".class_path"):
         return False
-    if (_last_part(name), value) in _remembered:
+    last = _last_part(name)
+    if (last, value) in _remembered:
         return True
-    is_vocabulary_item = _TOKEN_NAME.search(_last_part(name)) and _VOCABULARY_ITEM.fullmatch(value)
-    return _is_secret_name(name) and not is_vocabulary_item
+    if (last.endswith("token") and _VOCABULARY_ITEM.fullmatch(value)) or (last == "pwd" and value.startswith("/")):
+        return False
+    return _is_secret_name(name) or (_is_ambiguous_name(name) and _looks_like_a_credential(value))
 
 
 def _is_secret_name(name: str) -> bool:
     """Each part of a dotted name counts, so that all the texts under `credentials` are secrets."""
     parts = [_snake_case(part) for part in name.split(".")]
-    if any(_SECRET_NAME.search(part) and not _NAME_OF_A_PLACE.search(part) for part in parts):
+    return parts[-1] == "token" or any(_SECRET_NAME.search(p) and not _NAME_OF_A_PLACE.search(p) for p in parts)
+
+
+def _is_ambiguous_name(name: str) -> bool:
+    last = _last_part(name)
+    return bool(_AMBIGUOUS_NAME.search(last)) and not _NAME_OF_A_PLACE.search(last)
+
+
+def _looks_like_a_credential(value: str) -> bool:
+    """A credential has a long random part. It is no sentence and no file's name."""
+    if re.search(r"\s|\.[a-z][a-z\d]{1,7}$", value):
+        return False
+    return bool(_UUID.search(value)) or any(map(_looks_random, re.findall(r"[A-Za-z\d]{12,}", value)))
+
+
+def _looks_random(text: str) -> bool:
+    """Words and sizes, as in "ImageNet1000Classes", have few digits and seldom change the kind of character."""
+    if sum(map(str.isdigit, text)) >= 5 and not text.isdigit():
         return True
-    return bool(_TOKEN_NAME.search(parts[-1])) and not _VOCABULARY_NAME.search(parts[-1])
+    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", text)
+    return len(text) >= 16 and (text.isupper() or len(pieces) >= len(text) / 3)
 
 
 def _last_part(name: str) -> str:
@@ -188,16 +213,16 @@ def _redact_key(key: Any) -> Any:
 def _redact_text(text: str) -> str:
     """Hide the passwords of URLs, and the values that follow a secret's name."""
     redacted = text
-    for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_SIGNATURE):
+    for pattern in (_URL_PASSWORD, _DATABASE_PASSWORD, _URL_TOKEN, _URL_SIGNATURE):
         redacted = pattern.sub(rf"\1{REDACTED}", redacted)
     pieces = []
     end = 0
     for name in _NAME_IN_TEXT.finditer(redacted):
         setting = name[name.lastgroup or 0]
-        if name.start() < end or not _is_secret_name(setting):
+        if name.start() < end or not (_is_secret_name(setting) or _is_ambiguous_name(setting)):
             continue
         value = _VALUE_IN_TEXT.match(redacted, name.end())
-        if value and _is_secret_in_text(setting, value[0]):
+        if value and _is_secret_in_text(setting, value[0]) and not _is_ordinary_assignment(name, value[0]):
             quote = value[0].removesuffix(value[0].lstrip(_QUOTES))
             pieces += [redacted[end : value.start()], quote, REDACTED, quote]
             end = value.end()
@@ -209,3 +234,14 @@ def _is_secret_in_text(name: str, written: str) -> bool:
     value = written.strip(_QUOTES)
     is_template = re.fullmatch(r"\{\w*\}", value)  # As in the prompt "token={token}".
     return not is_template and _is_secret(name, value)
+
+
+def _is_ordinary_assignment(name: re.Match[str], value: str) -> bool:
+    """Return whether this names a folder, as in data/auth=basic/a.bin, or a word, as in "Reply with token=YES"."""
+    setting, before = name["assigned"], name.string[max(0, name.start() - 200) : name.start()]
+    value = value.partition("/")[0]
+    if not setting or before.endswith(("?", "&")) or _looks_like_a_credential(value):
+        return False
+    if _END_OF_A_PATH.search(before):  # A sweep's folder may be named after a real `password` or `api_key`.
+        return not re.search("pass|pwd|key", _last_part(setting))
+    return setting == "token" and re.fullmatch(r"[A-Za-z]{1,8}", value) is not None

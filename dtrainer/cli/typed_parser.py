@@ -84,6 +84,14 @@ class _TypedAction(ActionTypeHint):
     def _check_type_(self, value: Any, **options: Any) -> Any:
         if _is_hidden(value):
             return value  # It fits every type, since a later option must replace it.
+        try:
+            return self._read_and_check(value, **options)
+        except TypeError:
+            if _has_hidden_item(value):
+                return value  # A later option must replace that item, and the value is checked then.
+            raise
+
+    def _read_and_check(self, value: Any, **options: Any) -> Any:
         annotation = Annotation(self._typehint)
         if options.get("append"):
             annotation = annotation.or_item()
@@ -99,6 +107,13 @@ def _is_hidden(value: Any) -> bool:
     if type(value) is dict:
         return bool(value) and all(map(_is_hidden, value.values()))
     return isinstance(value, str) and value == REDACTED
+
+
+def _has_hidden_item(value: Any) -> bool:
+    """Return whether a dict or a list has a placeholder at any depth. A class's own parser checks its arguments."""
+    if type(value) is dict and "class_path" not in value:
+        return any(map(_has_hidden_item, value.values()))
+    return any(map(_has_hidden_item, value)) if type(value) is list else _is_hidden(value)
 
 
 def _read(value: Any, annotation: Annotation) -> Any:

@@ -51,6 +51,12 @@ class Computed(Scalar):
         self.save_hyperparameters(ignore=self.PRIVATE)
 
 
+class Tagger(Scalar):
+    def __init__(self, label2id: dict[str, int] | None = None, pool_token: str = "cls"):
+        super().__init__()
+        Tagger.given = label2id, pool_token
+
+
 class Data(dt.DataModule):
     def train_dataloader(self):
         return numbers(4, 1)
@@ -96,10 +102,24 @@ def files_with(text):
 def test_a_secret_is_known_by_its_name():
     names = "api_key apiKey OPENAI_API_KEY api_key_2 token hf_token use_auth_token slack_token secret client_secret"
     names += " password db_passwd aws_secret_access_key wandb_key credentials.user headers.Authorization"
+    names += " gemini_key openrouter_key groq_key mistral_key db_pass db_pwd dbpassword hf_tokens jwt secret_key"
     assert redact(dict.fromkeys(names.split(), "X")) == dict.fromkeys(names.split(), REDACTED)
-    assert redact({"a": [{"api_keys": ["X"], "password": 123}]}) == {
-        "a": [{"api_keys": [REDACTED], "password": REDACTED}]
+    assert redact({"a": [{"api_keys": ["X"]}], "password": 123, "model.db_password": 123}) == {
+        "a": [{"api_keys": [REDACTED]}],
+        "password": REDACTED,
+        "model.db_password": REDACTED,
     }
+
+
+@pytest.mark.parametrize("name", ["s3_key", "service_keys", "upload_token", "secret_value", "proxy_pass"])
+def test_the_value_decides_under_an_ambiguous_name(name):
+    made_up = ["SEKRET123456", "xy_qWeRtZuIoPaSdFgHjK", "ABCDEFGHIJKLMNOP2QRS", "0a1b2c3d-aaaa-bbbb-cccc-ddddeeeeffff"]
+    for value in made_up:
+        assert redact({name: value}) == {name: REDACTED}
+        assert redact(f"a=1 {name}={value}") == f"a=1 {name}={REDACTED}"
+    ordinary = "mean sks observation.images.cam1 ImageNet1000Classes val/top5_accuracy model.layers.0.q_proj"
+    for value in [*ordinary.split(), "<|reserved_special_token_0|>", "data/0a1b2c3d4e5f6a7b/train.bin"]:
+        assert redact({name: value}) == {name: value}
 
 
 def test_other_settings_survive():
@@ -107,6 +127,10 @@ def test_other_settings_survive():
     settings = dict.fromkeys([*names.split(), "password_file", "api_key_env", "secretary"], "X")
     settings |= {"token": True, "api_key": None, "secret": "", "secret_bits": 8, "tool_token": "<tool>"}
     settings["texts"] = ["https://host:8080/a@b", "ssh://git@host/a", "token={token}", "{{ eos_token }}", "a: b"]
+    settings["texts"] += ["data/token=bpe/train.bin", "sweeps/lr=0.1,token=cls/0", "docker://repo:tag@sha256:abc"]
+    settings["texts"] += ["http://localhost:8000?u=a@b.c", "postgresql://h:5432/db?user=a@b", "Say token=YES or NO"]
+    settings |= {"pool_token": "mean", "unique_token": "sks", "secret_loss": "mse", "PWD": "/home/me"}
+    settings |= {"label2id": {"B-PASSWORD": 1, "password": 2}, "model.label2id.B-PASSWORD": 1}
     assert redact(settings) == settings
 
 
@@ -126,6 +150,11 @@ def test_other_settings_survive():
         "{{a: 1, token: {}}}",
         "Namespace(api_key='{}', b=1)",
         "Authorization: Bearer {}",
+        "X-API-Key: {}",
+        "Server=h;Uid=a;Pwd={};",
+        "docker://me:{}@host/repo:tag@sha256:abc",
+        "url=http://host/a,password={}",
+        "https://host/a?token={}",
     ],
 )
 def test_only_the_secret_in_a_text_is_replaced(form):
@@ -136,6 +165,10 @@ def test_only_the_secret_in_a_text_is_replaced(form):
 @pytest.mark.parametrize("password", ["a@b", "a/b", "a:b"])
 def test_a_password_may_have_the_syntax_of_a_url(password):
     assert redact(f"https://me:{password}@host/a") == f"https://me:{REDACTED}@host/a"
+
+
+def test_a_database_password_may_look_like_a_port():
+    assert redact("postgresql://me:12/X@h") == f"postgresql://me:{REDACTED}@h"
 
 
 def test_a_secret_is_no_change():
@@ -180,6 +213,25 @@ def test_a_default_is_neither_recorded_nor_asked_for(launch):
     launch("--config", "run/config.yaml", "--trainer.max_steps", "2")
     assert Net.given[:4] == ("", 1234, None, "built-in-4711")
     assert files_with("built-in-4711") == []
+
+
+def test_ordinary_settings_are_saved_and_compared(launch):
+    labels = {"O": 0, "B-PASSWORD": 1}
+    model = ["--model", f"{__name__}.Tagger", "--model.label2id", json.dumps(labels), "--model.pool_token", "mean"]
+    launch(*FIT[2:], *model)
+    launch("--config", "run/config.yaml", "--trainer.max_steps", "2")
+    assert Tagger.given == (labels, "mean")
+    printed = launch("--config", "run/config.yaml", "--model.pool_token", "max", "--trainer.max_steps", "3")
+    assert "pool_token changed from " in printed
+
+
+@pytest.mark.parametrize("override", [["--model.label2id", '{"O": 0, "B": 1}'], ["--model.label2id.B", "1"]])
+def test_a_placeholder_in_a_dict_of_numbers_can_be_overridden(launch, override):
+    model = f"{{class_path: {__name__}.Tagger, init_args: {{label2id: {{O: 0, B: {REDACTED}}}}}}}"
+    Path("saved.yaml").write_text(f"model: {model}")
+    assert f"{REDACTED} for model.label2id.B," in launch(*FIT[2:], "--config", "saved.yaml", status=2)
+    launch(*FIT[2:], "--config", "saved.yaml", *override)
+    assert Tagger.given[0] == {"O": 0, "B": 1}
 
 
 def test_the_ignored_names_may_be_computed(launch):
