@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from dtrainer.errors import add_note
+from dtrainer.lightning.code_names import finds_own_rows
 from dtrainer.lightning.log_calls import LogReceiver
 from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
 
@@ -124,9 +125,12 @@ class HookCaller:
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
-        """Keep a repeated batch out of the logs, the torchmetrics objects and what the ranks gather."""
+        """Keep a repeated batch out of the logs, the torchmetrics objects and what the ranks gather.
+
+        A step that finds its own rows by its rank needs every rank's, so it gathers the repeat, as under Lightning.
+        """
         try:
-            with self.logs.discarding(), self.logs.world.running_filler():
+            with self.logs.discarding(), self.logs.world.running_filler(not finds_own_rows(self.original)):
                 yield
         except Exception as error:
             add_note(error, _REPEAT_NOTE)

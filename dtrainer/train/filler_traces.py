@@ -18,6 +18,9 @@ from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
 from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
+Field = tuple[str, ...]
+"""An attribute's name and the keys below it. A list's items share their fields: `("outputs", "loss")` is all losses."""
+
 _NOT_THE_USERS = {*vars(nn.Module()), "_log_entries"}
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict, Counter)
 _MAX_COPIED_ELEMENTS = 2**20
@@ -66,9 +69,31 @@ class SavedAttributes:
                 undo()
 
 
-def attribute_checksums(module: nn.Module) -> dict[str, int]:
-    """Return a checksum of each attribute's numbers, strings and arrays. Any other object counts as 0."""
-    return {name: _checksum(value, depth=4) for name, value in _attributes(module).items()}
+def field_checksums(module: nn.Module) -> dict[Field, int]:
+    """Return a checksum of each field's numbers, strings and arrays. Any other object counts as 0."""
+    checksums: dict[Field, int] = {}
+    for name, value in _attributes(module).items():
+        for field, leaf in _leaves(value, (name,), depth=4):
+            checksums[field] = zlib.crc32(b"%d" % _checksum(leaf, depth=2), checksums.get(field, 0))
+    return checksums
+
+
+def _leaves(value: Any, field: Field, depth: int) -> Iterator[tuple[Field, Any]]:
+    if depth and type(value) is list:
+        for item in value:
+            yield from _leaves(item, field, depth - 1)
+    elif depth and is_record(value):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, (*field, str(key)), depth - 1)
+    else:
+        yield field, value
+
+
+def is_record(value: Any) -> bool:
+    """Return whether it is a tuple or a dict with names for keys, whose items are fields of their own."""
+    if isinstance(value, dict) and type(value) in _CONTAINERS:
+        return all(isinstance(key, str) for key in value)
+    return type(value) is tuple
 
 
 def _checksum(value: Any, depth: int) -> int:

@@ -422,3 +422,28 @@ def test_a_filler_keeps_what_it_gathers_and_none_of_its_own_results(ranks, tmp_p
     own, totals, everyones = zip(*ranks.run(validate), strict=True)
     assert sorted(itertools.chain(*own)) == list(range(samples)) and sum(totals) == sum(range(samples))
     assert everyones == (list(range(samples)) * gathers,) * ranks.size
+
+
+class Counting(Scalar):
+    needs_all_ranks = True
+
+    def on_validation_start(self):
+        self.own, self.everyones, self.outputs = 0, 0, []
+
+    def validation_step(self, batch):
+        rows = self.trainer.world.all_gather(batch[0])
+        self.everyones += len(rows)
+        self.outputs.append({"all": rows, "own": batch[0].mean()})
+        self.log("val_loss", rows[len(batch[0]) * self.trainer.world.rank] if self.finds_own_rows else 0.0)
+        self.own += len(batch[0])
+
+
+@pytest.mark.parametrize("finds_own_rows", [False, True])
+def test_a_filler_counts_gathered_samples_and_not_its_own(two_ranks, tmp_path, finds_own_rows):
+    def validate():
+        (model := Counting()).finds_own_rows = finds_own_rows
+        trainer(tmp_path).validate(model, numbers(12, 4))
+        means = [each["own"].item() for each in model.outputs if torch.is_tensor(each["own"])]
+        return model.own, model.everyones, torch.cat([each["all"] for each in model.outputs]).tolist(), means
+
+    assert two_ranks.run(validate) == [(8, 12, list(range(12)), [1.5, 9.5]), (4, 12, list(range(12)), [5.5])]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import dtrainer as dt
 from dtrainer.distributed.sync import Synchronizer
-from dtrainer.lightning import Trainer
+from dtrainer.lightning import Trainer, adapt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -377,3 +377,50 @@ def test_weights_that_differ_between_the_ranks_are_not_saved(two_ranks, tmp_path
 
     two_ranks.run(run)
     assert not list(tmp_path.glob("*.ckpt"))
+
+
+def test_under_fsdp_one_rank_may_skip_a_batch_while_a_hook_reads_the_metrics(two_ranks):
+    class Skipping(Plain):
+        def training_step(self, batch, batch_idx):
+            if (batch_idx, self.global_rank) == (1, 1):
+                return None
+            self.log("rank", float(self.global_rank), sync_dist=True)
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen += (read_rank(self.trainer),)
+
+    def reading_step(self, batch):
+        self.log("rank", 0.0, sync_dist=True)
+        read_rank(self.trainer)
+
+    def run():
+        (module := Skipping()).seen = ()
+        options = {"strategy": dt.FSDP(wrap=[torch.nn.Linear]), "max_epochs": 1, "timeout": "30 s"}
+        make(Trainer, accumulate_grad_batches=2, **options).fit(module, loader(24, 0))
+        with pytest.raises(ValueError, match="Under FSDP, that value is reduced only after the step"):
+            make(Trainer, **options).fit(variant(training_step=reading_step), loader(8, 0))
+        return module.seen[::2]
+
+    assert two_ranks.run(run) == [(0.5, 0.5)] * 2
+
+
+def test_a_loss_that_finds_its_own_rows_trains_through_a_short_step(two_ranks, tmp_path):
+    class Contrastive(Plain):
+        def training_step(self, batch):
+            own = self(batch[0])
+            everyones = self.all_gather(own, sync_grads=True).flatten(0, 1)
+            self.sizes += (len(everyones),)
+            return torch.nn.functional.cross_entropy(own @ everyones.T, torch.arange(4) + 4 * self.global_rank)
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    def run():
+        hosted, adapted = Contrastive(), Contrastive()
+        hosted.sizes = adapted.sizes = ()
+        make(Trainer, max_epochs=1).fit(hosted, loader(12, 0))
+        dt.Trainer(tmp_path, max_epochs=1, progress=False).fit(adapt(adapted), loader(12, 0))
+        return hosted.sizes, adapted.sizes
+
+    assert two_ranks.run(run) == [((8, 8), (8,))] * 2

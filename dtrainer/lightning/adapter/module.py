@@ -11,6 +11,7 @@ from dtrainer.lightning import optimizers
 from dtrainer.lightning.adapter.callback import LightningHooks
 from dtrainer.lightning.adapter.data import AdaptedData
 from dtrainer.lightning.adapter.logs import Logs
+from dtrainer.lightning.code_names import gathers_in_training
 from dtrainer.lightning.proxy import TrainerProxy
 from dtrainer.lightning.steps import LightningSteps
 from dtrainer.lightning.support import DATA_HOOKS, defines
@@ -35,9 +36,11 @@ class AdaptedModule(LightningSteps):
         # These hooks often change weights. A rank without a batch would skip them, and its weights would then differ.
         batch_hooks = ("on_train_batch_start", "on_after_backward", "on_train_batch_end")
         has_batch_hooks = any(defines(original, hook) for hook in batch_hooks)
-        self.repeats_batches = has_batch_hooks and not hasattr(original, "needs_all_ranks")
-        self.once_dropped_batches = self.repeats_batches
-        self.needs_all_ranks = getattr(original, "needs_all_ranks", False)
+        is_at_risk = has_batch_hooks and not hasattr(original, "needs_all_ranks")
+        # A loss over all ranks' batches has no right value in a short step, so that step is dropped.
+        drops_batches = is_at_risk and call == "fit" and trainer.world.size > 1 and gathers_in_training(original)
+        self.repeats_batches = self.once_dropped_batches = is_at_risk and not drops_batches
+        self.needs_all_ranks = getattr(original, "needs_all_ranks", drops_batches)
         self.save_frozen_weights = getattr(original, "save_frozen_weights", self.save_frozen_weights)
         if has_batch_hooks and call == "fit":
             trainer.world.warn_of_rank_dependence(

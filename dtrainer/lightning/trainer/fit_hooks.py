@@ -10,13 +10,13 @@ from typing import Any
 
 from dtrainer.callbacks.base import Callback
 from dtrainer.hosting import HostedRun
+from dtrainer.lightning.code_names import reads_metrics
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.optimizers import missing_monitor_error
 from dtrainer.lightning.support import defines
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
-from dtrainer.lightning.trainer.metric_readers import reads_metrics
 from dtrainer.lightning.trainer.results import Results
 from dtrainer.trainer_view import TrainerView
 

@@ -113,8 +113,16 @@ class HostedModule(LightningSteps):
         return self._host._lightning.utilities.types.LRSchedulerConfig(**values)
 
     def training_step(self, batch: Any, batch_idx: int, _micro_batch: MicroBatch | None = None) -> Tensor | None:
-        with self._results.in_batch_hooks() if _micro_batch else nullcontext():
-            return super().training_step(batch, batch_idx, _micro_batch)
+        results = self._results
+        if _micro_batch and not self._host._is_sharded:
+            with results.in_batch_hooks():
+                return super().training_step(batch, batch_idx, _micro_batch)
+        # Under FSDP the step must not wait for other ranks' logs, since those ranks may be waiting in a block.
+        if _micro_batch and results.has_batch_reader and self._hook_caller.open_batch:
+            results.reduce_step()
+            with results.in_batch_hooks():
+                self._hook_caller.end_training_batch()
+        return super().training_step(batch, batch_idx, _micro_batch)
 
     def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> None:
         trainer = self._host

@@ -70,7 +70,9 @@ class Results(LogReceiver):
             both=options.on_step and options.on_epoch,
             indexed=options.add_dataloader_idx and self.batch is not None and not self.in_step,
         )
-        self._has_synced_step_values |= options.is_synced and options.on_step and self.in_step
+        is_synced_in_step = options.is_synced and options.on_step and self.in_step
+        is_reduced_now = is_synced_in_step and self.world.sync.before_point is not None and not is_metric(value)
+        self._has_synced_step_values |= is_synced_in_step and not is_reduced_now and self.world.size > 1
         if is_metric(value):
             self._take_metric(prefix, name, value, options)
             return
@@ -82,7 +84,7 @@ class Results(LogReceiver):
             )
         if options.on_step:
             self._take_step_value(key, tensor, weight, options.reduce)
-            if options.is_synced and self.in_step and self.world.sync.before_point:
+            if is_reduced_now:
                 self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook and options.is_synced:
             self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
@@ -181,7 +183,14 @@ class Results(LogReceiver):
 
     def check_readable(self) -> None:
         """Refuse to show `training_step` this rank's own value of something that was logged with `sync_dist`."""
-        if self.in_training_step and self._has_synced_step_values and not self.has_batch_reader:
+        if not (self.in_training_step and self._has_synced_step_values):
+            return
+        if self._trainer._is_sharded:
+            raise UsageError(
+                "callback_metrics is read during training_step, after a log with sync_dist. Under FSDP, that value is "
+                "reduced only after the step. Read it in on_train_batch_end, or before the step logs."
+            )
+        if not self.has_batch_reader:
             raise UsageError(
                 "callback_metrics is read during training_step, by code that the trainer did not find in the module. "
                 "So the values that were logged with sync_dist have not been reduced. Read "

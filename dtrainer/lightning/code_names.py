@@ -1,4 +1,4 @@
-"""Tells from its code whether a hook reads the logged values, so that only such a program pays for reducing them."""
+"""Tells from the names in a hook's code what it does, where the trainer must know that before the hook runs."""
 
 from __future__ import annotations
 
@@ -7,24 +7,48 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-_NAMES = {"callback_metrics", "logged_metrics"}
+from torch.autograd import Function
+
+_METRIC_NAMES = {"callback_metrics", "logged_metrics"}
+_RANK_NAMES = {"global_rank", "local_rank", "rank", "get_rank"}
 _LIBRARIES = {"lightning", "pytorch_lightning", "torch", "torchmetrics", "dtrainer"}
 
 
 def reads_metrics(owner: Any, hooks: Iterable[str]) -> bool:
     """Return whether these methods name `callback_metrics`, or call a method of `owner` or a function that does."""
+    return bool(_names_reached(owner, hooks) & _METRIC_NAMES)
+
+
+def gathers_in_training(module: Any) -> bool:
+    """Return whether `training_step`, or a submodule such as a loss, names some kind of `all_gather`."""
+    return any("all_gather" in name for name in _training_names(module))
+
+
+def finds_own_rows(module: Any) -> bool:
+    """Return whether that code names its rank too, as a contrastive loss does to make its targets."""
+    return gathers_in_training(module) and bool(_training_names(module) & _RANK_NAMES)
+
+
+def _training_names(module: Any) -> set[str]:
+    one_of_each_class = {type(each): each for each in module.modules()}.values()
+    return _names_reached(module, ["training_step"]).union(
+        *(_names_reached(each, ["forward"]) for each in one_of_each_class)
+    )
+
+
+def _names_reached(owner: Any, hooks: Iterable[str]) -> set[str]:
     waiting = [each for hook in hooks for each in _members(owner, hook)]
     seen = set()
+    found: set[str] = set()
     while waiting:
         function = _as_function(waiting.pop())
         if function is None or function in seen:
             continue
         seen.add(function)
         names = set(_names_in(function.__code__))
-        if names & _NAMES:
-            return True
+        found |= names
         waiting += [each for name in names for each in (*_members(owner, name), function.__globals__.get(name))]
-    return False
+    return found
 
 
 def _members(owner: Any, name: str) -> list[Any]:
@@ -34,6 +58,8 @@ def _members(owner: Any, name: str) -> list[Any]:
 
 def _as_function(member: Any) -> Any:
     """Return the user's function behind a method, a property or a decorator, or None."""
+    if inspect.isclass(member) and issubclass(member, Function):
+        member = member.forward
     if isinstance(member, property):
         member = member.fget
     if isinstance(member, staticmethod | classmethod) or inspect.ismethod(member):
