@@ -79,10 +79,12 @@ class FillerRound:
             return
 
         common = {field for field in real[0].after if _is_common(field, own, real)}
+        changed = {field for field in {*own.before, *own.after} if own.after.get(field) != own.before.get(field)}
         if not has_gathered:
             # The step may have used torch.distributed. But equal counters, or a copied batch's results, show nothing.
-            values = vars(self._module)
-            common = {field for field in common if isinstance(values.get(field[0]), list | dict) and self._last_batch}
+            containers = {name for name, value in vars(self._module).items() if isinstance(value, list | dict)}
+            wholly_common = containers - _names(changed - common)
+            common = {field for field in common if field[0] in wholly_common and self._last_batch}
         common = {field for field in common if not self._counts_own_samples(field[0])}
         gathered = {field for field in common if own.after.get(field) == real[0].after[field]}
         unclear = {name for name in _names(common if error else gathered) if self._is_unclear(name, len(real))}
@@ -99,7 +101,6 @@ class FillerRound:
                 "the rank's own results, log those or return them from the step, so that the filler does not count.",
                 stacklevel=1,
             )
-        changed = {field for field in {*own.before, *own.after} if own.after.get(field) != own.before.get(field)}
         for name in _names(gathered) & _names(changed - gathered):
             self._blank_own_results(name, changed - gathered)
         # Those that seem unchanged may be objects whose contents the checksums do not cover.
