@@ -24,11 +24,12 @@ def test_a_folder_stopped_inside_an_epoch_resumes_to_the_uninterrupted_result(po
     def resume():
         resumed = trainer(run_dir, callbacks=callbacks(), parallel=parallel(), **SETTINGS)
         resumed.fit(model := Model(), *loaders())
-        return model.seen, whole_weights(model)
+        return model.seen
 
-    seen, final = zip(*pools[size].run(resume), strict=True)
+    seen = pools[size].run(resume)
+    (trained := Model()).load_state_dict(dt.load_weights(run_dir, ema=False))
     assert samples_seen(seen) == expected["samples"]
-    assert_close(final[0], torch.tensor(expected["weights"], dtype=torch.float64))
+    assert_close(whole_weights(trained), torch.tensor(expected["weights"], dtype=torch.float64))
     # Later releases may add columns. The recorded ones keep their values.
     for row, recorded in zip(rows(run_dir), expected["rows"], strict=True):
         assert {name: row[name] for name in recorded} == pytest.approx(recorded, abs=1e-6)

@@ -226,7 +226,7 @@ def added_by_checkpoint_mib(run_dir, model):
 def test_evaluating_a_checkpoint_needs_no_copy_of_its_tensors(pools, large_run, size):
     def measure():
         added_mib = added_by_checkpoint_mib(large_run, model := Large())
-        assert model.layer[0].eq(0.9).all()
+        assert model.layer[0].eq(torch.tensor(1.0).lerp(torch.tensor(0.9), 1 - 0.999)).all()  # The average.
         return added_mib
 
     assert max(pools[size].run(measure)) < WEIGHT_MIB / 2

@@ -179,7 +179,7 @@ def overflowing_loss_scale():
         (slightly_wrong_gradient, ["training"], "The weights differ from a plain loop's"),
         (unweighted_validation, ["training"], "The validation loss differs"),
         (lost_gradient, ["fp32", "bf16", "fp16"], "The weights differ from a plain loop's"),
-        (other_sum_on_one_rank, ["same weights"], "the weights of rank 1 are not rank 0's"),
+        (other_sum_on_one_rank, ["same weights"], "differ between the ranks"),
         (lost_optimizer_state, ["resume"], "differ from an uninterrupted run's"),
         (no_checkpoint_found, ["resume"], "differ from an uninterrupted run's"),
         (other_kernels_on_one_rank, ["deterministic"], "expected the same bits"),

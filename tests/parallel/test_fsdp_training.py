@@ -12,6 +12,7 @@ from torch import nn
 from toys import At, rows, trainer
 
 import dtrainer as dt
+from dtrainer.parallel import compiled_blocks
 
 
 def check(ranks, run_dir, make_model, oracle=None, **settings):
@@ -428,6 +429,7 @@ def test_compile(two_ranks, tmp_path):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch, "compile", functools.partial(_compile, torch.compile, backend))
+            patch.setattr(compiled_blocks, "_compiled", functools.cache(compiled_blocks._compiled.__wrapped__))
             actual = fitted_weights(tmp_path, compile=True, parallel=dt.FSDP(activation_checkpointing=True))
         torch.compiler.reset()
         assert any("tanh" in each.print_readable(False) for each in graphs), "No block was compiled."

@@ -11,7 +11,7 @@ import dtrainer as dt
 class Logging(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
-        self.log("double", 2 * loss)
+        self.log("double", 2 * loss, weight=len(batch[0]))
         self.log_dict({"size": batch[0].abs().max(), "constant": 3}, reduce="max")
         return loss
 

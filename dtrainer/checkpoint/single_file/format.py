@@ -178,7 +178,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "left_out": lambda file: file.get("left_out", {}),
     "model": lambda file: file["model"],
     "optimizers": _read_optimizers,
-    "callbacks": lambda file: file["callbacks"],
+    "callbacks": lambda file: file.get("callbacks", {}),
     "metrics": _read_metrics,
 }
 
