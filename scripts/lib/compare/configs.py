@@ -249,7 +249,7 @@ def draw_resume(dice: Dice, before: Launch) -> Launch:
     """The same launch, with a few changes. Inside an epoch a stream refuses some, so those are rare."""
     launch = copy.deepcopy(before)
     train = launch.train
-    if dice.chance(0.1 if train.kind == "sharded stream" else 0.45):
+    if dice.chance(0.1 if train.kind == "sharded stream" else 0.45) and not launch.model.needs_all_ranks:
         launch.ranks = dice.choice([ranks for ranks in (1, 2, 3) if ranks != before.ranks])
     if train.kind != "list" and dice.chance(0.05 if train.is_stream else 0.3):
         train.batch_size = max(1, train.batch_size + dice.choice([-2, -1, 1]))

@@ -124,6 +124,11 @@ def make_loaders(launch: Launch, configs: dict[str, LoaderConfig], trainer: dt.T
     return loaders if launch.val_as_dict else list(loaders.values())
 
 
+def weights_to_compare(launch: Launch, model: Net) -> Any:
+    """With EMA, releases differ in which weights they leave in the model. Checkpoints have both kinds."""
+    return None if "EMA" in launch.callbacks else model.state_dict()
+
+
 def fit_and_evaluate(launch: Launch, run_dir: Path, result: dict[str, Any]) -> None:
     """Fills `result` as it goes, so that what came before an exception is compared too."""
     trainer, model = make_trainer_and_model(launch, run_dir, result["calls"])
@@ -135,7 +140,7 @@ def fit_and_evaluate(launch: Launch, run_dir: Path, result: dict[str, Any]) -> N
     result["after fit"] = plain(
         {
             "position": (trainer.step, trainer.epoch, trainer.finished),
-            "weights": model.state_dict(),
+            "weights": weights_to_compare(launch, model),
             "metrics": trainer.metrics,
             "num_sanity_val_batches": trainer.num_sanity_val_batches,
             "the caller's next random number": random_number(),
@@ -149,7 +154,7 @@ def fit_and_evaluate(launch: Launch, run_dir: Path, result: dict[str, Any]) -> N
     for method in ("validate", "test", "predict"):
         loaders = make_loaders(launch, launch.val or {"train": launch.train}, trainer)
         result[method] = plain(getattr(trainer, method)(model, loaders, checkpoint=launch.evaluates))
-    result["weights after evaluation"] = plain(model.state_dict())
+    result["weights after evaluation"] = plain(weights_to_compare(launch, model))
 
 
 def run_launch(launch: Launch, run_dir: Path) -> dict[str, Any]:
