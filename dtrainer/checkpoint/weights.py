@@ -74,12 +74,14 @@ def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[
     deferred.materialize(base)
     own = {_compat.uncompiled_name(name): value for name, value in base.state_dict(keep_vars=True).items()}
     first = first_dtypes.find(base)
+    version = fingerprints.version_of(left_out)
 
     def describe(name: str) -> dict[str, Any] | None:
         if not fingerprints.has_fingerprint(own.get(name)):
             return None
-        weight, how = own[name], (first.get(own[name]), fingerprints.version_of(left_out))
-        return fingerprints.describe(weight, fingerprints.own_part(weight, *how), *how)
+        weight = own[name]
+        total = fingerprints.own_part(weight, first.get(weight), version)
+        return fingerprints.describe(weight, total, first.get(weight), version)
 
     fingerprints.check_same_base(left_out, describe)
     return {name: own[name].detach().cpu() for name in left_out}

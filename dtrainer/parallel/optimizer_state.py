@@ -23,6 +23,12 @@ def get_state(optimizer: Optimizer, world: World) -> dict[str, Any]:
     return optimizer.state_dict() if world.is_main else {}
 
 
+def has_own_state_format(optimizer: Optimizer) -> bool:
+    """Return whether its class overrides `state_dict` or `load_state_dict`."""
+    kind = type(optimizer)
+    return (kind.state_dict, kind.load_state_dict) != (Optimizer.state_dict, Optimizer.load_state_dict)
+
+
 def load_state(optimizer: Optimizer, saved: dict[str, Any], converted: Container[Tensor]) -> None:
     """Load the state with the dtypes that it was saved in.
 
@@ -34,8 +40,7 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any], converted: Container
         saved: What `get_state` returned on rank 0.
         converted: The parameters whose dtype has changed since then. Their state is cast.
     """
-    kind = type(optimizer)
-    if (kind.state_dict, kind.load_state_dict) != (Optimizer.state_dict, Optimizer.load_state_dict):
+    if has_own_state_format(optimizer):
         optimizer.load_state_dict(saved)
         return
     saved_ids = [each for group in saved["param_groups"] for each in group["params"]]

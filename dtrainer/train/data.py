@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-
-from torch.nn.parameter import is_lazy
 
 from dtrainer.config import TrainerConfig
 from dtrainer.data import contents
@@ -27,7 +24,7 @@ from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
 from dtrainer.redaction import redact
 from dtrainer.state import TrainingState
-from dtrainer.train import run_length, step_size
+from dtrainer.train import lazy_modules, run_length, step_size
 from dtrainer.train.changes import Change, Notice
 
 _NOTICE_NAMES = {
@@ -269,9 +266,9 @@ class TrainingData:
         epochs = range(max(state.first_data_epoch, self._first_source_epoch), state.epochs_trained + 1)
         most_batches = self._limit or state.step * batches_per_step
         shards = [dataclasses.replace(first, epoch=epoch, limit=most_batches) for epoch in epochs]
-        if epochs.start == 1 and any(map(is_lazy, itertools.chain(self._model.parameters(), self._model.buffers()))):
+        if epochs.start == 1 and lazy_modules.count_lazy(self._model):
             shards.insert(0, dataclasses.replace(first, limit=batches_per_step))  # Lazy modules took a first batch.
-        # A sampler that needs what a callback gives it later cannot run yet. Its order does not come from itself alone.
+        # A sampler that a callback sets up, as in on_fit_start, fails here. Its earlier epochs cannot be repeated.
         with suppress(Exception):
             for shard in shards:
                 self.source.repeat_order(shard)

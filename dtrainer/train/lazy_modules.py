@@ -32,7 +32,7 @@ def initialize(
     model: Module, name: str, source: BatchSource, shard: EpochShard, config: TrainerConfig, world: World
 ) -> None:
     """Run the step method `name` if the model has lazy modules. `prepare_model` refuses any that are left."""
-    if not _count_lazy(model) or not source.can_start_again:
+    if not count_lazy(model) or not source.can_start_again:
         return
     world.heartbeat("initialising lazy modules")
     with closing(source.micro_batches(shard)) as micro_batches:
@@ -46,18 +46,18 @@ def initialize(
     reseed(derive_seed(shard.seed, "lazy modules"), world.device)
     # With alternating updates, each optimizer's loss may use other modules.
     for optimizer_idx in itertools.count():
-        before = _count_lazy(model)
+        before = count_lazy(model)
         try:
             with _keeping_first_buffers(model), leaving_no_trace(model):
                 method(move(copy_containers(batch), world.device), 0, 0, optimizer_idx)
         except Exception as error:
             add_note(error, f"The trainer was calling {name} on the first batch, to initialise the lazy modules.")
             raise
-        if _count_lazy(model) in (0, before) or "optimizer_idx" not in method.keywords:
+        if count_lazy(model) in (0, before) or "optimizer_idx" not in method.keywords:
             return
 
 
-def _count_lazy(model: nn.Module) -> int:
+def count_lazy(model: nn.Module) -> int:
     return sum(map(is_lazy, itertools.chain(model.parameters(), model.buffers())))
 
 

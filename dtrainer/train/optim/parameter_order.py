@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dtrainer import _compat
 from dtrainer.errors import UsageError, listing
+from dtrainer.parallel.optimizer_state import has_own_state_format
 
 GroupNames = list[list[str]]
 """The names of the parameters in each of one optimizer's groups."""
@@ -40,7 +41,7 @@ def reorder(optimizer: Optimizer, wanted: GroupNames, by_name: Mapping[str, Tens
         order = [positions[id(by_name[name])] for name in names]
         if order == sorted(order):
             continue
-        if (kind.state_dict, kind.load_state_dict) != (Optimizer.state_dict, Optimizer.load_state_dict):
+        if has_own_state_format(optimizer):
             raise UsageError(
                 f"{kind.__name__} has its parameters in another order {where}, and keeps its state in its own way. "
                 "Always give it the same order, and do not make the list from a set."
