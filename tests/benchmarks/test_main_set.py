@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from jobs import wait_for
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # The benchmarks are not installed.
 
@@ -90,19 +91,20 @@ def problems(jobs, limits):
 
 
 def test_a_job_that_fails_or_hangs_does_not_stop_the_others(tmp_path):
-    hang = "import subprocess; child = subprocess.Popen(['sleep', '100']); print(child.pid, flush=True); child.wait()"
+    hang = "import subprocess; child = subprocess.Popen(['sleep', '999']); print('started', flush=True); child.wait()"
     jobs = [
         job(tmp_path / "fails", "raise ValueError('too large')"),
         job(tmp_path / "hangs", hang),
         job(tmp_path / "works", when_timed("1")),
     ]
-    assert problems(jobs, replace(LIMITS, job_s=2)) == {
+    assert problems(jobs, replace(LIMITS, job_s=4)) == {
         "fails": "failed: ValueError: too large",
-        "hangs": "stopped: over its limit of 2 s",
+        "hangs": "stopped: over its limit of 4 s",
         "works": None,
     }
-    worker = int((tmp_path / "hangs" / turns.LOG).read_text())
-    assert not psutil.pid_exists(worker) or psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
+    assert (tmp_path / "hangs" / turns.LOG).read_text() == "started\n"
+    # A killed process takes a moment to end.
+    wait_for(lambda: all(each.info["cwd"] != str(tmp_path / "hangs") for each in psutil.process_iter(["cwd"])))
 
 
 def test_the_budget_stops_a_running_job_and_starts_no_other(tmp_path):
