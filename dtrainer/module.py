@@ -106,6 +106,12 @@ class Module(nn.Module):
         """
         return hooks_of(self).count_samples(batch)
 
+    def on_data_ready(self) -> None:
+        """Called in each call of the trainer, after the datamodule's `setup`. Fit the layers to the data here.
+
+        The model has not been moved, sharded or loaded from a checkpoint yet. Every rank has the same random seed.
+        """
+
     def on_validation_start(self) -> None:
         """Called before each loader of a validation, a sanity check or a test."""
 

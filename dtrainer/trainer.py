@@ -375,6 +375,11 @@ class Trainer:
         self._datamodule = datamodule
 
     @property
+    def recipe_format(self) -> int:
+        """The version of the built-in recipes' data format that the run began with."""
+        return self._attributes.recipe_format
+
+    @property
     def sanity_checking(self) -> bool:
         """Whether the sanity check is running."""
         return self._attributes.sanity_checking

@@ -137,6 +137,8 @@ class Call:
             raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
         datamodules = [each for each in (self.datamodule, self.model.own_datamodule) if each is not None]
         self._prepare_datamodules(datamodules)
+        self.reseed("on_data_ready")
+        self.model.on_data_ready()
         for datamodule in datamodules:
             for method in given:
                 if given[method] is None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from dtrainer import recipe_format
 from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.data.loaders import loaders_by_suffix
@@ -76,6 +77,8 @@ class EvaluateCall:
             saved = loader.checkpoint
             fit_seed = None if call.host else call.attributes.fit_seed  # A host gives each call its seed.
             call.choose_seed(saved.seed if saved else fit_seed)
+            if saved:
+                call.attributes.recipe_format = recipe_format.saved_in(loader.peek("settings"))
             sources = self._open_sources(phase, loaders)
             call.choose_settings(automatic.choices_in(loader.peek("settings")) if saved else call.attributes.automatic)
             if not saved:

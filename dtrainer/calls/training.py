@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dtrainer import recipe_format
 from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
@@ -36,10 +37,16 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     saver.register_and_restore("state", state)
     call.choose_seed(state.seed if saver.resumed_from else None)
     attributes.fit_seed = state.seed
-    call.choose_settings(automatic.choices_in(saver.peek("settings")) if saver.resumed_from else {})
+    if saver.resumed_from:
+        attributes.recipe_format = recipe_format.saved_in(saver.peek("settings"))
+        call.choose_settings(automatic.choices_in(saver.peek("settings")))
+    else:
+        attributes.recipe_format = recipe_format.NEWEST
+        call.choose_settings(earlier={})
     settings = resume.SavedSettings(
         config=call.config,
         automatic=attributes.automatic,
+        recipe_format=attributes.recipe_format,
         cli_settings=attributes.cli_settings,
         hparams=call.hyperparameters(),
         owners={"model": model, "data": call.datamodule},

@@ -47,6 +47,7 @@ class SavedSettings:
     Args:
         config: The trainer's settings.
         automatic: Those of them that the trainer chose. See `calls/automatic.py`.
+        recipe_format: See `recipe_format.py`.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
         hparams: The hyperparameters of the model, the datamodule and the script, by their dotted names.
         owners: The model and the datamodule, under the first parts of those names.
@@ -58,6 +59,7 @@ class SavedSettings:
         self,
         config: TrainerConfig,
         automatic: dict[str, Any],
+        recipe_format: int,
         cli_settings: Mapping[str, Any],
         hparams: dict[str, Any],
         owners: Mapping[str, object],
@@ -71,12 +73,20 @@ class SavedSettings:
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
         self._hparams = hparams
         self._automatic = automatic
+        self._recipe_format = recipe_format
         self._at_default = left_at_default(hparams | self._arguments, owners)
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
-        nested = {"hparams": self._hparams, "automatic": self._automatic, "at_default": self._at_default}
-        return self._config.as_dict() | self._arguments | self._arithmetic | nested
+        return {
+            **self._config.as_dict(),
+            **self._arguments,
+            **self._arithmetic,
+            "hparams": self._hparams,
+            "automatic": self._automatic,
+            "at_default": self._at_default,
+            "recipe_format": self._recipe_format,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = redact_saved({**_NEWER_SETTINGS, "hparams": self._hparams, **state}, self.state_dict())
