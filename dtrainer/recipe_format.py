@@ -6,7 +6,9 @@ earlier version is part of the stored format. `docs/formats.md` lists the differ
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from dtrainer.errors import UsageError
@@ -14,14 +16,25 @@ from dtrainer.errors import UsageError
 NEWEST = 2
 
 
-def saved_in(settings: Mapping[str, Any]) -> int:
-    """Return the version in a checkpoint's settings."""
+@dataclass(frozen=True)
+class Origin:
+    """What a run keeps from its first launch for the recipes. Some chat templates put the date into their text."""
+
+    recipe_format: int = NEWEST
+    start_date: datetime.date = field(default_factory=datetime.date.today)
+
+    def as_settings(self) -> dict[str, Any]:
+        return {"recipe_format": self.recipe_format, "start_date": self.start_date.isoformat()}
+
+
+def origin_in(settings: Mapping[str, Any]) -> Origin:
+    """Return the origin in a checkpoint's settings."""
     version = settings.get("recipe_format", 1)
     if version > NEWEST:
-        raise UsageError(
-            f"The checkpoint has recipe format {version}, and this release has {NEWEST}. Upgrade dtrainer."
-        )
-    return version
+        raise UsageError(f"The checkpoint has recipe format {version}, and this release has {NEWEST}. Upgrade dtrainer.")
+    if "start_date" not in settings:
+        return Origin(version)
+    return Origin(version, datetime.date.fromisoformat(settings["start_date"]))
 
 
 def of(datamodule: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 import dataclasses
 import os
 import secrets
@@ -377,7 +378,12 @@ class Trainer:
     @property
     def recipe_format(self) -> int:
         """The version of the built-in recipes' data format that the run began with."""
-        return self._attributes.recipe_format
+        return self._attributes.origin.recipe_format
+
+    @property
+    def start_date(self) -> datetime.date:
+        """The day of the run's first launch."""
+        return self._attributes.origin.start_date
 
     @property
     def sanity_checking(self) -> bool:

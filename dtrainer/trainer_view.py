@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -50,6 +51,8 @@ class TrainerView(Protocol):
     def active_settings(self) -> dict[str, Any]: ...
     @property
     def recipe_format(self) -> int: ...
+    @property
+    def start_date(self) -> datetime.date: ...
     @property
     def model(self) -> Any: ...
     @property

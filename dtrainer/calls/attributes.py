@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dtrainer.metrics.rows import Row
-from dtrainer.recipe_format import NEWEST
+from dtrainer.recipe_format import Origin
 from dtrainer.state import TrainingState
 
 
@@ -27,7 +27,7 @@ class TrainerAttributes:
     active_settings: dict[str, Any] = field(default_factory=dict)
     automatic: dict[str, Any] = field(default_factory=dict)
     """Those of `active_settings` that the trainer chose. Later evaluations of the same model use them too."""
-    recipe_format: int = NEWEST
+    origin: Origin = field(default_factory=Origin)
     """That of the last `fit` or checkpoint. Later evaluations use it too, so that a recipe makes the same split."""
     rows_before_restart: list[Row] = field(default_factory=list)
     """With resume="restart": the rows of evaluations that came before `fit`, and belong to the new run."""

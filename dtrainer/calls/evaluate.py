@@ -78,7 +78,7 @@ class EvaluateCall:
             fit_seed = None if call.host else call.attributes.fit_seed  # A host gives each call its seed.
             call.choose_seed(saved.seed if saved else fit_seed)
             if saved:
-                call.attributes.recipe_format = recipe_format.saved_in(loader.peek("settings"))
+                call.attributes.origin = recipe_format.origin_in(loader.peek("settings"))
             sources = self._open_sources(phase, loaders)
             call.choose_settings(automatic.choices_in(loader.peek("settings")) if saved else call.attributes.automatic)
             if not saved:

@@ -38,15 +38,15 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     call.choose_seed(state.seed if saver.resumed_from else None)
     attributes.fit_seed = state.seed
     if saver.resumed_from:
-        attributes.recipe_format = recipe_format.saved_in(saver.peek("settings"))
+        attributes.origin = recipe_format.origin_in(saver.peek("settings"))
         call.choose_settings(automatic.choices_in(saver.peek("settings")))
     else:
-        attributes.recipe_format = recipe_format.NEWEST
+        attributes.origin = world.broadcast(recipe_format.Origin())
         call.choose_settings(earlier={})
     settings = resume.SavedSettings(
         config=call.config,
         automatic=attributes.automatic,
-        recipe_format=attributes.recipe_format,
+        origin=attributes.origin,
         cli_settings=attributes.cli_settings,
         hparams=call.hyperparameters(),
         owners={"model": model, "data": call.datamodule},

@@ -1,7 +1,7 @@
 """The command line: `dtrainer`, `python -m dtrainer.launch` and `torchrun ... -m dtrainer.launch`.
 
-`job` runs the commands that need a model (fit, validate, test, predict and estimate), with settings that `options`
-parses. `tools` runs the others (report, inspect, export, download and doctor).
+`job` runs the commands that need a model or data (fit, validate, test, predict, estimate and preview), with settings
+that `options` parses. `tools` runs the others (report, inspect, export, download and doctor).
 """
 
 from __future__ import annotations

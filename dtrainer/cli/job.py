@@ -39,6 +39,10 @@ def run(command: str, arguments: Sequence[str]) -> None:
             show(resolved.as_yaml(options.parser, config), end="")
             return
 
+    if command == "preview":
+        if is_first_rank():
+            _preview(options, config)
+        return
     checkpoint = _choose_checkpoint(command, config)
     trainer, model, data = _build(options, config, checkpoint)
     trainer._attributes.cli_settings = resolved.flat(options.parser, config)
@@ -64,6 +68,18 @@ def run(command: str, arguments: Sequence[str]) -> None:
         metrics = getattr(trainer, command)(model, datamodule=data, checkpoint=checkpoint)
         if trainer.world.is_main:
             show(outputs.as_json(metrics))
+
+
+def _preview(options: Options, config: Namespace) -> None:
+    """Only the data is built. It gets the name of the model's tokenizer, which it would otherwise take from the model."""
+    if config.data is None or not hasattr(pkgutil.resolve_name(config.data.class_path), "preview"):
+        raise UsageError("preview shows conversations. Pass --data dtrainer.recipes.causal_lm.ChatData, with --data.train.")
+    if config.records < 1:
+        raise UsageError(f"--records is {config.records}; expected 1 or more.")
+    if config.data.init_args.get("tokenizer", "") is None:
+        config.data.init_args.tokenizer = config.get("model.init_args.tokenizer") or config.get("model.init_args.name")
+    for text in _instantiate(options, config, "data").preview(config.records):
+        show(f"{text}\n")
 
 
 def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None, output: str | None) -> None:
@@ -106,24 +122,24 @@ def _build(options: Options, config: Namespace, checkpoint: str | None) -> tuple
     The trainer is built first: it selects this rank's GPU, and its process group lets rank 0 broadcast the run's
     saved seed before the other two draw any random numbers.
     """
-
-    def build(section: str) -> Any:
-        with _as_usage_error(section):
-            return options.parser.instantiate(Namespace({section: config[section]}), instantiate_groups=False)[section]
-
     given_seed = config.trainer.seed or 0
     dt.seed_everything(given_seed)
     overrides = estimate.TRAINER_OVERRIDES if options.command == "estimate" else {}
-    trainer = dt.Trainer(**{**build("trainer"), **overrides})
+    trainer = dt.Trainer(**{**_instantiate(options, config, "trainer"), **overrides})
     saved_seed = trainer.world.run_on_main(lambda: _saved_seed(trainer, options.command, checkpoint))
     config.trainer.seed = dt.seed_everything(given_seed if saved_seed is None else saved_seed)
     for section in ("model", "data"):
         _check_untyped_arguments(section, config[section])
     with _deferring_if_chosen(options.command, config.defer_init, trainer):
-        model = build("model")
+        model = _instantiate(options, config, "model")
     model = _adapt_if_lightning(model, "Module")
-    data = _adapt_if_lightning(build("data"), "DataModule") if config.data else None
+    data = _adapt_if_lightning(_instantiate(options, config, "data"), "DataModule") if config.data else None
     return trainer, model, data
+
+
+def _instantiate(options: Options, config: Namespace, section: str) -> Any:
+    with _as_usage_error(section):
+        return options.parser.instantiate(Namespace({section: config[section]}), instantiate_groups=False)[section]
 
 
 @contextlib.contextmanager

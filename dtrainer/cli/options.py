@@ -33,6 +33,7 @@ COMMANDS = {
     "test": "Run test_step, and print its metrics as JSON.",
     "predict": "Run predict_step, and write its outputs as lines of JSON.",
     "estimate": "Print the memory that fit would need on each rank, without a GPU.",
+    "preview": "Print chat records as the model will see them, with the trained tokens marked.",
 }
 _SHORT_USAGE = "%(prog)s [--config FILE] [--model CLASS] [--data CLASS] [options]"
 _DEFAULTS = {"trainer.parallel": {"class_path": "dtrainer.DDP"}}
@@ -229,7 +230,9 @@ class Options:
         )
         if self.command == "estimate":
             add("--ranks", type=int, default=1, help="The number of ranks of the job, over all machines.")
-        if self.command not in ("fit", "estimate"):
+        if self.command == "preview":
+            add("--records", type=int, default=5, help="How many records to print.")
+        if self.command not in ("fit", "estimate", "preview"):
             add(
                 "--checkpoint",
                 type=str | None,

@@ -14,6 +14,7 @@ from dtrainer.devices import describe_arithmetic
 from dtrainer.errors import UsageError
 from dtrainer.intervals import as_typed
 from dtrainer.metrics.rows import Row
+from dtrainer.recipe_format import Origin
 from dtrainer.redaction import redact_saved
 from dtrainer.state import TrainingState
 from dtrainer.train.changes import Change, Notice, left_at_default, may_affect_weights
@@ -47,7 +48,7 @@ class SavedSettings:
     Args:
         config: The trainer's settings.
         automatic: Those of them that the trainer chose. See `calls/automatic.py`.
-        recipe_format: See `recipe_format.py`.
+        origin: The run's recipe format and first day.
         cli_settings: The command line's settings, by their dotted names. It is empty for a script.
         hparams: The hyperparameters of the model, the datamodule and the script, by their dotted names.
         owners: The model and the datamodule, under the first parts of those names.
@@ -59,7 +60,7 @@ class SavedSettings:
         self,
         config: TrainerConfig,
         automatic: dict[str, Any],
-        recipe_format: int,
+        origin: Origin,
         cli_settings: Mapping[str, Any],
         hparams: dict[str, Any],
         owners: Mapping[str, object],
@@ -73,7 +74,7 @@ class SavedSettings:
         self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
         self._hparams = hparams
         self._automatic = automatic
-        self._recipe_format = recipe_format
+        self._origin = origin
         self._at_default = left_at_default(hparams | self._arguments, owners)
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
@@ -85,7 +86,7 @@ class SavedSettings:
             "hparams": self._hparams,
             "automatic": self._automatic,
             "at_default": self._at_default,
-            "recipe_format": self._recipe_format,
+            **self._origin.as_settings(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

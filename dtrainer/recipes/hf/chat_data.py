@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import array
-import json
+import datetime
+import functools
+import itertools
 import math
-import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,82 +18,122 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-import dtrainer as dt
+from dtrainer import recipe_format
 from dtrainer.errors import UsageError
+from dtrainer.recipes import held_out
 from dtrainer.recipes.hf import IGNORE_INDEX, cache
-from dtrainer.recipes.hf.chat_template import ChatEncoder
-from dtrainer.recipes.hf.loading import check_at_least, check_max_length, check_val_share, load_tokenizer
+from dtrainer.recipes.hf.chat import choosing, showing
+from dtrainer.recipes.hf.chat import tokens as cached_tokens
+from dtrainer.recipes.hf.chat.tokenizing import Tokenizing
+from dtrainer.recipes.hf.chat.tokens import Summary, Tokens
+from dtrainer.recipes.hf.format_1 import chat as format_1
+from dtrainer.recipes.hf.loading import check_at_least, check_val_share
 from dtrainer.recipes.hf.packing import pack
-from dtrainer.recipes.hf.records import find_files, read_records
+from dtrainer.recipes.hf.records import Record, read_records
+from dtrainer.recipes.hf.sources import find_files
+from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
-_COUNTS = "counts.json"
-"""The last file to be written."""
+_CHARACTERS_TO_SHOW = 600
+_NO_LIMIT = 10**9
+"""A tokenizer that knows no limit has a huge `model_max_length`."""
 
 
-class ChatData(dt.DataModule):
-    """Applies the tokenizer's chat template. The loss is on the assistant's tokens, and on those that end its turns.
+class ChatData(TokenizedData):
+    """Applies the chat template. The loss is on what the assistant generates, up to the token that stops it.
 
-    A record has `messages`, or `prompt` and `completion`.
+    A record has `messages`, or `prompt` and `completion`, or the layout of ShareGPT or Alpaca.
 
     Args:
-        tokenizer: The name on the Hugging Face Hub, or the folder, to load the tokenizer from.
-        train: A JSONL, JSON or parquet file, a folder or a pattern of those, or a dataset such as org/name:train.
-        val: The same, to validate on. By default the end of train is held out.
+        tokenizer: The name on the Hugging Face Hub, or the folder, to load the tokenizer from. By default the model's.
+        train: A JSONL, JSON, CSV or parquet file, a folder or a pattern of those, or a dataset such as org/name:train.
+        val: The same, to validate on. By default a part of train is held out.
         val_share: The fraction of train's records to hold out if there is no val. 0 turns validation off.
-        max_length: The maximum number of tokens in a sequence. A longer conversation loses its end.
+        max_length: A conversation with more tokens loses its end. By default this is the model's own limit.
         batch_size: The number of sequences in one rank's batch.
         packing: Fill each sequence with several conversations, which do not attend to each other.
         shuffle: Train on the sequences in a new order in each epoch.
         cache_dir: Where the tokens are kept. By default in Hugging Face's cache.
+        packed_length: With packing, the number of tokens in a sequence. A longer conversation gets one of its own.
+        chat_template: A model or a .jinja file whose template to use, in place of the tokenizer's own.
+        chat_template_kwargs: Arguments for the template, such as {"enable_thinking": false}.
     """
-
-    _sources: Collection[_Tokens] = ()
 
     def __init__(
         self,
-        tokenizer: str,
-        train: str,
+        tokenizer: str | None = None,
+        train: str | None = None,
         val: str | None = None,
         val_share: float = 0.05,
-        max_length: int = 1024,
+        max_length: int | None = None,
         batch_size: int = 8,
         packing: bool = False,
         shuffle: bool = True,
         cache_dir: Path | None = None,
+        *,
+        packed_length: int = 1024,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self.tokenizer = load_tokenizer(tokenizer)
-        check_max_length(max_length, self.tokenizer)
+        if train is None:
+            raise UsageError("ChatData has no conversations. Set train to a file of them.")
         check_val_share(val_share)
         check_at_least(1, batch_size=batch_size)
-        self.train, self.val, self.val_share = train, val, val_share
-        self.max_length, self.batch_size = max_length, batch_size
-        self.packing, self.shuffle, self.cache_dir = packing, shuffle, cache_dir
+        check_at_least(2, max_length=max_length, packed_length=packed_length)
+        super().__init__(tokenizer)
+        self.train = train
+        self.val = val
+        self.val_share = val_share
+        self.max_length = max_length
+        self.batch_size = batch_size
+        self.packing = packing
+        self.shuffle = shuffle
+        self.cache_dir = cache_dir
+        self.packed_length = packed_length
+        self.chat_template = chat_template
+        self.chat_template_kwargs = chat_template_kwargs
+        self._sources: list[Tokens] = []
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:  # type: ignore[override]
+        tokenizer = super().tokenizer
+        return choosing.with_template(tokenizer, str(self.chat_template)) if self.chat_template else tokenizer
 
     def prepare_data(self) -> None:
-        for source in filter(None, (self.train, self.val)):
-            files, folder = self._locate(source)
-            if not (folder / _COUNTS).exists():
+        tokenizing = self._tokenizing()
+        for source, files in self._find_files():
+            folder = self._folder(files, tokenizing)
+            if not cached_tokens.is_intact(folder):
                 with cache.writing_to(folder):
-                    if not (folder / _COUNTS).exists():  # Another machine may have made it meanwhile.
-                        self._tokenize(source, files, folder)
+                    if not cached_tokens.is_intact(folder):  # Another machine may have made it meanwhile.
+                        records = tqdm(_read(files), "Tokenizing", unit=" records", disable=None, leave=False)
+                        cached_tokens.write(tokenizing.run(records), folder, source, tokenizing.recipe_format > 1)
             if self.trainer is None or self.trainer.world.is_main:
-                self._report(source, json.loads((folder / _COUNTS).read_text()))
+                self._report(source, Tokens(folder).summary, tokenizing.max_length)
 
     def setup(self) -> None:
-        train = val = _Tokens(self._locate(self.train)[1])
+        tokenizing = self._tokenizing()
+        self._sources = [Tokens(self._folder(files, tokenizing)) for _, files in self._find_files()]
+        train = self._sources[0]
+        val = self._sources[-1]
         if self.val:
-            val = _Tokens(self._locate(self.val)[1])
-            train_indices, val_indices = range(len(train)), range(len(val))
+            train_indices = np.arange(len(train))
+            val_indices = np.arange(len(val))
         else:
-            num_train = len(train) - math.ceil(self.val_share * len(train))
-            train_indices, val_indices = range(num_train), range(num_train, len(train))
-        if not train_indices:
+            is_held_out = self._hold_out(train)
+            train_indices = np.flatnonzero(~is_held_out)
+            val_indices = np.flatnonzero(is_held_out)
+        if not len(train_indices):
             raise UsageError(
-                f"{self.train} has only {len(train)} record, and val_share leaves none to train on. "
-                "Add records, or set val_share to 0."
+                f"{self.train} has too few different records, and val_share leaves none to train on. Add records, or "
+                "set val_share to 0."
             )
-        self._sources = {train, val}
-        self.train_set, self.val_set = self._sequences(train, train_indices), self._sequences(val, val_indices)
+        self.train_set = self._sequences(train, train_indices, tokenizing)
+        self.val_set = self._sequences(val, val_indices, tokenizing)
+        if self.trainer and self.trainer.fitting and not self.trainer.step:
+            span = train.span(train_indices[0])
+            ids = train.tokens[span].tolist()
+            text = showing.mark_trained(self.tokenizer, ids, train.has_loss[span].tolist(), _CHARACTERS_TO_SHOW)
+            self._say(f"The first record, as the model sees it. {showing.LEGEND} dtrainer preview shows more.\n{text}")
 
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.train_set, self.batch_size, shuffle=self.shuffle, collate_fn=collate)
@@ -101,86 +141,117 @@ class ChatData(dt.DataModule):
     def val_dataloader(self) -> DataLoader[Any] | None:
         return DataLoader(self.val_set, self.batch_size, collate_fn=collate) if len(self.val_set) else None
 
-    def _largest_ids(self) -> list[int]:
-        """Return the largest token id of each source. This reads all tokens."""
-        return [int(source.tokens.max()) for source in self._sources]
+    def used_ids(self) -> Collection[int]:
+        added = list(self.tokenizer.added_tokens_decoder)
+        return {int(each) for source in self._sources for each in np.unique(source.tokens[np.isin(source.tokens, added)])}
 
-    def _locate(self, source: str) -> tuple[list[Path], Path]:
-        files, settings = find_files(source), (self.tokenizer.chat_template, self.max_length)
-        return files, cache.folder_for(self.cache_dir, "chat", files, self.tokenizer, *settings)
+    def stop_ids(self) -> Collection[int]:
+        return sorted({each for source in self._sources for each in source.summary.stop_ids})
 
-    def _tokenize(self, source: str, files: list[Path], folder: Path) -> None:
-        encoder, tokens, has_loss, offsets = ChatEncoder(self.tokenizer), array.array("i"), array.array("b"), [0]
-        counts = {"records": 0, "truncated": 0, "left_out": 0}
-        records = (record for file in files for record in read_records(file))
-        for record in tqdm(records, "Tokenizing", unit=" records", disable=None, leave=False):
-            ids, mask = encoder.encode(record)
-            counts["records"] += 1
-            counts["truncated"] += len(ids) > self.max_length
-            if any(mask[1 : self.max_length]):  # Nothing predicts the first token.
-                tokens.extend(ids[: self.max_length])
-                has_loss.extend(mask[: self.max_length])
-                offsets.append(len(tokens))
-            else:
-                counts["left_out"] += 1
-        if not counts["records"]:
-            raise UsageError(f"{source} contains no records; expected at least one conversation.")
-        if not tokens:
-            raise UsageError(f"No answer in {source} begins within {self.max_length} tokens. Raise max_length.")
-        for name, values in {"tokens": tokens, "has_loss": has_loss, "offsets": offsets}.items():
-            with cache.replacing(folder / f"{name}.npy") as file:
-                np.save(file, np.asarray(values))
-        with cache.replacing(folder / _COUNTS) as file:
-            file.write(json.dumps(counts).encode())
+    def preview(self, count: int) -> Iterator[str]:
+        """Yield the first records of `train` as text, for `dtrainer preview`."""
+        tokenizing = self._tokenizing()
+        yield showing.LEGEND
+        _, files = self._find_files()[0]
+        for record in itertools.islice(_read(files), count):
+            outcome = tokenizing.outcome(record)
+            if outcome.encoded is None:
+                yield f"Left out: {outcome.reason}"
+                continue
+            sequences = outcome.encoded.sequences
+            for number, (ids, has_loss) in enumerate(sequences, 1):
+                part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
+                sizes = f"{len(ids):,} tokens, {sum(has_loss):,} with a loss"
+                title = f"{record.place.rstrip(',')}{part}: {sizes}{', truncated' if outcome.is_truncated else ''}"
+                yield f"{title}\n{showing.mark_trained(self.tokenizer, ids, has_loss)}"
 
-    def _report(self, source: str, counts: dict[str, int]) -> None:
-        text = f"{source}: {counts['truncated']:,} of {counts['records']:,} records were truncated"
-        text += f" to max_length, which is {self.max_length} tokens."
-        if counts["left_out"]:
-            text += f" Left out, since they have no token of an answer within that length: {counts['left_out']:,}."
-        if counts["truncated"] or counts["left_out"]:
-            warnings.warn(text, stacklevel=2)
-        elif getattr(self.trainer, "progress", True):
-            print(text, file=sys.stderr)
+    def _tokenizing(self) -> Tokenizing:
+        version = recipe_format.of(self)
+        if version == 1 and (self.chat_template or self.chat_template_kwargs):
+            raise UsageError(
+                "This run began with a release that had no chat_template or chat_template_kwargs, and it keeps its "
+                "tokens. Leave them out, or choose a new run_dir."
+            )
+        choosing.check_arguments(self.tokenizer, self.chat_template_kwargs or {})
+        date = datetime.date.today() if self.trainer is None else self.trainer.start_date
+        max_length = (self.max_length or format_1.MAX_LENGTH) if version == 1 else self._max_length()
+        return Tokenizing(self.tokenizer, self.chat_template_kwargs or {}, date, max_length, version)
 
-    def _sequences(self, tokens: _Tokens, indices: range) -> _Sequences:
+    def _max_length(self) -> int | None:
+        model = self._model()
+        if hasattr(model, "max_positions"):
+            limit = model.max_positions
+        else:
+            limit = self.tokenizer.model_max_length if self.tokenizer.model_max_length < _NO_LIMIT else None
+        if self.max_length and limit and self.max_length > limit:
+            raise UsageError(f"max_length is {self.max_length}; expected from 2 to {limit}, the limit of the model.")
+        return self.max_length or limit
+
+    def _find_files(self) -> list[tuple[str, list[Path]]]:
+        """Return the files of `train` and, if it is given, of `val`."""
+        version = recipe_format.of(self)
+        found = [(self.train, find_files(self.train, version, without=self.val))]
+        return [*found, (self.val, find_files(self.val, version))] if self.val else found
+
+    def _folder(self, files: list[Path], tokenizing: Tokenizing) -> Path:
+        return cache.folder_for(self.cache_dir, "chat", files, self.tokenizer, *tokenizing.settings())
+
+    def _hold_out(self, tokens: Tokens) -> np.ndarray:
+        if recipe_format.of(self) == 1:
+            return np.arange(len(tokens)) >= len(tokens) - math.ceil(self.val_share * len(tokens))
+        return held_out.choose(np.asarray(tokens.hashes), self.val_share)
+
+    def _report(self, source: str, summary: Summary, max_length: int | None) -> None:
+        lines = [f"{source}: {summary.records:,} records."]
+        if summary.split:
+            lines.append(f"{summary.split:,} became several sequences, since the template rewrites earlier turns.")
+        for name, count in summary.switches.items():
+            lines.append(f"{count:,} have reasoning, so they get {name}=true. Pass that at inference too.")
+        if summary.truncated:
+            lines.append(f"{summary.truncated:,} were truncated to {max_length:,} tokens.")
+        if summary.left_out:
+            lines.append(f"{summary.left_out:,} were left out. The first: {summary.first_reason}")
+        if summary.truncated or summary.left_out:
+            warnings.warn(" ".join(lines), stacklevel=2)
+        else:
+            self._say(" ".join(lines))
+
+    def _sequences(self, tokens: Tokens, indices: np.ndarray, tokenizing: Tokenizing) -> _Sequences:
         if not self.packing:
-            return _Sequences(tokens, np.asarray(indices)[:, None])
-        lengths = np.diff(tokens.offsets)[indices.start : indices.stop].tolist()
-        return _Sequences(tokens, [[indices[each] for each in group] for group in pack(lengths, self.max_length)])
+            return _Sequences(tokens, indices[:, None])
+        length = tokenizing.max_length or self.packed_length
+        if tokenizing.recipe_format > 1:
+            length = min(length, self.packed_length)
+        groups = pack(np.diff(tokens.offsets)[indices].tolist(), length)
+        return _Sequences(tokens, [indices[group].tolist() for group in groups])
 
 
-class _Tokens:
-    """The tokenized conversations of one source."""
-
-    def __init__(self, folder: Path) -> None:
-        self.tokens, self.has_loss, self.offsets = (
-            np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("tokens", "has_loss", "offsets")
-        )
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        start, end = self.offsets[index : index + 2]
-        ids = torch.tensor(self.tokens[start:end], dtype=torch.int64)
-        labels = ids.where(torch.tensor(self.has_loss[start:end], dtype=torch.bool), IGNORE_INDEX)
-        labels[0] = IGNORE_INDEX  # Or, with packing, the conversation before it would predict it.
-        return {"input_ids": ids, "labels": labels, "position_ids": torch.arange(len(ids))}
+def _read(files: list[Path]) -> Iterator[Record]:
+    return (record for file in files for record in read_records(file))
 
 
 class _Sequences(Dataset[dict[str, Tensor]]):
     """Each sequence is a group of conversations, one after the other."""
 
-    def __init__(self, tokens: _Tokens, groups: Any) -> None:
-        self._tokens, self._groups = tokens, groups
+    def __init__(self, tokens: Tokens, groups: Any) -> None:
+        self._tokens = tokens
+        self._groups = groups
+        self._hashes = tokens.hashes[[group[0] for group in groups]]
+        """A resume inside an epoch compares a dataset's arrays, to notice other data."""
 
     def __len__(self) -> int:
         return len(self._groups)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        parts = [self._tokens[each] for each in self._groups[index]]
+        parts = [self._conversation(each) for each in self._groups[index]]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _conversation(self, index: int) -> dict[str, Tensor]:
+        span = self._tokens.span(index)
+        ids = torch.tensor(self._tokens.tokens[span], dtype=torch.int64)
+        labels = ids.where(torch.tensor(self._tokens.has_loss[span], dtype=torch.bool), IGNORE_INDEX)
+        labels[0] = IGNORE_INDEX  # Or, with packing, the conversation before it would predict it.
+        return {"input_ids": ids, "labels": labels, "position_ids": torch.arange(len(ids))}
 
 
 def collate(sequences: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -196,4 +267,5 @@ def collate(sequences: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     if all(each["position_ids"][-1] == len(each["position_ids"]) - 1 for each in sequences):
         del batch["position_ids"]
     batch["loss_positions"] = (batch["labels"].roll(-1, dims=1) != IGNORE_INDEX).flatten().nonzero().flatten()
+    batch["lengths"] = torch.tensor([len(each["input_ids"]) for each in sequences])
     return batch

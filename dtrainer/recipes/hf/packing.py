@@ -14,7 +14,10 @@ from dtrainer.errors import UsageError
 
 
 def pack(lengths: Sequence[int], max_length: int) -> list[list[int]]:
-    """Return the indices in each sequence. From the longest down, each item goes where it leaves the least room."""
+    """Return the indices in each sequence. From the longest down, each item goes where it leaves the least room.
+
+    An item that is longer than `max_length` gets a sequence of its own.
+    """
     sequences: list[list[int]] = []
     with_room: dict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []  # Sorted. For each, `with_room` has a sequence.

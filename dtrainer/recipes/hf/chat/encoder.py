@@ -1,0 +1,129 @@
+"""Turns a record into sequences of tokens.
+
+A prompt and its answer are tokenized apart, as they are at inference, so that no token spans the two.
+
+The name of a token that frames the turns, such as "<|im_end|>", is ordinary text inside a message. Otherwise a message
+could end its turn, or begin another. Such a name is replaced by its number while the template renders the text.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dtrainer.recipes import held_out
+from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
+from dtrainer.recipes.hf.chat.dialect import QUESTION
+from dtrainer.recipes.hf.chat.layouts import read_conversation
+from dtrainer.recipes.hf.chat.passages import Passage
+from dtrainer.recipes.hf.chat.rendering import Renderer, framing_tokens, join_without_template
+from dtrainer.recipes.hf.chat.template import MARK, any_of
+from dtrainer.recipes.hf.records import Record
+
+_NUMBERED_NAME = re.compile("\ufdd2([0-9]+)\ufdd3")
+_NOT_TEXT = re.compile("[\ud800-\udfff\ufdd0-\ufdd3]")
+_CONTEXT_CHARACTERS = 64
+"""How much of the text before a piece is tokenized with it. A tokenizer treats the start of a text in its own way."""
+
+
+class TokenSequence(NamedTuple):
+    ids: list[int]
+    has_loss: list[bool]
+
+
+@dataclass
+class EncodedRecord:
+    sequences: list[TokenSequence]
+    hash: float = 0.0
+    """Decides whether the record is held out."""
+    stop_ids: frozenset[int] = frozenset()
+    switch: str = ""
+    """The name of the template's argument that was set, to turn reasoning on."""
+
+
+class _Piece(NamedTuple):
+    before: str
+    text: str
+    has_loss: bool
+    is_name: bool
+
+
+class ChatEncoder:
+    """`options` are the template's arguments, and `date` is the day that a template may put into its system prompt."""
+
+    def __init__(self, tokenizer: Any, options: dict[str, Any], date: datetime.date) -> None:
+        self._tokenizer = tokenizer
+        self._renderer = None if tokenizer.chat_template is None else Renderer(tokenizer, options, date)
+        self._named_tokens = framing_tokens(tokenizer, ())
+
+    def encode(self, record: Record) -> EncodedRecord:
+        """Raises `Untrainable` for a record to leave out."""
+        conversation = read_conversation(record)
+        habits = self._renderer and self._renderer.habits_for(conversation)
+        protected = _map_text(conversation, functools.partial(self._protect, habits.framing if habits else self._named_tokens))
+        if self._renderer and habits:
+            passages = self._renderer.render(protected, habits)
+        else:
+            passages = join_without_template(protected, self._tokenizer)
+        stops = {turn.stop for passage in passages for turn in passage.turns}
+        return EncodedRecord(
+            sequences=[self._tokenize(passage) for passage in passages],
+            hash=_hash_of(conversation),
+            stop_ids=frozenset(self._tokenizer.convert_tokens_to_ids(list(stops))),
+            switch="".join(habits.switch) if habits else "",
+        )
+
+    def _protect(self, framing: re.Pattern[str], text: str) -> str:
+        if character := _NOT_TEXT.search(text):
+            raise Untrainable(f"contains {character[0]!r}, which is an unpaired surrogate or no character")
+        return framing.sub(lambda name: f"\ufdd2{self._tokenizer.convert_tokens_to_ids(name[0])}\ufdd3", text)
+
+    def _tokenize(self, passage: Passage) -> TokenSequence:
+        pieces = list(self._pieces(passage))
+        texts = [text for piece in pieces for text in (piece.before, piece.before + piece.text)]
+        encoded = iter(self._encode(texts))
+        sequence = TokenSequence([], [])
+        for piece, before, both in zip(pieces, encoded, encoded, strict=True):
+            if piece.is_name or both[: len(before)] != before:
+                # A token would span the two texts. Nothing merges with the mark.
+                before, both = self._encode([MARK, MARK + piece.text], split_special_tokens=piece.is_name)
+            sequence.ids.extend(both[len(before) :])
+            sequence.has_loss.extend([piece.has_loss] * (len(both) - len(before)))
+        return sequence
+
+    def _pieces(self, passage: Passage) -> Iterator[_Piece]:
+        before = ""
+        for turn in passage.turns:
+            for whole, has_loss in ((turn.prompt, False), (turn.answer, True)):
+                for text, is_name in zip(_NUMBERED_NAME.split(whole), itertools.cycle([False, True])):
+                    text = self._tokenizer.convert_ids_to_tokens(int(text)) if is_name else text
+                    yield _Piece(before, text, has_loss, is_name)
+                    before = MARK if is_name else (before + text[-_CONTEXT_CHARACTERS:])[-_CONTEXT_CHARACTERS:]
+
+    def _encode(self, texts: list[str], **options: Any) -> list[list[int]]:
+        options |= {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(texts, **options)["input_ids"]
+
+
+def _hash_of(conversation: Conversation) -> float:
+    """Only what is said counts, so a record has the same hash in every layout and with any template."""
+    texts = [text for each in conversation.messages for text in (each.content, *(call.name for call in each.calls))]
+    return held_out.hash_of("\0".join(texts).encode())
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_map_text(item, change) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**{name: _map_text(item, change) for name, item in vars(value).items()})
+    return value
