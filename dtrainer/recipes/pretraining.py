@@ -8,30 +8,20 @@ dtrainer --model dtrainer.recipes.pretraining.LanguageModel --model.name openai-
 from __future__ import annotations
 
 import math
-import random
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
 from dtrainer.recipes.causal_lm import NextTokenModule
-from dtrainer.recipes.hf import cache, flops, loading, token_shards
-from dtrainer.recipes.hf.mixture import Mixture, Sequences
+from dtrainer.recipes.hf import flops, loading
+from dtrainer.recipes.hf.corpus import Corpus
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
-from dtrainer.recipes.hf.records import find_files
 from dtrainer.recipes.hf.saving import SavePretrained
-from dtrainer.recipes.hf.token_shards import TokenShards
 
 __all__ = ["Corpus", "LanguageModel"]
-
-_MAX_VAL_SHARE = 0.05
 
 
 class LanguageModel(NextTokenModule):
@@ -126,130 +116,3 @@ class CountTokens(dt.Callback):
                 "position in them means nothing. To keep the weights, the optimizer and the step, and start on the new "
                 "mixture, give the trainer a new data_version (--trainer.data_version)."
             )
-
-
-class Corpus(dt.DataModule):
-    """Tokenizes text once into shards, and mixes sequences of equal length from them.
-
-    Args:
-        tokenizer: The name on the Hugging Face Hub, or the folder, to load the tokenizer from.
-        sources: One source, or several by their names. A source is a text, JSONL or parquet file, a folder or a pattern
-            of those, a dataset such as org/name:train, or a folder of shards from an earlier run.
-        weights: Each source's share of the sequences, by its name. By default they are in proportion to their sizes.
-        tokens: The budget. The run finishes with the step that reaches it.
-        sequence_length: The number of tokens in a sequence.
-        batch_size: The number of sequences in one rank's batch.
-        val_sequences: How many sequences to hold out from the end of each source, up to 5% of it.
-        field: The key of the text in a record.
-        cache_dir: Where the shards are kept. By default in Hugging Face's cache.
-    """
-
-    def __init__(
-        self,
-        tokenizer: str,
-        sources: dict[str, str] | str,
-        weights: dict[str, float] | None = None,
-        tokens: float | None = None,
-        sequence_length: int = 1024,
-        batch_size: int = 8,
-        val_sequences: int = 256,
-        field: str = "text",
-        cache_dir: Path | None = None,
-    ) -> None:
-        loading.check_at_least(1, tokens=tokens, sequence_length=sequence_length, batch_size=batch_size)
-        loading.check_at_least(0, val_sequences=val_sequences)
-        self.sources = dict(sorted(sources.items())) if isinstance(sources, Mapping) else {"text": sources}
-        _check_weights(weights, self.sources)
-        self.tokenizer = loading.load_tokenizer(tokenizer)
-        self.weights, self.sequence_length, self.batch_size = weights, sequence_length, batch_size
-        self.val_sequences, self.field, self.cache_dir = val_sequences, field, cache_dir
-        self.sample_budget = None if tokens is None else math.ceil(tokens / sequence_length)
-
-    def prepare_data(self) -> None:
-        for source in self.sources.values():
-            files, folder = self._locate(source)
-            if files and not token_shards.is_complete(folder):
-                token_shards.tokenize(files, self.field, self.tokenizer, folder, str(source))
-
-    def setup(self) -> None:
-        shards = {name: self._open(source) for name, source in self.sources.items()}
-        train, self.val_sets = {}, {}
-        for name, tokens in shards.items():
-            count = (len(tokens) - 1) // self.sequence_length
-            held_out = min(self.val_sequences, math.ceil(_MAX_VAL_SHARE * count))
-            if count <= held_out:
-                raise UsageError(
-                    f"{self.sources[name]} has only {len(tokens):,} tokens, which leaves no sequence of "
-                    f"{self.sequence_length} to train on. Add text, or lower sequence_length."
-                )
-            train[name] = Sequences(tokens, self.sequence_length, range(count - held_out))
-            self.val_sets[name] = Sequences(tokens, self.sequence_length, range(count - held_out, count))
-        weights = [self.weights[name] if self.weights else len(train[name]) for name in shards]
-        shares = [weight / sum(weights) for weight in weights]
-        self.mixture = [
-            [shards[name].checksum, len(train[name]), round(share, 12)]
-            for name, share in zip(shards, shares, strict=True)
-        ]
-        """Everything that decides the order, besides the seed."""
-        # The trainer has seeded `random` from the run's seed.
-        seed = f"{random.getrandbits(64)}/{self.trainer and self.trainer.data_version}"
-        self.train_set = Mixture(list(train.values()), shares, seed)
-        self._report(shards, shares)
-
-    def train_dataloader(self) -> DataLoader[Tensor]:
-        trainer: Any = self.trainer
-        if trainer and not (self.sample_budget or trainer.max_steps or trainer.max_time or trainer.fast_dev_run):
-            raise UsageError("The mixture is one endless epoch, so max_epochs cannot end the run. Set tokens.")
-        if trainer and trainer.limit_train_batches is not None:
-            raise UsageError("With limit_train_batches, the same batches would fill the budget. Set max_steps instead.")
-        return DataLoader(self.train_set, self.batch_size, collate_fn=collate)
-
-    def val_dataloader(self) -> Any:
-        loaders = {name: DataLoader(each, self.batch_size, collate_fn=collate) for name, each in self.val_sets.items()}
-        if not self.val_sequences:
-            return None
-        return loaders if len(loaders) > 1 else next(iter(loaders.values()))
-
-    def _locate(self, source: str) -> tuple[list[Path], Path]:
-        """Return a source's files of text, and the folder of its shards. A folder of shards has no such files."""
-        if ((folder := Path(source).expanduser()) / token_shards.INDEX).exists():
-            return [], folder
-        files = find_files(source)
-        return files, cache.folder_for(self.cache_dir, "text", files, self.tokenizer, self.field)
-
-    def _open(self, source: str) -> TokenShards:
-        shards = TokenShards(self._locate(source)[1])
-        if shards.vocabulary != token_shards.vocabulary_checksum(self.tokenizer):
-            raise UsageError(f"{source} was made with another tokenizer than {self.tokenizer.name_or_path}.")
-        return shards
-
-    def _report(self, shards: dict[str, TokenShards], shares: list[float]) -> None:
-        trainer: Any = self.trainer
-        if not (trainer and trainer.fitting and trainer.world.is_main and trainer.progress):
-            return
-        for (name, tokens), share in zip(shards.items(), shares, strict=True):
-            budget = (self.sample_budget or 0) * self.sequence_length
-            passes = f", {share * budget / len(tokens):.2g} passes" if budget else ""
-            size = tqdm.format_sizeof(len(tokens))
-            print(
-                f"{name}: {size} tokens, {share:.1%} of the mixture{passes}. Shards: {tokens.folder}", file=sys.stderr
-            )
-
-
-def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
-    """`shift_labels` lets the last position predict a token too. A model that does not know it uses `labels`."""
-    tokens = torch.stack(sequences)
-    inputs = tokens[:, :-1].contiguous()
-    return {"input_ids": inputs, "labels": inputs, "shift_labels": tokens[:, 1:].contiguous()}
-
-
-def _check_weights(weights: dict[str, float] | None, sources: dict[str, str]) -> None:
-    if not sources:
-        raise UsageError("sources is empty; expected a file, or names with files, such as {web: web.jsonl}.")
-    if weights is None:
-        return
-    if weights.keys() != sources.keys():
-        raise UsageError(f"weights has the names {sorted(weights)}; expected those of sources, {list(sources)}.")
-    loading.check_at_least(0, **{f"The weight of {name}": weight for name, weight in weights.items()})
-    if not any(weights.values()):
-        raise UsageError("All weights are 0; expected at least one source to train on.")

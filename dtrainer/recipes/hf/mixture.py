@@ -1,4 +1,4 @@
-"""The order of pre-training's sequences. Any one is found from its index alone, in constant time and memory.
+"""The order of pre-training's sequences. Any one is found from its index alone, however large that is.
 
 A resumed run must continue the order in which it began, so the results of this file must not change.
 """
@@ -6,62 +6,106 @@ A resumed run must continue the order in which it began, so the results of this 
 from __future__ import annotations
 
 import hashlib
+import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dtrainer.recipes.hf.token_shards import TokenShards
-
-_PERIOD = 10_000
-"""The sources take turns in a pattern of about this length, so a weight is rounded to a multiple of 0.0001."""
 _ENDLESS = 2**48
+_TOTAL_WEIGHT = 10**12
+"""Weights are scaled to whole numbers with about this sum, so that the order involves no rounding."""
+
+
+class Tokens(Protocol):
+    def read(self, start: int, count: int) -> NDArray[np.int64]: ...
 
 
 class Sequences(Dataset[Tensor]):
     """Slices of `length + 1` tokens that overlap by one, so that each token is predicted once.
 
     Args:
-        shards: The source's tokens.
+        tokens: The tokens to slice.
         length: The number of tokens that the model reads, and predicts, in each sequence.
-        numbers: Which of the source's sequences these are.
+        numbers: Which of the slices these are.
     """
 
-    def __init__(self, shards: TokenShards, length: int, numbers: range) -> None:
-        self._shards, self._length, self._numbers = shards, length, numbers
+    def __init__(self, tokens: Tokens, length: int, numbers: range) -> None:
+        self._tokens = tokens
+        self._length = length
+        self._numbers = numbers
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Tensor:
-        return torch.from_numpy(self._shards.read(self._numbers[index] * self._length, self._length + 1))
+        return torch.from_numpy(self._tokens.read(self._numbers[index] * self._length, self._length + 1))
+
+
+class _Group(NamedTuple):
+    """One source, or two groups."""
+
+    weight: int
+    source: int
+    """With two groups, one of their sources. It decides the order of groups with equal weights."""
+    parts: tuple[_Group, ...] = ()
+
+
+class Turns:
+    """Says which source has the turn at an index, and how many turns that source has had before.
+
+    The two lightest sources form a group, and so on, until one group has them all. Of a group's first n turns, its
+    lighter part gets n times its share, rounded. So every source's turns are spread evenly, however small its weight.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        scale = _TOTAL_WEIGHT / math.fsum(weights)
+        groups = [_Group(max(1, round(weight * scale)), source) for source, weight in enumerate(weights) if weight]
+        heapq.heapify(groups)
+        while len(groups) > 1:
+            lighter = heapq.heappop(groups)
+            heavier = heapq.heappop(groups)
+            heapq.heappush(groups, _Group(lighter.weight + heavier.weight, lighter.source, (lighter, heavier)))
+        self._all = groups[0]
+
+    def __call__(self, index: int) -> tuple[int, int]:
+        group = self._all
+        turn = index
+        while group.parts:
+            lighter, heavier = group.parts
+            lighter_turns, remainder = divmod(turn * lighter.weight + group.weight // 2, group.weight)
+            if remainder + lighter.weight >= group.weight:
+                group = lighter
+                turn = lighter_turns
+            else:
+                group = heavier
+                turn -= lighter_turns
+        return group.source, turn
 
 
 class Mixture(Dataset[Tensor]):
-    """An endless order, in which the sources take turns by their weights.
+    """An endless order, in which the sources take turns.
 
     Each source gives all of its sequences in a shuffled order, and then starts again in another.
     """
 
-    def __init__(self, sources: Sequence[Sequences], weights: Sequence[float], seed: str) -> None:
-        self._sources, self._seed = sources, seed
-        self._counts = [max(1, round(_PERIOD * weight / sum(weights))) if weight else 0 for weight in weights]
-        # Each source's turns are spread evenly, so that every batch has close to the same mixture.
-        turns = [
-            ((turn + 0.5) / count, source, turn) for source, count in enumerate(self._counts) for turn in range(count)
-        ]
-        self._pattern = [(source, turn) for _, source, turn in sorted(turns)]
+    def __init__(self, sources: Sequence[Sequences], turns: Callable[[int], tuple[int, int]], seed: str) -> None:
+        self._sources = sources
+        self._turns = turns
+        self._seed = seed
 
     def __len__(self) -> int:
         return _ENDLESS
 
     def __getitem__(self, index: int) -> Tensor:
-        periods, position = divmod(index, len(self._pattern))
-        source, turn = self._pattern[position]
+        source, turn = self._turns(int(index))
         sequences = self._sources[source]
-        passes, position = divmod(periods * self._counts[source] + turn, len(sequences))
+        passes, position = divmod(turn, len(sequences))
         return sequences[shuffled(position, len(sequences), f"{self._seed}/{source}/{passes}")]
 
 

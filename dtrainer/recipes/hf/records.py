@@ -1,30 +1,27 @@
-"""Reads records and documents from files, and from the datasets library."""
+"""Reads the records of JSON, CSV, parquet and arrow files, with their values as they were written.
+
+The JSON and CSV loaders of `datasets` are not used, since they give each column one type: "2024-01-01" would become a
+date, 1 beside 1.5 a float, and "NA" a null.
+"""
 
 from __future__ import annotations
 
-import glob
-import gzip
+import csv
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import require
+from dtrainer.recipes.hf import files, tables
 
-TEXT_SUFFIXES = (".txt", ".md")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SUFFIXES = (*TEXT_SUFFIXES, *_JSON_SUFFIXES, ".parquet", ".arrow")
-_NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json")
-_SPLIT = re.compile(r"(?:^|[/._-])(train|test|validation|valid|val|dev)(?=[/._-])")
-_SPLIT_OF_RECORDS = re.compile(r"(train|test|eval)(ing|uation)?[._-]")
-"""These words are common, so they mean a split only at the start of a name, and not that of a text file."""
-_DATASET_NAME = re.compile(r"[^:]+(:[\w.-]+){1,2}|[\w-]+(/[\w.-]+)?")
+MAX_CHARACTERS = 2_000_000
+"""The limit on a record that is tokenized in one piece, which takes up to 150 bytes of memory for each character."""
+
 _SPACE = re.compile(r"[ \t\r\n]*")
+_JSON_ERRORS = (ValueError, RecursionError)
 
 
 class Record(NamedTuple):
@@ -33,135 +30,85 @@ class Record(NamedTuple):
     """Begins an error message, such as "Line 3 of chat.jsonl"."""
 
 
-def find_files(source: str) -> list[Path]:
-    """Return the files of a source, in a fixed order. A dataset is downloaded, and its files are in the cache.
+def read_records(path: Path, max_characters: int = MAX_CHARACTERS, keep_nulls: bool = False) -> Iterator[Record]:
+    """Yield a file's records. The cells of a CSV file are strings.
 
     Args:
-        source: A file, a folder, a pattern such as "data/*.jsonl", or a dataset's name. That may be followed by a
-            split, as in "org/name:test", or by a subset and a split, as in "org/name:en:train".
+        path: The file.
+        max_characters: A larger record is an error.
+        keep_nulls: Give a table's records all of its columns, even those that are null.
     """
-    if "://" in (source := str(source)):
-        raise UsageError(f"{source.partition(':')[0]}://... is a URL; expected a local file. Download it first.")
-    path = Path(source).expanduser()
-    if path.is_dir():
-        files = [each for each in path.rglob("*") if _is_data_file(each.relative_to(path))]
-        _refuse_several_splits(path, files)
-    elif path.exists():
-        return [path]
-    elif "*" in source:
-        files = [Path(each) for each in glob.glob(os.path.expanduser(source), recursive=True)]
-    elif _DATASET_NAME.fullmatch(source) and suffix_of(path) not in (*_SUFFIXES, ".csv"):
-        return _download_dataset(source)
+    suffix = files.suffix_of(path)
+    if suffix in files.JSON_SUFFIXES:
+        yield from _read_json(path, max_characters)
+    elif suffix in files.CSV_SUFFIXES:
+        yield from _read_csv(path, max_characters)
+    elif suffix in files.TABLE_SUFFIXES:
+        for number, row in enumerate(tables.read_rows(path), 1):
+            place = f"Row {number} of {path}"
+            _check_size(_characters_in(row), max_characters, place)
+            yield Record({key: value for key, value in row.items() if keep_nulls or value is not None}, place)
+    elif suffix in files.TEXT_SUFFIXES:
+        raise UsageError(f"{path} is a text file; expected records, in one of {', '.join(files.RECORD_SUFFIXES)}.")
     else:
-        raise UsageError(f"Cannot read {path}: No such file or directory.")
-    if not (files := sorted(each for each in files if not each.is_dir())):
-        raise UsageError(f"{source} has no data files; expected names that end in {', '.join(_SUFFIXES)}.")
-    return files
+        raise UsageError(f"{path} has an unknown extension; expected one of {', '.join(files.SUFFIXES)}.")
 
 
-def suffix_of(path: Path) -> str:
-    """Return the extension that tells a file's format, which may be followed by .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _check_size(characters: int, limit: int, place: str) -> None:
+    if characters > limit:
+        raise UsageError(f"{place} has more than {limit:,} characters, the limit for one record. Split or remove it.")
 
 
-def _is_data_file(path: Path) -> bool:
-    is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    is_cache = path.match("cache-*.arrow")  # `map` leaves those beside a dataset that was saved to disk.
-    return suffix_of(path) in _SUFFIXES and not (is_hidden or is_cache) and path.name.lower() not in _NOT_DATA
+def _characters_in(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters_in, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters_in, value))
+    return len(value) if isinstance(value, str) else 0
 
 
-def _split_of(path: Path) -> str | None:
-    match = _SPLIT.search(path.as_posix().lower())
-    if not match and suffix_of(path) not in TEXT_SUFFIXES:
-        match = _SPLIT_OF_RECORDS.match(path.name.lower())
-    return match[1] if match else None
-
-
-def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
-    splits = set(filter(None, (_split_of(each.relative_to(folder)) for each in files)))
-    if "train" in splits and len(splits) > 1:
-        example = folder / "train" if (folder / "train").is_dir() else f"{folder}:train"
-        raise UsageError(
-            f"{folder} has files of the splits {', '.join(sorted(splits))}. Name one, as in {example}, or give a "
-            "pattern with * to read them together."
-        )
-
-
-def _download_dataset(source: str) -> list[Path]:
-    require("datasets")
-    import datasets
-
-    name, *choices = source.split(":")
-    *subset, split = choices or ["train"]
-    try:
-        dataset = datasets.load_dataset(os.path.expanduser(name), *subset, split=split)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UsageError(f"{source} is no file or folder, and cannot be loaded as a dataset: {error}") from None
-    return [Path(each["filename"]) for each in dataset.cache_files]
-
-
-def read_records(path: Path) -> Iterator[Record]:
-    """Yield the records of a JSONL, JSON, parquet or arrow file."""
-    suffix = suffix_of(path)
-    if suffix in _JSON_SUFFIXES:
-        values = _read_json(path)
-    elif suffix in (".parquet", ".arrow"):
-        values = _read_table(path)
-    else:
-        expected = "records, which a text file lacks:" if suffix in TEXT_SUFFIXES else "a text file (.txt), or"
-        problem = "is a text file" if suffix in TEXT_SUFFIXES else "has an unknown extension"
-        raise UsageError(f"{path} {problem}; expected {expected} a .jsonl, .json or .parquet file.")
-    for value, place in values:
-        if not isinstance(value, dict):
-            raise UsageError(f"{place} is a {type(value).__name__}; expected an object, in curly braces.")
-        yield Record(value, place)
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Open a UTF-8 file, and turn the errors of reading it into messages that name it."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 ({error.reason}). Save it again as UTF-8.") from None
-    except (OSError, EOFError) as error:
-        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _read_json(path: Path) -> Iterator[tuple[Any, str]]:
-    with open_text(path) as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for index, (number, line) in enumerate(lines):
-            if index == 0 and line.lstrip().startswith("["):
-                yield from _parse_array(line + file.read(), number, path)
+def _read_json(path: Path, max_characters: int) -> Iterator[Record]:
+    with files.open_text(path) as file:
+        is_first = True
+        for number, line in enumerate(iter(lambda: file.readline(max_characters + 1), ""), 1):
+            if line.isspace():
+                continue
+            if is_first and line.lstrip().startswith("["):
+                yield from _parse_array(line + file.read(), number, path, max_characters)
                 return
+            is_first = False
             place = f"Line {number} of {path}"
+            _check_size(len(line) - line.endswith("\n"), max_characters, place)
             try:
-                yield json.loads(line), place
-            except json.JSONDecodeError as error:
+                value = json.loads(line)
+            except _JSON_ERRORS as error:
                 raise UsageError(
-                    f"{place}, which begins {line.strip()[:20]!r}, is not JSON ({error.msg}). "
+                    f"{place}, which begins {line.strip()[:20]!r}, is not JSON ({getattr(error, 'msg', error)}). "
                     "Write one whole object on each line, or make the file one JSON array."
                 ) from None
+            yield _as_record(value, place)
 
 
-def _parse_array(text: str, first_line: int, path: Path) -> Iterator[tuple[Any, str]]:
+def _parse_array(text: str, first_line: int, path: Path, max_characters: int) -> Iterator[Record]:
     """Yield the items of a JSON array, each with the line on which it begins."""
     try:
-        count = len(json.loads(text))
+        count = len(json.loads(text, object_hook=lambda _: None))  # The hook saves the memory of all the records.
     except json.JSONDecodeError as error:
         raise UsageError(
             f"Line {first_line + error.lineno - 1} of {path} is not JSON ({error.msg}). A file that begins with [ must "
             "be one array of objects."
         ) from None
-    decoder, line, start, end = json.JSONDecoder(), first_line, 0, 0
+    decoder = json.JSONDecoder()
+    line = first_line
+    start = end = 0
     for index in range(count):
-        previous, start = start, _skip_space(text, _skip_space(text, end) + 1)  # It passes the bracket or a comma.
-        line += text.count("\n", previous, start)
+        previous_start = start
+        start = _skip_space(text, _skip_space(text, end) + 1)  # It passes the bracket or a comma.
+        line += text.count("\n", previous_start, start)
         value, end = decoder.raw_decode(text, start)
-        yield value, f"Record {index + 1}, in line {line} of {path},"
+        place = f"Record {index + 1}, in line {line} of {path},"
+        _check_size(end - start, max_characters, place)
+        yield _as_record(value, place)
 
 
 def _skip_space(text: str, position: int) -> int:
@@ -169,55 +116,47 @@ def _skip_space(text: str, position: int) -> int:
     return match.end() if match else position
 
 
-def _read_table(path: Path) -> Iterator[tuple[Any, str]]:
-    require("datasets")
-    import datasets
-    import pyarrow.parquet
-
-    def batches() -> Iterable[list[Any]]:
-        if suffix_of(path) == ".arrow":  # The library decodes its own kinds of column, such as JSON.
-            return [datasets.Dataset.from_file(str(path))]
-        return (batch.to_pylist() for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024))
-
-    try:
-        for number, row in enumerate(itertools.chain.from_iterable(batches()), 1):
-            yield _without_nulls(row), f"Row {number} of {path}"
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None
+def _as_record(value: Any, place: str) -> Record:
+    if not isinstance(value, dict):
+        raise UsageError(f"{place} is a {type(value).__name__}; expected an object, in curly braces.")
+    return Record(value, place)
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives every record the keys that any record has, with null for those that it lacked."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _read_csv(path: Path, max_characters: int) -> Iterator[Record]:
+    names: list[str] = []
+    for cells, place in _csv_rows(path, max_characters):
+        if not names:
+            names = [cell.strip() for cell in cells]
+            if repeated := [name for name in names if name and names.count(name) > 1]:
+                raise UsageError(f"{place} names the column {repeated[0]!r} twice. Rename or remove one.")
+        elif len(cells) != len(names):
+            raise UsageError(
+                f"{place} has {len(cells)} cells; expected {len(names)}, for the columns {names}. The first line must "
+                "name the columns, and a cell with the separator or a line break in it needs double quotes."
+            )
+        else:
+            _check_size(sum(map(len, cells)), max_characters, place)
+            yield Record({name: cell for name, cell in zip(names, cells, strict=True) if name or cell}, place)
 
 
-def read_documents(path: Path, field: str = "text") -> Iterator[str]:
-    """Yield a file's documents, and skip blank ones.
-
-    Args:
-        path: A UTF-8 text file, which is one document, or a file of records, each of which has one.
-        field: The key of the text in a record.
-    """
-    if suffix_of(path) in TEXT_SUFFIXES:
-        with open_text(path) as file:
-            documents: Iterable[str] = [file.read()]
-    else:
-        documents = (_text_of(record, field) for record in read_records(path))
-    yield from (document for document in documents if document.strip())
-
-
-def _text_of(record: Record, field: str) -> str:
-    fields, place = record
-    if field not in fields:
-        raise UsageError(
-            f"{place} has the keys {list(fields)}; expected {field!r}, with a value that is not null. Remove the "
-            "record, or set field to the text's key."
-        )
-    if not isinstance(text := fields[field], str):
-        raise UsageError(f"{place} has {show(text)} under {field!r}; expected a string. Fix or remove it.")
-    return check_unicode(text, place)
+def _csv_rows(path: Path, max_characters: int) -> Iterator[tuple[list[str], str]]:
+    """Yield the rows that are not blank. The separator is the one that the first line has most often."""
+    csv.field_size_limit(max(csv.field_size_limit(), max_characters + 1))
+    with files.open_text(path) as file:
+        number, header = next(((number, line) for number, line in enumerate(file, 1) if line.strip()), (1, ""))
+        separator = max("\t" if files.suffix_of(path) == ".tsv" else ",;\t", key=header.count)
+        reader = csv.reader(itertools.chain([header], file), delimiter=separator, strict=True)
+        place = f"Line {number} of {path}"
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield cells, place
+                place = f"Line {number + reader.line_num} of {path}"
+        except csv.Error as error:
+            raise UsageError(
+                f"{place} begins a row that cannot be read ({error}). A cell that begins with a double quote must end "
+                "with one, and those inside it must be doubled."
+            ) from None
 
 
 def show(value: Any) -> str:

@@ -2,52 +2,69 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-import dtrainer as dt
+from dtrainer import recipe_format
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import IGNORE_INDEX
-from dtrainer.recipes.hf.loading import check_max_length, check_val_share, load_tokenizer
-from dtrainer.recipes.hf.records import find_files, read_documents
+from dtrainer.recipes import held_out
+from dtrainer.recipes.hf import IGNORE_INDEX, documents, files
+from dtrainer.recipes.hf.document_encoder import DocumentEncoder
+from dtrainer.recipes.hf.format_1 import text as format_1
+from dtrainer.recipes.hf.loading import check_at_least, check_max_length, check_val_share
+from dtrainer.recipes.hf.sources import find_files
+from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 Batch = dict[str, Tensor]
 
+_DEFAULT_LENGTH = 512
 
-class TextData(dt.DataModule):
+
+class _Document(NamedTuple):
+    tokens: Tensor
+    is_record: bool
+
+
+class TextData(TokenizedData):
     """Tokenizes documents, and keeps the tokens in memory.
 
     Each document gets an end-of-text token, and a long one is split into several sequences.
 
     Args:
-        tokenizer: The name on the Hugging Face Hub, or the folder, to load the tokenizer from.
-        train: A text file, which is one document, or a JSONL, JSON or parquet file, which has one in each record. Or a
-            folder or a pattern of those, or a dataset such as org/name:train.
-        val: The same, to validate on. By default the end of train is held out.
-        val_share: The fraction of train's sequences to hold out if there is no val. 0 turns validation off.
+        tokenizer: A name on the Hugging Face Hub, or a folder. By default the model's tokenizer is used.
+        train: A text file, which is one document, or a JSONL, JSON, CSV or parquet file, which has one in each record.
+            Or a folder or a pattern of those, or a dataset such as org/name:train.
+        val: The same, to validate on. By default a part of train is held out.
+        val_share: The fraction of train to hold out if there is no val. 0 turns validation off.
         field: The key of the text in a record.
-        max_length: The maximum number of tokens in a sequence.
+        max_length: The maximum number of tokens in a sequence. By default 512, or the model's limit if that is lower.
         batch_size: The number of sequences in one rank's batch.
     """
 
     def __init__(
         self,
-        tokenizer: str,
-        train: str,
+        tokenizer: str | None = None,
+        train: str | None = None,
         val: str | None = None,
         val_share: float = 0.05,
         field: str = "text",
-        max_length: int = 512,
+        max_length: int | None = None,
         batch_size: int = 8,
     ) -> None:
-        self.tokenizer = load_tokenizer(tokenizer)
-        check_max_length(max_length, self.tokenizer)
+        if train is None:
+            raise UsageError("TextData has no train; expected a file, a folder, a pattern or a dataset's name.")
         check_val_share(val_share)
+        check_at_least(1, batch_size=batch_size)
+        super().__init__(tokenizer)
+        if tokenizer is not None and max_length is not None:
+            check_max_length(max_length, self.tokenizer)
         self.train = train
         self.val = val
         self.val_share = val_share
@@ -56,17 +73,23 @@ class TextData(dt.DataModule):
         self.batch_size = batch_size
 
     def setup(self) -> None:
-        sequences = self._read_sequences(self.train)
+        self._format = recipe_format.of(self)
+        self._length = self._choose_length()
+        train = self._read(self.train, without=self.val)
         if self.val:
-            self.train_set, self.val_set = sequences, self._read_sequences(self.val)
-            return
-        num_train = len(sequences) - math.ceil(self.val_share * len(sequences))
-        if num_train == 0:
+            self.train_set = self._sequences(train)
+            self.val_set = self._sequences(self._read(self.val))
+        elif self._format == 1:
+            self.train_set, self.val_set = format_1.hold_out_end(self._sequences(train), self.val_share)
+        else:
+            self.train_set, self.val_set = self._hold_out(train, keeps_records_whole=True)
+            if not self.train_set:
+                self.train_set, self.val_set = self._hold_out(train, keeps_records_whole=False)
+        if not self.train_set:
             raise UsageError(
-                f"{self.train} has only {len(sequences)} sequences, and val_share leaves none to train on. "
+                f"{self.train} has so few different sequences that val_share leaves none to train on. "
                 "Add text, lower max_length, or set val_share to 0."
             )
-        self.train_set, self.val_set = sequences[:num_train], sequences[num_train:]
 
     def train_dataloader(self) -> DataLoader[Tensor]:
         return self._loader(self.train_set, shuffle=True)
@@ -77,21 +100,71 @@ class TextData(dt.DataModule):
     def _loader(self, sequences: Any, shuffle: bool) -> DataLoader[Tensor]:
         return DataLoader(sequences, self.batch_size, shuffle=shuffle, collate_fn=pad)
 
-    def _read_sequences(self, path: str) -> list[Tensor]:
+    def _choose_length(self) -> int:
+        if self.max_length is not None:
+            check_max_length(self.max_length, self.tokenizer)
+            return self.max_length
+        if self._format == 1:
+            return _DEFAULT_LENGTH
+        limits = [_DEFAULT_LENGTH, self.tokenizer.model_max_length]
+        config = getattr(getattr(self._model(), "net", None), "config", None)
+        if hasattr(config, "get_text_config"):
+            limits.append(getattr(config.get_text_config(), "max_position_embeddings", None))
+        return min(limit for limit in limits if limit and limit > 1)
+
+    def _read(self, source: str, without: str | None = None) -> list[_Document]:
+        paths = find_files(source, self._format, without)
+        if self._format == 1:
+            found = [_Document(tokens, False) for tokens in format_1.tokenize(paths, self.field, self.tokenizer)]
+        else:
+            found = list(self._tokenize(source, paths))
+        if not any(len(document.tokens) > 1 for document in found):
+            raise UsageError(f"{source} contains no text; expected at least one document that is not blank or null.")
+        return found
+
+    def _tokenize(self, source: str, paths: list[Path]) -> Iterator[_Document]:
+        encoder = DocumentEncoder(self.tokenizer)
+        blank = 0
+        parts = []
+        for path in paths:
+            is_record = not files.is_text(path)
+            for pieces, encoded in encoder.encode_batches(documents.read_pieces(path, self.field)):
+                blank += pieces.count(documents.BLANK)
+                for piece, tokens in zip(pieces, encoded, strict=True):
+                    parts.append(tokens)
+                    if piece.is_last:
+                        yield _Document(torch.from_numpy(np.concatenate(parts).astype(np.int32)), is_record)
+                        parts = []
+        if blank:
+            self._say(f"{source}: left out {blank:,} documents that are blank or null.")
+
+    def _sequences(self, found: list[_Document]) -> list[Tensor]:
+        """Consecutive sequences overlap by one token, so that each token after the first is predicted exactly once."""
+        return [
+            tokens[start : start + self._length]
+            for tokens, _ in found
+            for start in range(0, len(tokens) - 1, self._length - 1)
+        ]
+
+    def _hold_out(self, found: list[_Document], keeps_records_whole: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the sequences to train on and to validate on. Those of a text file are chosen one by one."""
         sequences = []
-        eos_id = self.tokenizer.eos_token_id
-        for document in (text for file in find_files(path) for text in read_documents(file, self.field)):
-            # A literal "<|endoftext|>" in a document is tokenized as ordinary text.
-            ids = self.tokenizer.encode(document, split_special_tokens=True, verbose=False)
-            if eos_id is not None and ids[-1:] != [eos_id]:
-                ids = [*ids, eos_id]
-            tokens = torch.tensor(ids, dtype=torch.int32)
-            # Consecutive sequences overlap by one token, so that each token after the first is predicted exactly once.
-            starts = range(0, len(tokens) - 1, self.max_length - 1)
-            sequences += [tokens[start : start + self.max_length] for start in starts]
-        if not sequences:
-            raise UsageError(f"{path} contains no text; expected at least one document.")
-        return sequences
+        hashes = []
+        for document in found:
+            parts = self._sequences([document])
+            sequences += parts
+            if document.is_record and keeps_records_whole:
+                hashes += [_hash_of(document.tokens)] * len(parts)
+            else:
+                hashes += [_hash_of(part) for part in parts]
+        is_held_out = held_out.choose(np.array(hashes), self.val_share)
+        train = [sequences[index] for index in np.flatnonzero(~is_held_out)]
+        val = [sequences[index] for index in np.flatnonzero(is_held_out)]
+        return train, val
+
+
+def _hash_of(tokens: Tensor) -> float:
+    return held_out.hash_of(tokens.numpy().astype("<i4").tobytes())
 
 
 def pad(sequences: list[Tensor]) -> Batch:

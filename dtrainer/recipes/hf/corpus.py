@@ -1,0 +1,191 @@
+"""The data of the pre-training recipe."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from dtrainer import recipe_format
+from dtrainer.errors import UsageError
+from dtrainer.recipes.hf import cache, corpus_split, documents, files, loading, token_shards
+from dtrainer.recipes.hf.document_encoder import DocumentEncoder
+from dtrainer.recipes.hf.format_1 import corpus as format_1
+from dtrainer.recipes.hf.mixture import Mixture, Sequences, Turns
+from dtrainer.recipes.hf.shard_writer import ShardWriter
+from dtrainer.recipes.hf.sources import find_files
+from dtrainer.recipes.hf.token_shards import TokenShards
+from dtrainer.recipes.hf.tokenized_data import TokenizedData
+
+
+class Corpus(TokenizedData):
+    """Tokenizes text once into shards, and mixes sequences of equal length from them.
+
+    Args:
+        tokenizer: A name on the Hugging Face Hub, or a folder. By default the model's tokenizer is used.
+        sources: One source, or several by their names. A source is a text, JSONL, CSV or parquet file, a folder or a
+            pattern of those, a dataset such as org/name:train, or a folder of shards from an earlier run.
+        weights: Each source's share of the sequences, by its name. By default they are in proportion to their sizes.
+        tokens: The budget. The run finishes with the step that reaches it.
+        sequence_length: The number of tokens in a sequence.
+        batch_size: The number of sequences in one rank's batch.
+        val_sequences: How many sequences to hold out from each source, up to about 5% of it.
+        field: The key of the text in a record.
+        cache_dir: Where the shards are kept. By default in Hugging Face's cache.
+    """
+
+    def __init__(
+        self,
+        tokenizer: str | None = None,
+        sources: dict[str, str] | str | None = None,
+        weights: dict[str, float] | None = None,
+        tokens: float | None = None,
+        sequence_length: int = 1024,
+        batch_size: int = 8,
+        val_sequences: int = 256,
+        field: str = "text",
+        cache_dir: Path | None = None,
+    ) -> None:
+        loading.check_at_least(1, tokens=tokens, sequence_length=sequence_length, batch_size=batch_size)
+        loading.check_at_least(0, val_sequences=val_sequences)
+        if not sources:
+            raise UsageError("sources is empty; expected a file, or names with files, such as {web: web.jsonl}.")
+        self.sources = dict(sorted(sources.items())) if isinstance(sources, Mapping) else {"text": sources}
+        _check_weights(weights, self.sources)
+        super().__init__(tokenizer)
+        self.weights = weights
+        self.sequence_length = sequence_length
+        self.batch_size = batch_size
+        self.val_sequences = val_sequences
+        self.field = field
+        self.cache_dir = cache_dir
+        self.sample_budget = None if tokens is None else math.ceil(tokens / sequence_length)
+
+    def prepare_data(self) -> None:
+        writer = None
+        for name, source in self.sources.items():
+            paths, folder = self._locate(name)
+            if paths and not token_shards.is_complete(folder):
+                writer = writer or self._make_writer()
+                writer.write(paths, folder, str(source))
+            TokenShards(folder, self.cache_dir).add_checksums()
+
+    def setup(self) -> None:
+        is_format_1 = recipe_format.of(self) == 1
+        split = corpus_split.at_end if is_format_1 else corpus_split.by_hash
+        shards = self._open_shards()
+        train: dict[str, Sequences] = {}
+        self.val_sets: dict[str, Sequences] = {}
+        for name, tokens in shards.items():
+            train[name], self.val_sets[name] = split(tokens, self.sequence_length, self.val_sequences)
+            if not train[name]:
+                raise UsageError(
+                    f"{self.sources[name]} has only {len(tokens):,} tokens, which leaves no sequence of "
+                    f"{self.sequence_length} to train on. Add text, or lower sequence_length."
+                )
+        weights = [self.weights[name] if self.weights else len(train[name]) for name in shards]
+        shares = [weight / sum(weights) for weight in weights]
+        self.mixture = [
+            [shards[name].index["crc32"], len(train[name]), round(share, 12)]
+            for name, share in zip(shards, shares, strict=True)
+        ]
+        """Everything that decides the order, besides the seed."""
+        # The trainer has seeded `random` from the run's seed.
+        seed = f"{random.getrandbits(64)}/{self.trainer and self.trainer.data_version}"
+        turns = format_1.Turns(shares) if is_format_1 else Turns(weights)
+        self.train_set = Mixture(list(train.values()), turns, seed)
+        if self.trainer and self.trainer.fitting:
+            for (name, tokens), share in zip(shards.items(), shares, strict=True):
+                self._report(name, tokens, share)
+
+    def train_dataloader(self) -> DataLoader[Tensor]:
+        trainer: Any = self.trainer
+        if trainer and not (self.sample_budget or trainer.max_steps or trainer.max_time or trainer.fast_dev_run):
+            raise UsageError("The mixture is one endless epoch, so max_epochs cannot end the run. Set tokens.")
+        if trainer and trainer.limit_train_batches is not None:
+            raise UsageError("With limit_train_batches, the same batches would fill the budget. Set max_steps instead.")
+        return DataLoader(self.train_set, self.batch_size, collate_fn=collate)
+
+    def val_dataloader(self) -> Any:
+        loaders = {name: DataLoader(each, self.batch_size, collate_fn=collate) for name, each in self.val_sets.items()}
+        if not self.val_sequences:
+            return None
+        return loaders if len(loaders) > 1 else next(iter(loaders.values()))
+
+    def _locate(self, name: str) -> tuple[list[Path], Path]:
+        """Return a source's files of text, and the folder of its shards. A folder of shards has no such files."""
+        source = self.sources[name]
+        folder = Path(source).expanduser()
+        if (folder / token_shards.INDEX).exists():
+            return [], folder
+        if recipe_format.of(self) == 1:
+            paths = find_files(source, 1)
+            return paths, format_1.folder_for(self.cache_dir, paths, self.tokenizer, self.field)
+        paths = find_files(source, recipe_format.NEWEST, without=self._only_validated(name))
+        if len(paths) > 1 or not files.is_text(paths[0]):
+            self._check_documents_are_separated()
+        return paths, cache.folder_for(self.cache_dir, "text", paths, self.tokenizer, self.field)
+
+    def _only_validated(self, name: str) -> list[str]:
+        """Return the sources of weight 0, whose files the source of this name must leave out."""
+        if not (self.weights and self.weights[name]):
+            return []
+        others = [self.sources[other] for other, weight in self.weights.items() if not weight]
+        return [other for other in others if not (Path(other).expanduser() / token_shards.INDEX).exists()]
+
+    def _check_documents_are_separated(self) -> None:
+        if self.tokenizer.eos_token_id is None and not self.tokenizer.num_special_tokens_to_add():
+            raise UsageError(
+                f"{self.tokenizer.name_or_path} has no eos_token, so nothing would mark where a document ends. Set "
+                "tokenizer.eos_token, and save the tokenizer again."
+            )
+
+    def _make_writer(self) -> ShardWriter:
+        vocabulary = token_shards.vocabulary_checksum(self.tokenizer)
+        if recipe_format.of(self) == 1:
+            read_pieces = functools.partial(format_1.read_pieces, field=self.field)
+            return ShardWriter(read_pieces, format_1.encoder_for(self.tokenizer), vocabulary)
+        read_pieces = functools.partial(documents.read_pieces, field=self.field)
+        return ShardWriter(read_pieces, DocumentEncoder(self.tokenizer), vocabulary)
+
+    def _open_shards(self) -> dict[str, TokenShards]:
+        vocabulary = token_shards.vocabulary_checksum(self.tokenizer)
+        shards = {}
+        for name, source in self.sources.items():
+            shards[name] = TokenShards(self._locate(name)[1], self.cache_dir)
+            if shards[name].index["vocabulary"] != vocabulary:
+                raise UsageError(f"{source} was made with another tokenizer than {self.tokenizer.name_or_path}.")
+        return shards
+
+    def _report(self, name: str, shards: TokenShards, share: float) -> None:
+        text = f"{name}: {tqdm.format_sizeof(len(shards))} tokens, {share:.1%} of the mixture"
+        if self.sample_budget:
+            text += f", {share * self.sample_budget * self.sequence_length / len(shards):.2g} passes"
+        if shards.index["blank"]:
+            text += f", without {shards.index['blank']:,} documents that are blank or null"
+        self._say(f"{text}. Shards: {shards.folder}")
+
+
+def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
+    """`shift_labels` lets the last position predict a token too. A model that does not know it uses `labels`."""
+    tokens = torch.stack(sequences)
+    inputs = tokens[:, :-1].contiguous()
+    return {"input_ids": inputs, "labels": inputs, "shift_labels": tokens[:, 1:].contiguous()}
+
+
+def _check_weights(weights: dict[str, float] | None, sources: dict[str, str]) -> None:
+    if weights is None:
+        return
+    if weights.keys() != sources.keys():
+        raise UsageError(f"weights has the names {sorted(weights)}; expected those of sources, {list(sources)}.")
+    loading.check_at_least(0, **{f"The weight of {name}": weight for name, weight in weights.items()})
+    if not any(weights.values()):
+        raise UsageError("All weights are 0; expected at least one source to train on.")
