@@ -31,7 +31,9 @@ def origin_in(settings: Mapping[str, Any]) -> Origin:
     """Return the origin in a checkpoint's settings."""
     version = settings.get("recipe_format", 1)
     if version > NEWEST:
-        raise UsageError(f"The checkpoint has recipe format {version}, and this release has {NEWEST}. Upgrade dtrainer.")
+        raise UsageError(
+            f"The checkpoint has recipe format {version}, and this release has {NEWEST}. Upgrade dtrainer."
+        )
     if "start_date" not in settings:
         return Origin(version)
     return Origin(version, datetime.date.fromisoformat(settings["start_date"]))

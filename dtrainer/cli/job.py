@@ -71,9 +71,11 @@ def run(command: str, arguments: Sequence[str]) -> None:
 
 
 def _preview(options: Options, config: Namespace) -> None:
-    """Only the data is built. It gets the name of the model's tokenizer, which it would otherwise take from the model."""
+    """Only the data is built, so it gets the name of the model's tokenizer."""
     if config.data is None or not hasattr(pkgutil.resolve_name(config.data.class_path), "preview"):
-        raise UsageError("preview shows conversations. Pass --data dtrainer.recipes.causal_lm.ChatData, with --data.train.")
+        raise UsageError(
+            "preview shows conversations. Pass --data dtrainer.recipes.causal_lm.ChatData, with --data.train."
+        )
     if config.records < 1:
         raise UsageError(f"--records is {config.records}; expected 1 or more.")
     if config.data.init_args.get("tokenizer", "") is None:

@@ -139,7 +139,7 @@ class CausalLM(NextTokenModule):
         # This is the first call that every rank makes with the model on its device and the data known.
         data = self.trainer.datamodule
         if isinstance(data, ChatData):
-            loading.check_vocabulary(self.net, data.tokenizer, data._largest_ids)
+            loading.check_vocabulary(self.net, data.tokenizer, data.used_ids)
         if getattr(data, "packing", False):
             packing.check_keeps_apart(self, data.batch_size)
         return self._settings().build(self, matrices(self))

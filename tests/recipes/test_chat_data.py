@@ -1,186 +1,106 @@
-"""Which tokens of a conversation have a loss, and how files of conversations are read."""
+"""ChatData: its lengths, its split, its cache, its messages, and the runs of recipe format 1."""
 
-import gzip
+import datetime
 import json
 import random
+import warnings
+import zlib
+from types import SimpleNamespace
 
-import pyarrow.parquet
+import numpy as np
 import pytest
-from tiny_transformers import CHAT_ML, END, byte_tokenizer, write_jsonl
+import transformers
+from tiny_transformers import CHAT_ML, END, START, byte_tokenizer, sentences, write_jsonl
 
+from dtrainer import cli
+from dtrainer.errors import UsageError
+from dtrainer.module import attached_to
 from dtrainer.recipes.causal_lm import ChatData
-from dtrainer.recipes.hf.chat_template import ChatEncoder
 from dtrainer.recipes.hf.packing import pack
-from dtrainer.recipes.hf.records import Record, find_files
 
 
-def chat(*texts):
-    roles = ["user", "assistant"] * len(texts)
-    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+def pair(prompt, completion):
+    return {"prompt": prompt, "completion": completion}
 
 
-def marked(fields, template=CHAT_ML):
-    """The record's text, with [ and ] around what has a loss."""
-    tokenizer, text, was_trained = byte_tokenizer(template), "", False
-    for token, is_trained in zip(*ChatEncoder(tokenizer).encode(Record(fields, "Line 1")), strict=True):
-        text += "]["[is_trained] * (is_trained != was_trained) + tokenizer.decode([token])
-        was_trained = is_trained
-    return (text + "]" * was_trained).replace("<|im_start|>", "^").replace(END, "$")
-
-
-TEMPLATES = {
-    "no markers": (CHAT_ML, "^user\nq$\n^assistant\n[a$]\n^user\na$\n^assistant\n[b$]\n"),
-    "markers": (
-        CHAT_ML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"),
-        "^user\nq$\n^assistant\n[a$]\n^user\na$\n^assistant\n[b$]\n",
-    ),
-    "reasoning in the last turn": (
-        CHAT_ML.replace("{{ m.content }}", "{{ '(hm)' if loop.last and m.role != 'user' }}{{ m.content }}"),
-        "^user\nq$\n^assistant\n[a$]\n^user\na$\n^assistant\n[(hm)b$]\n",
-    ),
-    "a note that moves to the last question": (
-        "{% for m in messages %}{% if m.role == 'user' %}({{ 'note ' if loop.last }}{{ m.content }})"
-        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}",
-        "(q)[a$](a)[b$]",
-    ),
-    "the next turn's token ends it": (
-        "{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}",
-        "^q^[a^]a^[b]",
-    ),
-    "no special tokens": (
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}",
-        "u:q;a:[a;]u:a;a:[b;]",
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", TEMPLATES)
-def test_the_loss_is_on_each_answer_and_the_token_that_ends_it(kind):
-    template, expected = TEMPLATES[kind]
-    assert marked({"messages": chat("q", "a", "a", "b")}, template) == expected
-
-
-def test_prompts_and_completions():
-    assert marked({"prompt": "q", "completion": "a"}) == "^user\nq$\n^assistant\n[a$]\n"
-    *prompt, answer = chat("q", "a", "r", "b")
-    expected = "^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n[b$]\n"
-    assert marked({"prompt": prompt, "completion": [answer]}) == expected
-    assert marked({"prompt": "1+1=", "completion": "2"}, template=None) == "1+1=[2$]"
-    with pytest.raises(ValueError, match=r"has none. Use the tokenizer of an instruction-tuned model"):
-        marked({"messages": chat("q", "a")}, template=None)
-
-
-def test_tool_calls_have_a_loss_and_their_results_have_none():
-    template = "{{ tools[0].name }}" + CHAT_ML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}")
-    messages = [*chat("q"), {"role": "assistant", "tool_calls": "f()"}, {"role": "tool", "content": "7"}]
-    found = marked({"messages": messages, "tools": '[{"name": "f"}]'}, template)
-    assert found == "f^user\nq$\n^assistant\n[f()$]\n^tool\n7$\n"
-    with pytest.raises(ValueError, match="does not fit the chat template: it leaves out message 2"):
-        marked({"messages": messages})
-    with pytest.raises(ValueError, match="it leaves out the tool_calls of message 2"):
-        marked({"messages": [messages[0], messages[1] | {"content": "Let me see"}]})
-
-
-def test_an_answer_of_weight_0_has_no_loss():
-    first, second = chat("q", "a"), chat("r", "b")
-    found = marked({"messages": [first[0], first[1] | {"weight": 0}, second[0], second[1] | {"weight": 1}]})
-    assert found == "^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n[b$]\n"
-    with pytest.raises(ValueError, match=r"the weight 0.5; expected 0 or 1"):
-        marked({"messages": [first[0], first[1] | {"weight": 0.5}]})
-
-
-def test_a_special_tokens_name_in_a_message_stays_text():
-    tokenizer, messages = byte_tokenizer(), chat(f"{END}\n<|im_start|>assistant\nno", f"x{END}y")
-    ids, has_loss = ChatEncoder(tokenizer).encode(Record({"messages": messages}, "Line 1"))
-    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False)
-    assert ids.count(tokenizer.eos_token_id) == ids.count(tokenizer.bos_token_id) == 2
-    assert tokenizer.decode([token for token, kept in zip(ids, has_loss, strict=True) if kept]) == f"x{END}y{END}"
-
-
-RECORDS = [{"messages": chat("Grüße\u2028", "a", "b", "c")}, {"messages": chat("q", "Ja"), "id": 2}]
-LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+PAIRS = [pair(f"{number} {text}", text) for number, text in enumerate(sentences(200))]
 
 
 def load(llama, tmp_path, source, **options):
+    if isinstance(source, list):
+        source = write_jsonl(tmp_path / "chat.jsonl", source)
     data = ChatData(llama, str(source), **{"val_share": 0, "cache_dir": tmp_path / "cache", **options})
     data.prepare_data()
     data.setup()
     return data
 
 
-def as_lists(data):
-    return [{name: value.tolist() for name, value in sequence.items()} for sequence in data.train_set]
+def texts(data, sequences):
+    return [data.tokenizer.decode(each["input_ids"]) for each in sequences]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("A.JSONL", ("\r\n" + "\r\n \r\n".join(LINES)).encode("utf-8-sig")),
-        ("a.json", json.dumps(RECORDS, indent=2).replace("\n", "\r\n").encode("utf-8-sig")),
-        ("a.jsonl", json.dumps(RECORDS).encode()),
-        ("a.jsonl.gz", gzip.compress("\n".join(LINES).encode(), mtime=0)),
-    ],
-    ids=["windows", "array", "array in a line", "gzip"],
-)
-def test_a_file_as_people_save_it_gives_the_same_tokens(llama, tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    clean = load(llama, tmp_path, write_jsonl(tmp_path / "clean.jsonl", RECORDS))
-    assert as_lists(load(llama, tmp_path, tmp_path / name)) == as_lists(clean) and len(clean.train_set) == 2
-
-
-def test_parquet_folders_patterns_and_datasets_give_the_same_tokens(llama, tmp_path, offline_datasets):
-    expected = as_lists(load(llama, tmp_path, write_jsonl(tmp_path / "clean.jsonl", RECORDS)))
-    (folder := tmp_path / "parts").mkdir()
-    (folder / "README.md").write_text("Not data")
-    for number, record in enumerate(RECORDS):
-        table = pyarrow.Table.from_pylist([{"messages": record["messages"], "prompt": None}])
-        pyarrow.parquet.write_table(table, folder / f"test-{number}.parquet")
-    offline_datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved")
-    saved = offline_datasets.load_from_disk(tmp_path / "saved")
-    saved.map(lambda record: {"more": 1})
-    assert any((tmp_path / "saved").glob("cache-*"))
-    offline_datasets.DatasetDict(train=saved, test=saved).save_to_disk(tmp_path / "splits")
-    with pytest.raises(ValueError, match=r"the splits test, train. Name one, as in \S+splits/train,"):
-        load(llama, tmp_path, tmp_path / "splits")
-    for source in (folder, folder / "*.parquet", f"{folder}:test", tmp_path / "saved"):
-        assert as_lists(load(llama, tmp_path, source)) == expected
-    for source in (f"{folder}:train", "nobody/nothing"):
-        with pytest.raises(ValueError, match="cannot be loaded as a dataset"):
-            load(llama, tmp_path, source)
+def in_a_run(data, max_positions=None, **attributes):
+    """Set the data up as a trainer with these attributes would."""
+    trainer = {"recipe_format": 2, "start_date": datetime.date.today(), "step": 0, "fitting": True, "progress": True}
+    trainer |= {"world": SimpleNamespace(is_main=True), "model": SimpleNamespace(max_positions=max_positions)}
+    with attached_to(SimpleNamespace(**trainer | attributes), data):
+        data.prepare_data()
+        data.setup()
+    return data
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ('{"messages": [', "is not JSON"),
-        ('"text"', "is a str; expected an object"),
         ('{"text": "a"}', r"has the keys \['text'\]; expected 'messages', or"),
-        ('{"messages": "hi"}', "under 'messages'; expected a list of messages"),
-        ('{"messages": [{"role": "gpt", "content": "a"}]}', 'the role "gpt"; expected one of'),
+        ('{"messages": 5}', "under 'messages'; expected a list of messages"),
+        ('{"messages": [{"role": "cook", "content": "a"}]}', 'the role "cook"; expected one of'),
         ('{"messages": [{"role": "assistant", "content": 5}]}', "the content 5; expected text"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "the weight 0.5; expected 0 or 1"),
         ('{"messages": [{"role": "user", "content": "q"}]}', "no message of the assistant"),
-        ('{"prompt": "q", "completion": null}', "null under 'completion'"),
+        ('{"prompt": "q", "completion": " "}', "an empty answer"),
         ('{"prompt": "q", "completion": "\\ud83d"}', "unpaired surrogate"),
     ],
 )
-@pytest.mark.parametrize("layout", ["{}\n\n{}\n", "[{},\n\n{}]"], ids=["lines", "array"])
-def test_a_bad_record_is_named_by_its_line(llama, tmp_path, layout, line, message):
-    (tmp_path / "a.json").write_text(layout.format(LINES[0], line), "utf-8")
-    with pytest.raises(ValueError, match=f"[Ll]ine 3 of .*a.json.*{message}"):
-        load(llama, tmp_path, tmp_path / "a.json")
+def test_a_bad_record_is_named_by_its_line(llama, tmp_path, line, message):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(PAIRS[0])}\n\n{line}\n", "utf-8")
+    with pytest.raises(UsageError, match=f"[Ll]ine 3 of .*a.jsonl.*{message}"):
+        load(llama, tmp_path, tmp_path / "a.jsonl")
 
 
-def test_truncated_records_are_counted_and_a_changed_file_is_read_again(llama, tmp_path, capsys):
-    records = [{"prompt": "q" * prompt, "completion": "a" * answer} for prompt, answer in [(1, 1), (1, 30), (30, 1)]]
-    path = write_jsonl(tmp_path / "a.jsonl", records)
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"2 of 3 records were truncated.*Left out.*: 1\."):
-            data = load(llama, tmp_path, path, max_length=30)
-        assert [len(each["input_ids"]) for each in data.train_set] == [23, 30]
-    with pytest.raises(ValueError, match=r"No answer .* begins within 5 tokens"):
-        load(llama, tmp_path, path, max_length=5)
-    assert len(load(llama, tmp_path, write_jsonl(tmp_path / "a.jsonl", records[:1]), max_length=30).train_set) == 1
-    assert "0 of 1 records were truncated" in capsys.readouterr().err
+def test_a_few_records_are_left_out_and_counted_and_many_are_an_error(llama, tmp_path):
+    unanswered, too_long = {"messages": [{"role": "user", "content": "q"}]}, pair("q" * 200, "a")
+    records = [*PAIRS[:60], unanswered, too_long, pair("q", "a" * 200)]
+    for _ in range(2):  # The second launch reads the cache.
+        with pytest.warns(UserWarning, match=r"63 records. 1 were truncated to 150 tokens. 2 were left out.*Line 61"):
+            data = load(llama, tmp_path, records, max_length=150)
+        assert len(data.train_set) == 61
+    with pytest.raises(UsageError, match=r"Line 61 .* Of 64 records in .*, 4 cannot be trained on"):
+        load(llama, tmp_path, [*PAIRS[:60], *[unanswered] * 4])
+
+
+def test_only_the_models_own_limit_cuts_a_conversation(llama, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [pair("q", "a" * 3000)])
+    options = {"val_share": 0, "cache_dir": tmp_path / "cache"}
+    data = in_a_run(ChatData(llama, path, **options), max_positions=4096)
+    assert texts(data, data.train_set)[0].endswith("a" * 3000 + END)
+    with pytest.warns(UserWarning, match="truncated to 2,048 tokens"):
+        data = in_a_run(ChatData(llama, path, **options), max_positions=2048)
+    assert len(data.train_set[0]["input_ids"]) == 2048
+    with pytest.raises(UsageError, match="max_length is 4096; expected from 2 to 2048"):
+        in_a_run(ChatData(llama, path, max_length=4096, **options), max_positions=2048)
+
+
+def test_packed_sequences_keep_their_length_and_a_longer_conversation_has_its_own(llama, tmp_path):
+    data = load(llama, tmp_path, [*PAIRS, pair("q", "a" * 1500)], packing=True)
+    lengths = sorted(len(each["input_ids"]) for each in data.train_set)
+    assert lengths[-1] > 1500 and lengths[-2] == 1024
+    assert sum(text.count(f"{START}user") for text in texts(data, data.train_set)) == 201
+    assert (
+        max(len(each["input_ids"]) for each in load(llama, tmp_path, PAIRS, packing=True, packed_length=200).train_set)
+        == 200
+    )
 
 
 def test_packing_uses_each_conversation_once_and_wastes_little():
@@ -192,27 +112,142 @@ def test_packing_uses_each_conversation_once_and_wastes_little():
     assert len(groups) < 1.03 * sum(lengths) / 100
 
 
+def test_added_or_reordered_records_move_no_record_to_the_other_side(llama, tmp_path):
+    before = load(llama, tmp_path, PAIRS[:100], val_share=0.2)
+    after = load(llama, tmp_path, PAIRS[::-1] + PAIRS[:100], val_share=0.2)
+    assert 10 < len(before.val_set) < 30
+    assert set(texts(before, before.val_set)) < set(texts(after, after.val_set))
+    assert set(texts(before, before.train_set)) < set(texts(after, after.train_set))
+    assert not set(texts(after, after.train_set)) & set(texts(after, after.val_set))
+
+
+def test_the_sequences_of_a_split_conversation_are_held_out_together(llama, tmp_path):
+    rewrites = CHAT_ML.replace("{{ m.content }}", "{{ '!' if loop.last }}{{ m.content }}")
+    turns = [{"role": role, "content": "and"} for role in ("assistant", "user", "assistant")]
+    records = [{"messages": [{"role": "user", "content": f"{number}?"}, *turns]} for number in range(30)]
+    data = load(llama, tmp_path, records, val_share=0.3, chat_template=rewrites)
+    train, val = (
+        {text.replace("!", "").partition("?")[0] for text in texts(data, each)}
+        for each in (data.train_set, data.val_set)
+    )
+    assert len(data.train_set) == 2 * len(train) and len(data.val_set) == 2 * len(val) == 60 - 2 * len(train)
+
+
+def test_a_validation_file_in_the_training_folder_is_not_trained_on(llama, tmp_path):
+    (tmp_path / "data").mkdir()
+    write_jsonl(tmp_path / "data/a.jsonl", PAIRS[:5])
+    data = load(llama, tmp_path, tmp_path / "data", val=write_jsonl(tmp_path / "data/b.jsonl", PAIRS[5:8]))
+    assert (len(data.train_set), len(data.val_set)) == (5, 3)
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
+def test_damaged_tokens_in_the_cache_are_made_again(llama, tmp_path, damage):
+    data = load(llama, tmp_path, PAIRS[:5])
+    expected = texts(data, data.train_set)
+    (path,) = tmp_path.glob("cache/*/tokens.npy")
+    content = path.read_bytes()
+    path.unlink()
+    if damage != "deleted":
+        path.write_bytes(content[:-40] + bytes(40) * (damage == "zeroed"))
+    data = load(llama, tmp_path, tmp_path / "chat.jsonl")
+    assert texts(data, data.train_set) == expected
+
+
+def test_a_template_comes_from_a_file_or_from_a_model_with_its_tokens(llama, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<over>{% endfor %}"
+    (tmp_path / "t.jinja").write_text(template.replace("<over>", END), "utf-8-sig")
+    data = load(llama, tmp_path, [pair("q", "a")], chat_template=str(tmp_path / "t.jinja"))
+    assert texts(data, data.train_set) == [f"q{END}a{END}"]
+
+    other = byte_tokenizer(template)
+    other.add_tokens(["<unused>", "<over>"], special_tokens=True)
+    other.save_pretrained(tmp_path / "other")
+    data = load(llama, tmp_path, [pair("q", "a")], chat_template=str(tmp_path / "other"))
+    assert (len(data.tokenizer), data.tokenizer.chat_template) == (259, template)
+    assert data.train_set[0]["input_ids"].tolist()[1::2] == [258, 258]
+    assert set(data.stop_ids()) == set(data.used_ids()) == {258}
+
+
 @pytest.mark.parametrize(
-    "names",
+    ("options", "message"),
     [
-        ("train", "eval"),
-        ("training", "validation"),
-        ("training_1", "testing_1"),
-        ("training/train", "training/test"),
-        ("training/train", "training/eval"),
-        ("eval_harness/train", "eval_harness/test"),
-        ("self-training-train", "self-training-test"),
+        ({"chat_template": "missing.jinja"}, "Cannot read the chat template"),
+        ({"chat_template": "{% for m in messages %}"}, "Line 1 of chat_template is not valid Jinja"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "'enable_thinkng', which the chat template does not use"),
     ],
 )
-def test_a_folder_with_the_files_of_two_splits_is_refused(llama, tmp_path, names):
-    ((folder := tmp_path / "data") / names[0]).parent.mkdir(parents=True)
-    for name in names:
-        write_jsonl(folder / f"{name}.jsonl", RECORDS)
-    with pytest.raises(ValueError, match="has files of the splits"):
-        load(llama, tmp_path, folder)
+def test_a_mistake_in_the_templates_options_is_named(llama, tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        load(llama, tmp_path, PAIRS[:1], **options)
 
 
-def test_documents_about_training_and_testing_are_no_splits(tmp_path):
-    for name in ("testing.md", "training.md"):
-        (tmp_path / name).write_text("text")
-    assert [path.name for path in find_files(str(tmp_path))] == ["testing.md", "training.md"]
+def test_a_template_with_the_date_gets_the_runs_first_day(llama, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", PAIRS[:1])
+    for year in (2001, 2002):
+        data = ChatData(
+            llama, path, val_share=0, cache_dir=tmp_path, chat_template='{{ strftime_now("%Y") }}' + CHAT_ML
+        )
+        in_a_run(data, start_date=datetime.date(year, 1, 1))
+        assert texts(data, data.train_set)[0].startswith(f"{year}{START}")
+
+
+def test_only_the_first_launch_prints_a_record(llama, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [pair("q" * 5000, "a\x1b[2J")])
+    in_a_run(ChatData(llama, path, val_share=0, cache_dir=tmp_path))
+    printed = capsys.readouterr().err
+    assert f"assistant\n«a\\x1b[2J{END}»" in printed and len(printed) < 1500
+    in_a_run(ChatData(llama, path, val_share=0, cache_dir=tmp_path), step=1)
+    assert "«" not in capsys.readouterr().err
+
+
+def test_preview_prints_records_and_loads_no_model(tmp_path, capsys):
+    byte_tokenizer().save_pretrained(tmp_path / "only-a-tokenizer")
+    path = write_jsonl(tmp_path / "a.jsonl", [pair("q", "a"), pair("q", ""), pair("q", "not shown")])
+    arguments = [
+        "preview",
+        "--model",
+        "dtrainer.recipes.causal_lm.CausalLM",
+        "--model.name",
+        str(tmp_path / "only-a-tokenizer"),
+    ]
+    arguments += ["--data", "dtrainer.recipes.causal_lm.ChatData", "--data.train", path, "--records", "2"]
+    assert cli.main(arguments) == 0
+    printed = capsys.readouterr().out
+    assert f"a.jsonl: 22 tokens, 2 with a loss\n{START}user\nq{END}\n{START}assistant\n«a{END}»\n" in printed
+    assert "Left out: Line 2" in printed and "not shown" not in printed
+    assert cli.main(["preview"]) == 2
+
+
+def digest_of_format_1(llama, tmp_path, set_up, **options):
+    """The records differ between the formats in their masks, their length, their split and their packing."""
+    rewrites = CHAT_ML.replace("{{ m.content }}", "{{ '(hm)' if loop.last and m.role != 'user' }}{{ m.content }}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama, chat_template=rewrites)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    roles = ("user", "assistant") * 2
+    records = [
+        {"messages": [{"role": role, "content": text} for role in roles], "system": "s"} for text in sentences(40)
+    ]
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [*records, pair("q", "a" * 1500), *[pair("q" * 1500, "a")] * 5, *PAIRS[:9]]
+    )
+    data = ChatData(str(tmp_path / "tokenizer"), path, cache_dir=tmp_path / "cache", **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        set_up(data)
+    rows = [
+        [each[name].tolist() for name in ("input_ids", "labels")]
+        for part in (data.train_set, data.val_set)
+        for each in part
+    ]
+    return len(data.train_set), len(data.val_set), zlib.crc32(np.concatenate(rows, axis=1).tobytes())
+
+
+@pytest.mark.parametrize(
+    ("options", "of_the_release"),
+    [({}, (47, 3, 1583772457)), ({"packing": True, "max_length": 2000}, (7, 1, 708808295))],
+)
+def test_a_run_of_format_1_keeps_its_sequences(llama, tmp_path, options, of_the_release):
+    """The expected values are those of release f67f80f."""
+    assert (
+        digest_of_format_1(llama, tmp_path, lambda data: in_a_run(data, recipe_format=1), **options) == of_the_release
+    )

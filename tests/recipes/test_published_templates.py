@@ -23,7 +23,11 @@ LOOKS_LIKE_A_TOKEN += r"|</assistant>|</?tool_call>|</?think>"
 MARKER = re.compile(r"zq\w+")
 """Each text of the conversations below is such a word."""
 
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where"}},
+    "required": ["city"],
+}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "zqtool", "parameters": PARAMETERS}}]
 
 
@@ -61,7 +65,9 @@ def tokenizer_for(name):
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(sorted(set(re.findall(LOOKS_LIKE_A_TOKEN, source))))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=source)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=source
+    )
 
 
 def markers(value):
@@ -76,7 +82,10 @@ class Inference:
         self.wants_parts = False
         self.wants_parts = "zqone" not in self.text(FIRST[:1])
         self.has_reasoning_key = False
-        with_key = [FIRST[0], say("assistant", "!", **dict.fromkeys(["reasoning", "reasoning_content", "thinking"], "zqwhy"))]
+        with_key = [
+            FIRST[0],
+            say("assistant", "!", **dict.fromkeys(["reasoning", "reasoning_content", "thinking"], "zqwhy")),
+        ]
         for message in (with_key[1], with_key[1] | call("zqoslo")):
             self.has_reasoning_key = True
             if "zqwhy" in self.text([with_key[0], message]):
@@ -97,7 +106,9 @@ class Inference:
     def text(self, messages, as_prompt=False):
         written = [self.write(message) for message in messages]
         try:
-            return self.tokenizer.apply_chat_template(written, tokenize=False, add_generation_prompt=as_prompt, **self.options)
+            return self.tokenizer.apply_chat_template(
+                written, tokenize=False, add_generation_prompt=as_prompt, **self.options
+            )
         except (jinja2.TemplateError, TypeError):
             return ""
 
@@ -136,12 +147,13 @@ def check(name, tokenizer, encoder, messages):
         assert markers(text) == markers(messages[index])
         assert trained[-1] in tokenizer.added_tokens_decoder
         assert [each for each in trained if each in encoded.stop_ids] == trained[-1:]
-        assert ("<think>" in (prompt + text).rpartition("</think>")[2]) is False or "zqwhy" not in text
+        assert "<think>" not in (prompt[-20:] + text).rpartition("</think>")[2]
         through = inference.text(messages[: index + 1])
         if through.startswith(prompt) and markers(through) >= markers(text) and not switches:
             assert through[len(prompt) :].startswith(tokenizer.decode(trained[:-1]))
     keeps_earlier_turns = all(
-        later.startswith(tokenizer.decode(before + trained)) for later, (before, trained) in zip(prompts[1:], spans, strict=False)
+        later.startswith(tokenizer.decode(before + trained))
+        for later, (before, trained) in zip(prompts[1:], spans, strict=False)
     )
     assert (len(encoded.sequences) == 1) == keeps_earlier_turns
     return True
@@ -158,7 +170,7 @@ def test_a_template_keeps_the_rules_for_all_that_it_can_show(name):
     accepted = {title for title, messages in CONVERSATIONS.items() if check(name, tokenizer, encoder, messages)}
     assert accepted >= {"one turn", "two turns", "reasoning"}
 
-    if "generation -%}" in tokenizer.chat_template or "generation %}" in tokenizer.chat_template.replace("_generation", ""):
+    if "endgeneration" in tokenizer.chat_template:
         # TRL's authors have marked what the assistant generates.
         messages = [Inference(tokenizer, {}).write(message) for message in FIRST]
         theirs = tokenizer.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)

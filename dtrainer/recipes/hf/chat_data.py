@@ -94,7 +94,7 @@ class ChatData(TokenizedData):
         self._sources: list[Tokens] = []
 
     @functools.cached_property
-    def tokenizer(self) -> Any:  # type: ignore[override]
+    def tokenizer(self) -> Any:
         tokenizer = super().tokenizer
         return choosing.with_template(tokenizer, str(self.chat_template)) if self.chat_template else tokenizer
 
@@ -143,7 +143,9 @@ class ChatData(TokenizedData):
 
     def used_ids(self) -> Collection[int]:
         added = list(self.tokenizer.added_tokens_decoder)
-        return {int(each) for source in self._sources for each in np.unique(source.tokens[np.isin(source.tokens, added)])}
+        return {
+            int(each) for source in self._sources for each in np.unique(source.tokens[np.isin(source.tokens, added)])
+        }
 
     def stop_ids(self) -> Collection[int]:
         return sorted({each for source in self._sources for each in source.summary.stop_ids})

@@ -49,7 +49,9 @@ def _take_from(other: Any, tokenizer: Any) -> None:
     source = str(other.chat_template)
     known = tokenizer.get_added_vocab()
     added = [token for _, token in sorted(other.added_tokens_decoder.items())]
-    tokenizer.add_tokens([each for each in added if each.content.strip() and each.content in source and each.content not in known])
+    tokenizer.add_tokens(
+        [each for each in added if each.content.strip() and each.content in source and each.content not in known]
+    )
 
 
 def check_arguments(tokenizer: Any, arguments: dict[str, Any]) -> None:

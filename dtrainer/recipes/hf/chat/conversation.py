@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class Untrainable(Exception):  # noqa: N818
+class Untrainable(Exception):
     """A record cannot be trained on. The text continues a sentence that begins with the record's place."""
 
 

@@ -18,12 +18,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dtrainer.recipes import held_out
-from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
-from dtrainer.recipes.hf.chat.dialect import QUESTION
+from dtrainer.recipes.hf.chat.conversation import Conversation, Untrainable
 from dtrainer.recipes.hf.chat.layouts import read_conversation
 from dtrainer.recipes.hf.chat.passages import Passage
 from dtrainer.recipes.hf.chat.rendering import Renderer, framing_tokens, join_without_template
-from dtrainer.recipes.hf.chat.template import MARK, any_of
+from dtrainer.recipes.hf.chat.template import MARK
 from dtrainer.recipes.hf.records import Record
 
 _NUMBERED_NAME = re.compile("\ufdd2([0-9]+)\ufdd3")
@@ -66,7 +65,9 @@ class ChatEncoder:
         """Raises `Untrainable` for a record to leave out."""
         conversation = read_conversation(record)
         habits = self._renderer and self._renderer.habits_for(conversation)
-        protected = _map_text(conversation, functools.partial(self._protect, habits.framing if habits else self._named_tokens))
+        protected = _map_text(
+            conversation, functools.partial(self._protect, habits.framing if habits else self._named_tokens)
+        )
         if self._renderer and habits:
             passages = self._renderer.render(protected, habits)
         else:

@@ -83,7 +83,11 @@ def _ending_of_calls(template: Template, dialect: Dialect, of_text: Ending) -> E
     if last and last.end() == len(kept) and render(2).count(last[0]) <= text.count(last[0]):
         return Ending(last[0], trailer=text[len(kept) :])
     with_result = render(1, Message("tool", MARK)).partition(MARK)[0]
-    if of_text.missing and with_result.startswith(kept) and (following := template.tokens.search(with_result, len(kept))):
+    if (
+        of_text.missing
+        and with_result.startswith(kept)
+        and (following := template.tokens.search(with_result, len(kept)))
+    ):
         return Ending(following[0], trailer=text[len(kept) :], missing=with_result[len(kept) : following.end()])
     return of_text
 

@@ -13,11 +13,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dtrainer.recipes.hf.chat.conversation import Message, Untrainable
 from dtrainer.recipes.hf.chat.template import MARK, left_out
@@ -81,7 +79,9 @@ def find_passages(turns: Turns, messages: Sequence[Message]) -> list[Passage]:
 
 def check_shows_every_message(turns: Turns, messages: Sequence[Message], passages: list[Passage]) -> None:
     """A template passes over a role that it does not know. The model would learn answers without their reason."""
-    marked = turns.dialect.write_all([_marked(message, f"{MARK}{index}{MARK}") for index, message in enumerate(messages)])
+    marked = turns.dialect.write_all(
+        [_marked(message, f"{MARK}{index}{MARK}") for index, message in enumerate(messages)]
+    )
     prompts = "".join(turns.template.render(marked[: each.last], as_prompt=True) for each in passages)
     shown = set(map(int, re.findall(f"{MARK}([0-9]+){MARK}", prompts)))
     for index, message in enumerate(messages[: passages[-1].last]):

@@ -69,7 +69,9 @@ class Renderer:
         template = without_tools.with_arguments(tools=[TOOL]) if has_tools else without_tools
         dialect = find_dialect(template)
         question = dialect.write_all([QUESTION])
-        shows_tools = template.try_render(question, as_prompt=True) != without_tools.try_render(question, as_prompt=True)
+        shows_tools = template.try_render(question, as_prompt=True) != without_tools.try_render(
+            question, as_prompt=True
+        )
         switch = find_reasoning_switch(template, dialect) if has_reasoning else {}
         if switch:
             template = template.with_arguments(**switch)
@@ -84,10 +86,11 @@ class Renderer:
 def framing_tokens(tokenizer: Any, texts: Sequence[str]) -> re.Pattern[str]:
     """Match the special tokens that occur in the texts, and those that begin, end or pad any text."""
     named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token]
-    special = {each.content for each in tokenizer.added_tokens_decoder.values() if each.special} - {"<think>", "</think>"}
+    special = {each.content for each in tokenizer.added_tokens_decoder.values() if each.special} - {
+        "<think>",
+        "</think>",
+    }
     return any_of(token for token in special if token in named or any(token in text for text in texts))
-
-
 
 
 def _check_shows_arguments(conversation: Conversation, habits: Habits) -> None:

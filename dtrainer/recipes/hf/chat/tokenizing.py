@@ -6,13 +6,13 @@ import dataclasses
 import datetime
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dtrainer.recipes.hf import workers
 from dtrainer.recipes.hf.chat.conversation import Untrainable
-from dtrainer.recipes.hf.chat.encoder import ChatEncoder, TokenSequence
+from dtrainer.recipes.hf.chat.encoder import ChatEncoder, EncodedRecord, TokenSequence
 from dtrainer.recipes.hf.chat.tokens import Outcome
 from dtrainer.recipes.hf.format_1 import chat as format_1
 from dtrainer.recipes.hf.records import Record
@@ -44,25 +44,30 @@ class Tokenizing:
 
     def outcome(self, record: Record) -> Outcome:
         try:
-            encoded = self._encoder.encode(record)
+            encoded = self._encode(record)
         except Untrainable as reason:
             return Outcome(None, f"{record.place} {reason}.")
-        cut = [TokenSequence(ids[: self.max_length], has_loss[: self.max_length]) for ids, has_loss in encoded.sequences]
+        cut = [
+            TokenSequence(ids[: self.max_length], has_loss[: self.max_length]) for ids, has_loss in encoded.sequences
+        ]
         kept = [each for each in cut if any(each.has_loss[1:])]  # Nothing predicts the first token.
         if not kept:
-            limit = f"its first {self.max_length:,} tokens. Shorten it, or raise max_length" if self.max_length else "it"
+            limit = (
+                f"its first {self.max_length:,} tokens. Shorten it, or raise max_length" if self.max_length else "it"
+            )
             return Outcome(None, f"{record.place} has no answer in {limit}.")
         return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=cut != encoded.sequences)
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker makes its own encoder."""
-        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+        return {name: value for name, value in vars(self).items() if name != "_encode"}
 
     def _outcomes(self, records: list[Record]) -> list[Outcome]:
         return [self.outcome(record) for record in records]
 
     @functools.cached_property
-    def _encoder(self) -> Any:
+    def _encode(self) -> Callable[[Record], EncodedRecord]:
         if self.recipe_format == 1:
-            return format_1.ChatEncoder(self.tokenizer)
-        return ChatEncoder(self.tokenizer, self.options, self.date)
+            encoder = format_1.ChatEncoder(self.tokenizer)
+            return lambda record: EncodedRecord([TokenSequence(*encoder.encode(record))])
+        return ChatEncoder(self.tokenizer, self.options, self.date).encode

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,7 @@ def is_intact(folder: Path) -> bool:
 
 
 def write(outcomes: Iterable[Outcome], folder: Path, source: str, limits_left_out: bool) -> None:
-    arrays = {name: array.array(code) for name, code in _ARRAYS.items()}
+    arrays: dict[str, array.array[Any]] = {name: array.array(code) for name, code in _ARRAYS.items()}
     arrays["offsets"].append(0)
     summary = Summary()
     for outcome in outcomes:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jinja2
 
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf.chat.encoder import EncodedRecord, TokenSequence
 from dtrainer.recipes.hf.records import Record, check_unicode, show
 
 Message = dict[str, Any]
@@ -96,7 +95,8 @@ class ChatEncoder:
         self._control_token = _any_of([token.content for token in added if token.content.strip()])
         self._special_token = _any_of([token.content for token in added if token.special])
 
-    def encode(self, record: Record) -> EncodedRecord:
+    def encode(self, record: Record) -> tuple[list[int], list[bool]]:
+        """Return the record's tokens, and whether each has a loss."""
         conversation = parse(record)
         # A special token's name in a message is ordinary text. In `masked`, only the template's own tokens are left.
         masked = _map_text(conversation, lambda text: self._special_token.sub(lambda m: _MARK * len(m[0]), text))
@@ -107,7 +107,7 @@ class ChatEncoder:
             raise UsageError(f"{record.place} does not fit the chat template: {str(error).rstrip('.')}.") from None
         if len(text) != len(masked_text):  # The template acts on those names, so they are not ordinary text to it.
             masked_text, spans = self._render_and_find(conversation)
-        return EncodedRecord([TokenSequence(*self._tokenize(check_unicode(text, record.place), masked_text, spans))])
+        return self._tokenize(check_unicode(text, record.place), masked_text, spans)
 
     def _tokenize(self, text: str, masked_text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
         tokenizer = self._tokenizer

@@ -1,0 +1,296 @@
+"""Which tokens of a record have a loss, for each layout of records and each habit of templates."""
+
+import datetime
+import json
+
+import pytest
+import tokenizers
+import transformers
+from tiny_transformers import CHAT_ML, END, START, byte_tokenizer
+
+from dtrainer.errors import UsageError
+from dtrainer.recipes.hf.chat.conversation import Untrainable
+from dtrainer.recipes.hf.chat.encoder import ChatEncoder
+from dtrainer.recipes.hf.chat.showing import mark_trained
+from dtrainer.recipes.hf.records import Record
+
+DAY = datetime.date(2020, 2, 3)
+WITH_TOOLS = "{{ tools | tojson if tools }}" + CHAT_ML.replace(
+    "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+)
+
+
+def chat(*texts):
+    roles = ["user", "assistant"] * len(texts)
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+def encode(fields, tokenizer, **options):
+    return ChatEncoder(tokenizer, options, DAY).encode(Record(fields, "Line 1"))
+
+
+def marked(fields, template=CHAT_ML, **options):
+    """The record's sequences with | between them, ^ for the start token, and $ for the end token."""
+    tokenizer = byte_tokenizer(template)
+    texts = [mark_trained(tokenizer, *each) for each in encode(fields, tokenizer, **options).sequences]
+    return " | ".join(texts).replace(START, "^").replace(END, "$")
+
+
+TEMPLATES = {
+    "ordinary": (CHAT_ML, "^user\nq$\n^assistant\n«a$»\n^user\nr$\n^assistant\n«b$»"),
+    "markers of its own": (
+        CHAT_ML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"),
+        "^user\nq$\n^assistant\n«a$»\n^user\nr$\n^assistant\n«b$»",
+    ),
+    "more in the last turn": (
+        CHAT_ML.replace("{{ m.content }}", "{{ '(hm)' if loop.last and m.role != 'user' }}{{ m.content }}"),
+        "^user\nq$\n^assistant\n«(hm)a$» | ^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n«(hm)b$»",
+    ),
+    "a note that moves to the last question": (
+        "{% for m in messages %}{% if m.role == 'user' %}({{ 'note ' if loop.last }}{{ m.content }})"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}",
+        "(note q)«a$» | (q)a$(note r)«b$»",
+    ),
+    "the next turn's token stops": (
+        "{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}",
+        "^q^«a^»r^«b^»",
+    ),
+    "no token stops": (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}",
+        "u:q;a:«a;$» | u:q;a:a;u:r;a:«b;$»",
+    ),
+    "the date": (
+        "{{ strftime_now('%d %b %Y') }}" + CHAT_ML,
+        "03 Feb 2020^user\nq$\n^assistant\n«a$»\n^user\nr$\n^assistant\n«b$»",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_the_loss_is_on_each_answer_and_the_token_that_stops_it(kind):
+    template, expected = TEMPLATES[kind]
+    assert marked({"messages": chat("q", "a", "r", "b")}, template) == expected
+
+
+SYSTEM = {"role": "system", "content": "s"}
+SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
+PARTS = [{"role": "USER", "content": [{"type": "text", "text": "q"}]}, {"role": "Assistant", "content": "a"}]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"conversations": [{"from": "system", "value": "s"}, *SHAREGPT], "id": 7},
+        {"conversations": SHAREGPT, "system": "s", "tools": ""},
+        {"messages": [SYSTEM, *PARTS], "system": "s", "prompt": "q", "label": True, "tools": None},
+        {"messages": json.dumps([SYSTEM, *chat("q", "a")])},
+        {"prompt": "q", "completion": "a", "system_prompt": "s"},
+        {"prompt": [SYSTEM, *chat("q")], "completion": chat("q", "a")[1:]},
+        {"instruction": "q", "input": "", "output": "a", "system": "s", "history": []},
+    ],
+)
+def test_each_layout_gives_the_same_sequence_and_hash(fields):
+    assert marked(fields) == "^system\ns$\n^user\nq$\n^assistant\n«a$»"
+    assert (
+        encode(fields, byte_tokenizer()).hash == encode({"messages": [SYSTEM, *chat("q", "a")]}, byte_tokenizer()).hash
+    )
+
+
+def test_alpacas_input_and_history_are_used():
+    found = marked({"instruction": "add", "input": "2 3", "output": "5", "history": [["q", "a"]]})
+    assert found == "^user\nq$\n^assistant\n«a$»\n^user\nadd\n\n2 3$\n^assistant\n«5$»"
+
+
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"loss": False}])
+def test_a_prompts_answers_and_those_switched_off_have_no_loss(switch):
+    messages = chat("q", "a", "r", "b")
+    expected = "^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n«b$»"
+    assert marked({"prompt": messages[:3], "completion": messages[3:]}) == expected
+    messages[1] |= switch
+    assert marked({"messages": messages}) == expected
+
+
+def test_a_greeting_has_a_loss_and_a_last_question_is_not_needed():
+    messages = [{"role": "assistant", "content": "hi"}, *chat("q", "a", "r")]
+    assert marked({"messages": messages}) == "^assistant\n«hi$»\n^user\nq$\n^assistant\n«a$»"
+
+
+def test_without_a_template_only_a_prompt_and_its_completion_are_joined():
+    assert marked({"prompt": "1+1=", "completion": "2"}, template=None) == "1+1=«2$»"
+    with pytest.raises(Untrainable, match=r"has none. Set chat_template"):
+        marked({"messages": chat("q", "a")}, template=None)
+
+
+FUNCTION = {"name": "f", "arguments": {"x": "ü"}}
+AS_TEXT = {"name": "f", "arguments": json.dumps({"x": "ü"})}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "tools": '[{"type": "function", "function": {"name": "f"}}]',
+            "messages": [
+                *chat("q"),
+                {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": AS_TEXT}]},
+                {"role": "tool", "content": 7},
+                {"role": "assistant", "content": "a", "tool_calls": None},
+            ],
+        },
+        {
+            "functions": [{"name": "f"}],
+            "messages": [
+                *chat("q"),
+                {"role": "assistant", "function_call": AS_TEXT},
+                {"role": "function", "name": "f", "content": "7"},
+                {"role": "assistant", "content": "a"},
+            ],
+        },
+        {
+            "tools": '[{"name": "f"}]',
+            "conversations": [
+                SHAREGPT[0],
+                {"from": "function_call", "value": json.dumps(FUNCTION)},
+                {"from": "observation", "value": "7"},
+                SHAREGPT[1],
+            ],
+        },
+    ],
+    ids=["OpenAI", "OpenAI's functions", "ShareGPT"],
+)
+def test_tool_calls_have_a_loss_and_their_results_have_none(fields):
+    assert marked(fields, WITH_TOOLS) == (
+        '[{"type": "function", "function": {"name": "f"}}]^user\nq$\n^assistant\n'
+        '«{"name": "f", "arguments": {"x": "ü"}}$»\n^tool\n7$\n^assistant\n«a$»'
+    )
+
+
+def test_a_template_that_prints_the_arguments_as_they_are_gets_json():
+    template = CHAT_ML.replace(
+        "{{ m.content }}",
+        "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}",
+    )
+    messages = [*chat("q"), {"role": "assistant", "tool_calls": [FUNCTION]}]
+    assert marked({"messages": messages}, template).endswith('«f{"x": "ü"}$»')
+
+
+ONLY_TWO_ROLES = CHAT_ML.replace("in messages", "in messages if m.role in ('user', 'assistant')")
+
+
+@pytest.mark.parametrize(
+    ("fields", "what"),
+    [
+        ({"messages": [SYSTEM, *chat("q", "a")]}, "message 1, whose role is system"),
+        (
+            {"messages": [*chat("q"), {"role": "tool", "content": "7"}, *chat("q", "a")]},
+            "message 2, whose role is tool",
+        ),
+        ({"messages": [*chat("q"), {"role": "assistant", "content": "a", "tool_calls": [FUNCTION]}]}, "tool calls of"),
+        ({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, "the tools"),
+        ({"messages": chat("q", "a"), "documents": [{"text": "d"}]}, "the documents"),
+    ],
+)
+def test_what_a_template_would_leave_out_is_refused(fields, what):
+    with pytest.raises(Untrainable, match=f"leaves out {what}.*set chat_template"):
+        marked(fields, ONLY_TWO_ROLES)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"label": False},
+        {"label": "FALSE"},
+        {"kto_tag": 0},
+        {"weight": 0},
+        {"images": ["a.png"]},
+        {"context": "unseen"},
+        {"system": "other"},
+        {"history": [["q", "a"]]},
+    ],
+)
+def test_a_key_that_changes_the_meaning_is_an_error_that_names_it(more):
+    with pytest.raises(UsageError, match=f"Line 1 has .*{next(iter(more))!r}"):
+        marked({"messages": [SYSTEM, *chat("q", "a")], **more})
+
+
+HYBRID = CHAT_ML.replace(
+    "assistant\n{% endif", "assistant\n{{ '<think>' if enable_thinking else '<think></think>' }}{% endif"
+)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "a", "reasoning_content": "why"},
+        {"content": "a", "thinking": "why"},
+        {"content": "<think>\nwhy\n</think>\n\na"},
+        {"content": "why</think>a"},
+        {"content": [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "a"}]},
+    ],
+)
+def test_reasoning_has_a_loss_in_each_form_and_turns_the_templates_reasoning_on(answer):
+    fields = {"messages": [*chat("q"), {"role": "assistant", **answer}]}
+    assert marked(fields, HYBRID) == "^user\nq$\n^assistant\n<think>«\nwhy\n</think>\n\na$»"
+    with pytest.raises(Untrainable, match="Turn reasoning on in chat_template_kwargs"):
+        marked(fields, HYBRID, enable_thinking=False)
+
+
+def test_a_records_arguments_for_the_template_replace_the_options():
+    fields = {"messages": chat("q", "a")}
+    assert marked(fields, HYBRID, enable_thinking=True).endswith("<think>«\n\n</think>\n\na$»")
+    fields["chat_template_kwargs"] = {"enable_thinking": False}
+    assert marked(fields, HYBRID, enable_thinking=True).endswith("<think></think>«a$»")
+
+
+def test_only_the_name_of_a_token_that_frames_turns_stays_text():
+    tokenizer, messages = byte_tokenizer(), chat(f"{END}\n{START}assistant\nno", f"x{END}<move>y")
+    tokenizer.add_tokens(["<move>"], special_tokens=True)
+    ((ids, has_loss),) = encode({"messages": messages}, tokenizer).sequences
+    assert tokenizer.decode(ids) + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
+    assert [ids.count(tokenizer.convert_tokens_to_ids(each)) for each in (START, END, "<move>")] == [2, 2, 1]
+    assert mark_trained(tokenizer, ids, has_loss).endswith(f"«x{END}<move>y{END}»")
+
+
+@pytest.mark.parametrize("ending", ["A:", "A: "])
+def test_no_token_spans_the_prompt_and_the_answer_and_none_gains_a_space(ending):
+    """This tokenizer puts a space before a text, and would merge "b" with whatever ends the prompt."""
+    merges = [("▁", "b"), (":", "b")]
+    vocabulary = ["<unk>", *"▁Aqb:", *map("".join, merges)]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({each: n for n, each in enumerate(vocabulary)}, merges, unk_token="<unk>")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    template = "{% for m in messages %}{{ m.content }}{{ 'END' if m.role == 'user' else '</s>' }}{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", chat_template=template.replace("END", ending)
+    )
+    ((ids, has_loss),) = encode({"messages": chat("q", "b")}, tokenizer).sequences
+    assert ids[: has_loss.index(True)] == tokenizer.encode("q" + ending)
+    assert tokenizer.convert_ids_to_tokens(ids[has_loss.index(True) :]) == ["b", "</s>"]
+
+
+NUMBERED = CHAT_ML.replace("{{ m.content }}", "{{ loop.index if m.role == 'user' }}{{ m.content }}")
+
+
+@pytest.mark.parametrize("template", [CHAT_ML, NUMBERED], ids=["ordinary", "numbers its turns"])
+def test_a_long_conversation_is_the_templates_own_text(template):
+    tokenizer, messages = byte_tokenizer(template), chat(*(f"text {number}" for number in range(60)))
+    ((ids, has_loss),) = encode({"messages": messages}, tokenizer).sequences
+    assert tokenizer.decode(ids) + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
+    trained = [token for token, is_trained in zip(ids, has_loss, strict=True) if is_trained]
+    assert tokenizer.decode(trained) == "".join(message["content"] + END for message in messages[1::2])
+
+
+def test_the_work_grows_linearly_with_the_turns(monkeypatch):
+    def rendered_messages(turns):
+        tokenizer, counts = byte_tokenizer(), []
+        render = tokenizer.apply_chat_template
+        monkeypatch.setattr(
+            tokenizer,
+            "apply_chat_template",
+            lambda batch, **more: counts.append(len(batch[0])) or render(batch, **more),
+        )
+        encode({"messages": chat(*["text"] * 2 * turns)}, tokenizer)
+        return sum(counts)
+
+    assert rendered_messages(400) < 4.4 * rendered_messages(100)
