@@ -269,6 +269,30 @@ def test_a_copy_that_shares_a_linked_checkpoints_folder_is_refused(tmp_path, lin
     assert fit(run.rename(tmp_path / "moved"), 6) == 1
 
 
+@pytest.mark.parametrize("original", ["has no recorded path", "was moved"])
+def test_a_copy_that_launches_first_deletes_none_of_the_originals_checkpoints(run, tmp_path, original):
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "scratch"))
+    if original == "was moved":
+        fit(run, 5)
+        run = run.rename(tmp_path / "moved")
+    else:  # As release f67f80f wrote it.
+        launch = json.loads((run / "launches.jsonl").read_text())
+        del launch["run_dir"]
+        (run / "launches.jsonl").write_text(json.dumps(launch) + "\n")
+    weights = [evaluated_weight(run, which) for which in ("best", "last")]
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
+    with pytest.warns(UserWarning, match="stay in .*kept-1"):
+        fit(copy, 7)
+    assert fit(copy.rename(tmp_path / "renamed"), 8) == 1 and not (tmp_path / "scratch/kept-2").exists()
+
+    with pytest.raises(ValueError, match=r"took it over are in \S+kept-1"):
+        fit(run, 6)
+    (run / "checkpoints").unlink()
+    (tmp_path / "scratch/kept-1").rename(run / "checkpoints")
+    assert [evaluated_weight(run, which) for which in ("best", "last")] == weights
+    assert fit(run, 6) == (1 if original == "was moved" else 2)
+
+
 def test_a_link_to_another_runs_own_checkpoints_is_refused(run, tmp_path):
     (tmp_path / "other").mkdir()
     (tmp_path / "other/checkpoints").symlink_to(run / "checkpoints")

@@ -229,6 +229,15 @@ def test_a_store_that_takes_etags_only_without_quotes_works(store, tmp_path):
     assert outcome(downloaded(store, tmp_path)) == outcome(tmp_path / "local")
 
 
+@pytest.mark.parametrize("size", [3, 9 * 2**20], ids=["whole", "in parts"])
+def test_such_a_store_can_rename_the_users_object(store, size):
+    store.put(f"{store.folder}/report.html", b"x" * size)
+    store.fault = lambda request: "unquoted"
+    with pytest.warns(UserWarning, match="Renamed"):
+        open_storage(store.url).write_bytes("report.html", b"new")
+    assert store.objects(store.folder) == {"report.html": b"new", "report.old-1.html": b"x" * size}
+
+
 def test_a_store_that_has_begun_to_refuse_every_etag_is_an_error(store, impatient):
     fit(store.url, max_epochs=1)
     store.fault = lambda request: "412"

@@ -44,7 +44,7 @@ class Store:
     - "drop-answer": the connection closes after the request has had its effect.
     - "stall": there is no answer for `stall_s`. Then the request has its effect.
     - "unconditional": its If-Match is ignored.
-    - "unquoted": its If-Match fails if the ETag has quotes.
+    - "unquoted": its If-Match, or that of a copy's source, fails if the ETag has quotes.
     - "412": its If-Match fails.
     """
 
@@ -111,10 +111,11 @@ class Store:
         if fault == "unconditional":
             environ.pop("HTTP_IF_MATCH", None)
         if fault in ("unquoted", "412"):
-            etag = environ.get("HTTP_IF_MATCH")
+            header = "HTTP_X_AMZ_COPY_SOURCE_IF_MATCH" if "HTTP_X_AMZ_COPY_SOURCE" in environ else "HTTP_IF_MATCH"
+            etag = environ.get(header)
             fault = "412" if etag and (fault == "412" or '"' in etag) else None
             if etag:
-                environ["HTTP_IF_MATCH"] = f'"{etag}"'
+                environ[header] = f'"{etag}"'
         if fault in ("drop", "drop-answer"):
             with contextlib.suppress(OSError):
                 environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)

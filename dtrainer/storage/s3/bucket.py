@@ -178,26 +178,31 @@ class Bucket:
                 return response
 
     def _try_with_etag(self, method: str, options: dict[str, Any]) -> Any:
-        """Some stores, such as versions of Ceph, answer 412 to the right ETag in If-Match if that has its quotes."""
-        if "IfMatch" not in options:
+        """Some stores, such as versions of Ceph, answer 412 to the right ETag in a condition if that has its quotes."""
+        if method == "copy":  # A large copy gets a condition from boto3, even if it has none from the caller.
+            source = options["CopySource"]
+            etag = options["ExtraArgs"].get("CopySourceIfMatch")
+        elif "IfMatch" in options:
+            source = {"Bucket": options["Bucket"], "Key": options["Key"]}
+            etag = options["IfMatch"]
+        else:
             return self._try(method, options)
         if method not in self._unquoted_methods:
             try:
                 return self._try(method, options)
             except ConditionError:
-                current = self._try("head_object", {"Bucket": options["Bucket"], "Key": options["Key"]})
-                if current["ETag"] != options["IfMatch"]:
+                if etag and self._try("head_object", source)["ETag"] != etag:
                     raise
-        response = self._try(method, options | {"IfMatch": options["IfMatch"].strip('"')})
+        response = self._try(method, options, strips_quotes=True)
         self._unquoted_methods.add(method)
         return response
 
-    def _try(self, method: str, options: dict[str, Any]) -> Any:
+    def _try(self, method: str, options: dict[str, Any], strips_quotes: bool = False) -> Any:
         import botocore.exceptions
         import urllib3.exceptions
 
         try:
-            response = getattr(self._client(), method)(**options)
+            response = getattr(self._client(strips_quotes), method)(**options)
             return response | {"Body": response["Body"].read()} if method == "get_object" else response
         except botocore.exceptions.ClientError as error:
             raise self._explain_answer(error.response, options.get("Key", "")) from None
@@ -239,7 +244,7 @@ def checked_body(data: bytes | bytearray) -> dict[str, Any]:
     return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
-def _make_client(timeout_s: float) -> Any:
+def _make_client(timeout_s: float, strips_quotes: bool) -> Any:
     import boto3
     import botocore.config
 
@@ -252,4 +257,12 @@ def _make_client(timeout_s: float) -> Any:
         response_checksum_validation="when_required",
         s3={"payload_signing_enabled": False},  # The MD5 is signed, so a second hash would only take CPU time.
     )
-    return boto3.session.Session().client("s3", config=settings)
+    client = boto3.session.Session().client("s3", config=settings)
+    if strips_quotes:
+        client.meta.events.register("before-parameter-build.s3", _strip_quotes)
+    return client
+
+
+def _strip_quotes(params: dict[str, Any], **_: Any) -> None:
+    for name in params.keys() & {"IfMatch", "CopySourceIfMatch"}:
+        params[name] = params[name].strip('"')
