@@ -14,12 +14,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 REDACTED = "<redacted>"
 
-# These four are matched against a name in snake case.
+# These five are matched against a name in snake case.
 _SECRET_NAME = re.compile(
     r"pass(word|wd|phrase)s?(_|$)"
     r"|(^|_)(credentials?|authorization"
@@ -30,12 +30,20 @@ _SECRET_NAME = re.compile(
 )
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(secrets?_|((?<!cache_)keys?|tokens?|pass|pat|bearer)$)")
 """`pool_token`, `image_key` and `secret_loss` are secrets only if the value looks like a credential."""
+_MODEL_TOKEN_NAME = re.compile(
+    r"(^|_)(bos|eos|eot|eod|eow|sos|pad|padding|unk|unknown|oov|sep|separator|delimiter|cls|class|mask|blank|null"
+    r"|special|sentinel|start|begin|end|stop|prefix|middle|suffix|first|last|next|text|word|char|image|img|video"
+    r"|vision|audio|patch|register|pool|pooling|unique|placeholder|initializer|init|instance|concept|trigger|lang"
+    r"|language|task|prompt|query|answer|label|source|src|target|tgt|think|yes|no|true|false|positive|negative"
+    r"|max|min|num|per|use|add|with)_token$"
+)
+"""Any other name that ends in `_token` is a secret's, as `upload_token` is."""
 _NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|env|var|name|column|field|type|url|uri)$")
 """`password_file` says where the secret is."""
 _ARGUMENT_HOLDER = re.compile(r"|model|data|hparams|init_args|dict_kwargs")
 """What comes before an argument's own name. After anything else, the name is a key in an argument's value."""
 
-_VOCABULARY_ITEM = re.compile(r"\s*(<.*>|\[[A-Z_\d]+\])\s*|\W+")
+_VOCABULARY_ITEM = re.compile(r"\s*(<.*>|\[/?[A-Z_\d]+\])\s*|\W+|[ Ġ▁]\w{1,11}")
 _UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
 
 _URL_PASSWORD = re.compile(r"(\w\w:/+[^\s/:@]*:)(?!\d+[/?])(?:[^\s/]+|[^\s@]{1,200})(?=@(?!sha256:))")
@@ -43,6 +51,15 @@ _DATABASE_PASSWORD = re.compile(r"((?:sql|postgres|db|redis|amqp)[\w+]{0,20}:/+[
 """In other URLs, such as https://host:8080/a@b, this is a port and a path."""
 _URL_TOKEN = re.compile(r"(https?:/+)[^\s/:@]+(?=@)")
 _URL_SIGNATURE = re.compile(r"([?&](?:sig|key|[\w-]*signature)=)[^\s&\"']+", re.IGNORECASE)
+_WEBHOOK_PATH = re.compile(
+    r"""(hooks\.slack(?:-gov)?\.com/\w+/
+    | discord(?:app)?\.com/api/(?:v\d+/)?webhooks/
+    | (?:webhook|outlook)\.office(?:365)?\.com/webhook\w*/
+    | api\.telegram\.org/bot
+    )[\w/@:%-]+""",
+    re.VERBOSE | re.IGNORECASE,
+)
+"""Whoever knows the path of such a URL can post with it."""
 _NAME_IN_TEXT = re.compile(
     r"""(?<![\w.-])(?:
         --(?P<flag>[\w.-]*\w)[ ](?!-)               # --token X
@@ -112,7 +129,7 @@ def redact_saved(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[s
         before, now = result.get(name), current.get(name)
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             result[name] = redact_saved(before, now)
-        elif _is_placeholder(before) or _is_placeholder(now):
+        elif is_placeholder(before) or is_placeholder(now):
             if name in current:
                 result[name] = now
             else:
@@ -150,10 +167,25 @@ def named_items(items: Any, name: str) -> list[tuple[str, Any]]:
     return named
 
 
-def _is_placeholder(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(map(_is_placeholder, value))
+def is_placeholder(value: Any) -> bool:
+    """Return whether the value is `REDACTED`, or a list or a dict of nothing else."""
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return bool(value) and all(map(is_placeholder, items))
     return isinstance(value, str) and value == REDACTED
+
+
+def find_placeholders(value: Any, name: str = "") -> Iterator[str]:
+    """Yield the name of each setting that has `REDACTED` anywhere in it, as that name is written in an option."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from find_placeholders(key, name)
+            yield from find_placeholders(item, name if key == "init_args" else f"{name}.{key}".removeprefix("."))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from find_placeholders(item, name)
+    elif isinstance(value, str | os.PathLike) and REDACTED in str(value):
+        yield name
 
 
 def _is_secret(name: str, value: Any) -> bool:
@@ -167,13 +199,17 @@ def _is_secret(name: str, value: Any) -> bool:
         return True
     if (last.endswith("token") and _VOCABULARY_ITEM.fullmatch(value)) or (last == "pwd" and value.startswith("/")):
         return False
+    if "webhook" in last and re.match(r"https?:/+[^/]+/.", value):
+        return True
     return _is_secret_name(name) or (_is_ambiguous_name(name) and _looks_like_a_credential(value))
 
 
 def _is_secret_name(name: str) -> bool:
     """Each part of a dotted name counts, so that all the texts under `credentials` are secrets."""
     parts = [_snake_case(part) for part in name.split(".")]
-    return parts[-1] == "token" or any(_SECRET_NAME.search(p) and not _NAME_OF_A_PLACE.search(p) for p in parts)
+    if re.search("(^|_)token$", parts[-1]) and not _MODEL_TOKEN_NAME.search(parts[-1]):
+        return True
+    return any(_SECRET_NAME.search(p) and not _NAME_OF_A_PLACE.search(p) for p in parts)
 
 
 def _is_ambiguous_name(name: str) -> bool:
@@ -213,7 +249,7 @@ def _redact_key(key: Any) -> Any:
 def _redact_text(text: str) -> str:
     """Hide the passwords of URLs, and the values that follow a secret's name."""
     redacted = text
-    for pattern in (_URL_PASSWORD, _DATABASE_PASSWORD, _URL_TOKEN, _URL_SIGNATURE):
+    for pattern in (_URL_PASSWORD, _DATABASE_PASSWORD, _URL_TOKEN, _URL_SIGNATURE, _WEBHOOK_PATH):
         redacted = pattern.sub(rf"\1{REDACTED}", redacted)
     pieces = []
     end = 0

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 from dtrainer.cli import classes
 from dtrainer.errors import UsageError, listing
-from dtrainer.redaction import REDACTED, redact, remember
+from dtrainer.redaction import REDACTED, find_placeholders, redact, remember
 
 
 def remember_all(settings: dict[str, Any]) -> None:
@@ -36,19 +35,19 @@ def hide_for_config(settings: dict[str, Any]) -> dict[str, Any]:
     hidden = hide(settings)
     given = {named.name: named.arguments for named in classes.find(settings)}
     for named in classes.find(hidden):
-        if not any(_placeholders(named.arguments, named.name)):
+        if not any(find_placeholders(named.arguments, named.name)):
             continue
         for name, parameter in classes.parameters(named.class_path).items():
             holder, key = classes.locate(named.arguments, name)
             given_holder, _ = classes.locate(given.get(named.name, {}), name)
-            if any(_placeholders(holder.get(key), name)) and _is_default(given_holder.get(key), parameter.default):
+            if any(find_placeholders(holder.get(key), name)) and _is_default(given_holder.get(key), parameter.default):
                 del holder[key]
     return hidden
 
 
 def ask_for_missing(settings: dict[str, Any]) -> None:
     """Raise an error if a placeholder from a saved config has not been overridden."""
-    if names := list(dict.fromkeys(_placeholders(settings, ""))):
+    if names := list(dict.fromkeys(find_placeholders(settings))):
         raise UsageError(
             f"The config has {REDACTED} for {listing(names)}, since no secret or ignored argument is saved. "
             "Give the real value after the config, as an option or in a second --config file."
@@ -68,17 +67,3 @@ def _is_default(value: Any, default: Any) -> bool:
     if isinstance(default, PurePath):
         return str(value) == str(default)
     return bool(value == (list(default) if isinstance(default, tuple) else default))
-
-
-def _placeholders(value: Any, name: str) -> Iterator[str]:
-    """Yield the name of each setting that has a placeholder, as it is written in an option."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if REDACTED in str(key):
-                yield name
-            yield from _placeholders(item, name if key == "init_args" else f"{name}.{key}".removeprefix("."))
-    elif isinstance(value, list | tuple | set):
-        for item in value:
-            yield from _placeholders(item, name)
-    elif isinstance(value, str | PurePath) and REDACTED in str(value):
-        yield name

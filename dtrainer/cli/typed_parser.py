@@ -16,7 +16,7 @@ from jsonargparse._typehints import ActionTypeHint, NestedArg
 
 from dtrainer.cli import configs, values
 from dtrainer.cli.values import Annotation, Flag
-from dtrainer.redaction import REDACTED
+from dtrainer.redaction import is_placeholder
 
 MODE = "dtrainer"
 """The `parser_mode` of a `TypedParser`."""
@@ -82,7 +82,7 @@ class _TypedAction(ActionTypeHint):
         return super().__call__(parser, config, Flag(text), flag)
 
     def _check_type_(self, value: Any, **options: Any) -> Any:
-        if _is_hidden(value):
+        if is_placeholder(value):
             return value  # It fits every type, since a later option must replace it.
         try:
             return self._read_and_check(value, **options)
@@ -102,18 +102,11 @@ class _TypedAction(ActionTypeHint):
         return None if value is None and annotation.takes_text else _plain(super()._check_type_(value, **options))
 
 
-def _is_hidden(value: Any) -> bool:
-    """Return whether this is a saved config's placeholder, or a dict of only those."""
-    if type(value) is dict:
-        return bool(value) and all(map(_is_hidden, value.values()))
-    return isinstance(value, str) and value == REDACTED
-
-
 def _has_hidden_item(value: Any) -> bool:
     """Return whether a dict or a list has a placeholder at any depth. A class's own parser checks its arguments."""
     if type(value) is dict and "class_path" not in value:
         return any(map(_has_hidden_item, value.values()))
-    return any(map(_has_hidden_item, value)) if type(value) is list else _is_hidden(value)
+    return any(map(_has_hidden_item, value)) if type(value) is list else is_placeholder(value)
 
 
 def _read(value: Any, annotation: Annotation) -> Any:

@@ -103,6 +103,7 @@ def test_a_secret_is_known_by_its_name():
     names = "api_key apiKey OPENAI_API_KEY api_key_2 token hf_token use_auth_token slack_token secret client_secret"
     names += " password db_passwd aws_secret_access_key wandb_key credentials.user headers.Authorization"
     names += " gemini_key openrouter_key groq_key mistral_key db_pass db_pwd dbpassword hf_tokens jwt secret_key"
+    names += " upload_token pagerdutyToken INFLUX_TOKEN image_service_token"
     assert redact(dict.fromkeys(names.split(), "X")) == dict.fromkeys(names.split(), REDACTED)
     assert redact({"a": [{"api_keys": ["X"]}], "password": 123, "model.db_password": 123}) == {
         "a": [{"api_keys": [REDACTED]}],
@@ -111,7 +112,7 @@ def test_a_secret_is_known_by_its_name():
     }
 
 
-@pytest.mark.parametrize("name", ["s3_key", "service_keys", "upload_token", "secret_value", "proxy_pass"])
+@pytest.mark.parametrize("name", ["s3_key", "service_keys", "pool_token", "secret_value", "proxy_pass"])
 def test_the_value_decides_under_an_ambiguous_name(name):
     made_up = ["SEKRET123456", "xy_qWeRtZuIoPaSdFgHjK", "ABCDEFGHIJKLMNOP2QRS", "0a1b2c3d-aaaa-bbbb-cccc-ddddeeeeffff"]
     for value in made_up:
@@ -129,7 +130,13 @@ def test_other_settings_survive():
     settings["texts"] = ["https://host:8080/a@b", "ssh://git@host/a", "token={token}", "{{ eos_token }}", "a: b"]
     settings["texts"] += ["data/token=bpe/train.bin", "sweeps/lr=0.1,token=cls/0", "docker://repo:tag@sha256:abc"]
     settings["texts"] += ["http://localhost:8000?u=a@b.c", "postgresql://h:5432/db?user=a@b", "Say token=YES or NO"]
-    settings |= {"pool_token": "mean", "unique_token": "sks", "secret_loss": "mse", "PWD": "/home/me"}
+    settings |= {
+        "pool_token": "mean",
+        "unique_token": "sks",
+        "choice_token": " Yes",
+        "secret_loss": "mse",
+        "PWD": "/home/me",
+    }
     settings |= {"label2id": {"B-PASSWORD": 1, "password": 2}, "model.label2id.B-PASSWORD": 1}
     assert redact(settings) == settings
 
@@ -155,11 +162,30 @@ def test_other_settings_survive():
         "docker://me:{}@host/repo:tag@sha256:abc",
         "url=http://host/a,password={}",
         "https://host/a?token={}",
+        "--upload-token {} --pad-token pad",
     ],
 )
 def test_only_the_secret_in_a_text_is_replaced(form):
     assert redact(form.format("Xy1")) == form.format(REDACTED)
     assert redact(form.format(REDACTED)) == form.format(REDACTED)
+
+
+@pytest.mark.parametrize(
+    ("public", "path"),
+    [
+        ("https://hooks.slack.com/services/", "T000/B000/abcdef"),
+        ("https://discord.com/api/v10/webhooks/", "123/abc-def_g"),
+        ("https://acme.webhook.office.com/webhookb2/", "a-b@c-d/IncomingWebhook/e/f"),
+    ],
+)
+def test_a_webhooks_path_is_a_secret(public, path):
+    assert redact({"notify": public + path}) == {"notify": public + REDACTED}
+    assert redact(f"POST {public}{path} failed") == f"POST {public}{REDACTED} failed"
+
+
+def test_a_webhook_on_any_host_is_known_by_its_name():
+    settings = {"webhook_url": "https://chat.example/hooks/abc", "webhook_host": "https://chat.example/"}
+    assert redact(settings) == settings | {"webhook_url": REDACTED}
 
 
 @pytest.mark.parametrize("password", ["a@b", "a/b", "a:b"])
