@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from dtrainer.errors import add_note
 from dtrainer.lightning.code_names import finds_own_rows
 from dtrainer.lightning.log_calls import LogReceiver
-from dtrainer.lightning.support import base_class, defines, transfer_hook_owner
+from dtrainer.lightning.repeats import Repeats
+from dtrainer.lightning.support import base_class, defines, is_users_own, transfer_hook_owner
 
 _REPEAT_NOTE = (
     "This rank had no batch left, and repeated one, which all_gather leaves out. If that is the cause, set "
@@ -42,8 +43,9 @@ class HookCaller:
         self.original = original
         self.open_batch: OpenBatch | None = None
         self.has_several_loaders = False
-        self._repeated_items: list[tuple[list[Any], slice]] = []
-        """What `training_step` has appended to the module's lists while it repeated a batch."""
+        self.repeats: Repeats | None = None
+        """Set during a `fit` in which a rank may repeat a batch."""
+        self._gathers_repeats: bool | None = None
         self._known_callbacks: list[Any] = []
         self._listeners: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
         self._argument_counts: dict[tuple[int, str], int | None] = {}
@@ -60,8 +62,7 @@ class HookCaller:
             yield
         finally:
             del self.trainer, self.logs, self._transfer_owners
-            self.open_batch = None
-            self._repeated_items.clear()
+            self.open_batch = self.repeats = self._gathers_repeats = None
             self._argument_counts.clear()
 
     def call(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> Any:
@@ -119,9 +120,17 @@ class HookCaller:
                 self.logs.batch = batch
                 self.call("on_train_batch_end", outputs, batch, batch_idx, leave_out=("Checkpoint",))
             self.logs.batch = None
-            while self._repeated_items:  # Only now, since the hook may have read them.
-                items, repeated = self._repeated_items.pop()
-                del items[repeated]
+            if self.repeats:
+                self.repeats.after_batch()
+
+    def watch_repeats(self) -> None:
+        """Have `end_step` take repeated batches back out of the module and the user's callbacks."""
+        self.repeats = Repeats(self.logs.world, lambda: [self.original, *filter(is_users_own, self.trainer.callbacks)])
+
+    def end_step(self) -> None:
+        """Every rank must call this, after `end_training_batch`."""
+        if self.repeats:
+            self.repeats.after_step()
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
@@ -129,26 +138,14 @@ class HookCaller:
 
         A step that finds its own rows by its rank needs every rank's, so it gathers the repeat, as under Lightning.
         """
+        if self._gathers_repeats is None:
+            self._gathers_repeats = finds_own_rows(self.original)
         try:
-            with self.logs.discarding(), self.logs.world.running_filler(not finds_own_rows(self.original)):
+            with self.logs.discarding(), self.logs.world.running_filler(not self._gathers_repeats):
                 yield
         except Exception as error:
             add_note(error, _REPEAT_NOTE)
             raise
-
-    @contextmanager
-    def noting_repeated_items(self) -> Iterator[None]:
-        """Have `end_training_batch` remove what the `with` block appends to the module's lists, such as its outputs.
-
-        If the block gathers, they stay, since they may be the other ranks' results.
-        """
-        world = self.logs.world
-        gather_count = world.gather_count
-        lengths = {id(items): len(items) for items in _lists_in(self.original)}
-        yield
-        if world.gather_count == gather_count:
-            known = [items for items in _lists_in(self.original) if id(items) in lengths]
-            self._repeated_items = [(items, slice(lengths[id(items)], len(items))) for items in known]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -175,13 +172,6 @@ class HookCaller:
     def _restore_modes(self) -> None:
         for module, training in self._modes.items():
             module.training = training
-
-
-def _lists_in(module: Any) -> list[list[Any]]:
-    """Return the lists among a module's attributes and in its dicts, each of them once."""
-    values = list(vars(module).values())
-    values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    return list({id(value): value for value in values if type(value) is list}.values())
 
 
 def _count_arguments(method: Callable[..., Any]) -> int | None:

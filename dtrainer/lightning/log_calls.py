@@ -14,6 +14,7 @@ from torch import Tensor
 from dtrainer.batches import arrays
 from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
+from dtrainer.lightning.modes import ModeCheck
 from dtrainer.lightning.support import base_class
 from dtrainer.metrics import torchmetrics_state
 from dtrainer.metrics.recorder import Recorder, is_loss_name
@@ -55,6 +56,7 @@ class LogReceiver(ABC):
         """That batch has been run before, or by another rank, so its values must not count."""
         self.epoch = Recorder(model, self.world)
         """What training has logged with `on_epoch`."""
+        self.modes = ModeCheck(self.world)
         self._aside = ExitStack()
 
     def log(
@@ -92,6 +94,8 @@ class LogReceiver(ABC):
         to_logger = logger is None or bool(logger)
         is_synced = sync_dist and not rank_zero_only and self.world.size > 1
         options = LogOptions(on_step, on_epoch, reduce, batch_size, add_dataloader_idx, to_logger, prog_bar, is_synced)
+        if torchmetrics_state.is_metric(value):
+            self.modes.note(name, value)
         self._take(name, value, options)
 
     @abstractmethod
@@ -126,13 +130,13 @@ class LogReceiver(ABC):
         own = self._own_batch_weight()
         if own and is_loss_name(str(name)):
             return own(self.batch)
-        return _first_length(self.batch)
+        return batch_size_of(self.batch)
 
     def _own_batch_weight(self) -> Any:
         return getattr(state_owner(self._model), "batch_weight", None)
 
 
-def _first_length(batch: Any) -> int:
+def batch_size_of(batch: Any) -> int:
     """Return what Lightning takes for the batch size: the length of the first tensor."""
     return next((len(array) for array in arrays(batch) if array.ndim), 1)
 

@@ -67,6 +67,8 @@ class LightningSteps(Module, AdapterHooks):
         modules = self._lightning_modules()
         with self._hook_caller.during_call(call, trainer, logs), redirecting_logs(modules, log or logs.log):
             self.moves_batches = self._hook_caller.moves_batches
+            if call == "fit" and self.repeats_batches and logs.world.size > 1:
+                self._hook_caller.watch_repeats()
             yield
 
     def training_step(self, batch: Any, batch_idx: int, _micro_batch: MicroBatch | None = None) -> Tensor | None:
@@ -75,13 +77,15 @@ class LightningSteps(Module, AdapterHooks):
             with hooks.logs.discarding():
                 return as_outputs(self._run_step("training_step", self._transfer(batch, 0), batch_idx, 0)).get("loss")
         hooks.end_training_batch()  # That of the step's previous micro-batch.
+        if hooks.repeats:
+            hooks.repeats.before_batch(batch, _micro_batch)
         if batch is None:
             return None
         with hooks.repeating() if _micro_batch.is_repeat else nullcontext():
             hooks.logs.in_step = True
             hooks.logs.batch = batch = self._transfer(batch, 0)
             self._start_training_batch(batch, batch_idx, _micro_batch)
-            with hooks.noting_repeated_items() if _micro_batch.is_repeat else nullcontext():
+            with hooks.repeats.in_repeated_step() if hooks.repeats and _micro_batch.is_repeat else nullcontext():
                 loss, outputs = self._train_on(batch, batch_idx, _micro_batch)
         hooks.open_batch = OpenBatch(outputs, batch, batch_idx, _micro_batch.is_repeat)
         return loss

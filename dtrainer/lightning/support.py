@@ -34,6 +34,11 @@ def base_class(obj: Any, name: str) -> type | None:
     return None
 
 
+def is_users_own(obj: Any) -> bool:
+    """Return whether the object's class is not one of Lightning's."""
+    return base_class(obj, type(obj).__name__) is not type(obj)
+
+
 def defines(obj: Any, hook: str) -> bool:
     """Return whether the object has its own version of this method, and not just Lightning's default."""
     own = inspect.getattr_static(obj, hook, None)

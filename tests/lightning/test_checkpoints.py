@@ -11,7 +11,7 @@ import torch
 from jobs import rank
 from lightning.pytorch import callbacks as C
 from lightning.pytorch.loggers import CSVLogger
-from lightning_modules import Data, Full, Gan, Plain, assert_same_weights, loader, make, variant
+from lightning_modules import Data, Full, Gan, Plain, assert_same_weights, loader, make, plateau, variant
 
 from dtrainer.lightning import Trainer
 
@@ -87,7 +87,45 @@ def test_a_resume_from_any_file_is_exact(tmp_path, saving, options, count):
     assert resume_from_each(tmp_path, saving, **options) == count
 
 
-def test_that_holds_on_two_ranks(tmp_path, two_ranks):
+def fit_with_saves_from(hook, interval, folder, ckpt_path=None, kind=Trainer, monitor="score"):
+    """The score never improves. So the rate is cut at each chance, and the run stops early."""
+
+    def training_step(self, batch):
+        self.log("score", 1.0, on_step=True, on_epoch=True)
+        return Plain.training_step(self, batch)
+
+    def configure_optimizers(self):
+        optimizer = Plain.configure_optimizers(self)
+        return [optimizer], [{"scheduler": plateau(optimizer), "monitor": monitor, "interval": interval}]
+
+    module = variant(
+        training_step=training_step,
+        configure_optimizers=configure_optimizers,
+        on_train_epoch_end=lambda self: self.log("late", 1.0),
+    )
+    saving = C.LambdaCallback(**{hook: lambda run, *_: run.save_checkpoint(folder / f"{run.global_step}.ckpt")})
+    trainer = make(kind, callbacks=[saving, C.EarlyStopping("score", patience=3)], max_epochs=9)
+    trainer.fit(module, loader(8, 0), ckpt_path=ckpt_path)
+    return module.state_dict(), trainer.global_step
+
+
+@pytest.mark.parametrize(("hook", "interval"), [("on_train_epoch_end", "epoch"), ("on_train_batch_end", "step")])
+def test_a_resume_from_a_hooks_file_steps_the_plateau_scheduler_and_stops_as_early(tmp_path, hook, interval):
+    expected = fit_with_saves_from(hook, interval, tmp_path / "theirs", kind=L.Trainer)
+    fit_with_saves_from(hook, interval, tmp_path)
+    paths = list(tmp_path.glob("*.ckpt"))
+    assert len(paths) == (4 if interval == "epoch" else 8)
+    for path in paths:
+        torch.testing.assert_close(fit_with_saves_from(hook, interval, tmp_path / "a", path), expected, rtol=0, atol=0)
+
+
+def test_a_hooks_file_from_before_the_epochs_score_is_refused(tmp_path):
+    fit_with_saves_from("on_train_epoch_end", "epoch", tmp_path, monitor="late")
+    with pytest.raises(ValueError, match="before late was logged"):
+        fit_with_saves_from("on_train_epoch_end", "epoch", tmp_path, tmp_path / "4.ckpt", monitor="late")
+
+
+def test_a_resume_is_exact_on_two_ranks(tmp_path, two_ranks):
     assert two_ranks.run(resume_from_each, tmp_path, {"every_n_train_steps": 1}, 2) == [10, 10]
 
 
@@ -177,7 +215,7 @@ def test_the_optimizers_state_follows_the_parameters_names(tmp_path):
 
     fit([[0, 1], [2, 3, 4]], 1)
     torch.testing.assert_close(fit([[1, 0], [4, 2, 3]], 2, tmp_path / "1.ckpt"), fit([[0, 1], [2, 3, 4]], 2))
-    with pytest.raises(ValueError, match="in other groups"):
+    with pytest.raises(ValueError, match=r"Group 0 of Adam has net\.0\.weight in the checkpoint, but not here"):
         fit([[0, 2], [1, 3, 4]], 2, tmp_path / "1.ckpt")
 
 

@@ -11,6 +11,7 @@ import torch
 import torchmetrics
 from lightning.pytorch import callbacks as C
 from lightning_modules import Full, Gan, Plain, assert_same_weights, loader, make, variant
+from torch.distributed import all_reduce
 from torch.utils.data import DataLoader, IterableDataset
 
 import dtrainer as dt
@@ -225,13 +226,13 @@ def test_a_step_that_reads_a_synced_value_in_a_hidden_way_is_refused(two_ranks):
 
 
 def test_sync_dist_costs_no_collective_if_no_step_reads_the_value(two_ranks):
-    def run():
+    def run(samples):
         module = Full()
         with mock.patch.object(Synchronizer, "point", autospec=True, side_effect=Synchronizer.point) as point:
-            make(Trainer, max_epochs=1, num_sanity_val_steps=0).fit(module, loader(240, 0), loader(8, 1))
+            make(Trainer, max_epochs=1, num_sanity_val_steps=0).fit(module, loader(samples, 0), loader(8, 1))
         return sum("sync_dist" in call.args[1] for call in point.call_args_list)
 
-    assert max(two_ranks.run(run)) < 10  # There are 30 steps.
+    assert two_ranks.run(run, 240) == two_ranks.run(run, 8)
 
 
 def test_hooks_read_the_value_of_all_ranks_with_sync_dist(two_ranks):
@@ -257,7 +258,7 @@ def test_hooks_read_the_value_of_all_ranks_with_sync_dist(two_ranks):
     assert two_ranks.run(run) == [(0.5, 2.5, 7)] * 2
 
 
-@pytest.mark.parametrize("then", ["compute", "barrier", "all_gather"])
+@pytest.mark.parametrize("then", ["compute", "barrier", "all_gather", "direct"])
 def test_a_collective_may_follow_a_log_with_sync_dist_that_only_some_ranks_make(two_ranks, then):
     class Guarded(Plain):
         outputs = ()
@@ -273,6 +274,7 @@ def test_a_collective_may_follow_a_log_with_sync_dist_that_only_some_ranks_make(
                 "compute": ranks.compute,
                 "barrier": lambda: self.trainer.strategy.barrier() or 2,
                 "all_gather": lambda: self.all_gather(torch.ones(())).sum(),
+                "direct": lambda: all_reduce(count := torch.ones(())) or count,
             }
             self.log("ranks", collectives[then]())
 
@@ -302,10 +304,13 @@ def test_each_batchs_hook_reads_a_synced_value_whichever_ranks_log_and_read(two_
     assert two_ranks.run(run) == [[expected] * 4 * (rank in reading) for rank in (0, 1)]
 
 
-def test_fsdp_may_save_after_a_log_with_sync_dist_that_only_one_rank_makes(two_ranks, tmp_path):
+@pytest.mark.parametrize("runs_model", [False, True])
+def test_fsdp_may_go_on_after_a_log_with_sync_dist_that_only_one_rank_makes(two_ranks, tmp_path, runs_model):
     def log_and_save(self):
         if self.global_rank:
             self.log("of one rank", 7.0, sync_dist=True)
+        if runs_model:
+            self(torch.ones(1, 4, dtype=torch.float64))
         self.trainer.save_checkpoint(tmp_path / "a.ckpt")
 
     def run():
@@ -354,6 +359,16 @@ def test_compute_in_an_uneven_validation_step_is_an_error_with_the_way_out(jobs)
     assert "so_far" in output and "compute() of a torchmetrics object" in output and "needs_all_ranks = True" in output
 
 
+def test_a_direct_collective_in_an_uneven_validation_step_is_an_error_at_once(two_ranks):
+    def run():
+        module = variant(validation_step=lambda self, batch: all_reduce(batch[0].sum()))
+        make(Trainer).validate(module, loader(16, 0))
+        with pytest.raises(ValueError, match=r"a call of torch\.distributed on rank 0"):
+            make(Trainer, timeout="30 s").validate(module, loader(12, 0))
+
+    two_ranks.run(run)
+
+
 def test_one_rank_can_stop_the_run_and_the_count_of_devices_must_fit(two_ranks):
     def run():
         with pytest.raises(ValueError, match="devices is 1, but the job has 2 ranks"):
@@ -366,12 +381,14 @@ def test_one_rank_can_stop_the_run_and_the_count_of_devices_must_fit(two_ranks):
     assert two_ranks.run(run) == [2, 2]
 
 
-def test_weights_that_differ_between_the_ranks_are_not_saved(two_ranks, tmp_path):
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_weights_that_differ_between_the_ranks_are_not_saved(two_ranks, tmp_path, weights_only):
     def change(self, batch, batch_idx):
         next(self.parameters()).data += self.global_rank
 
     def run():
-        trainer = make(Trainer, max_steps=3, callbacks=[C.ModelCheckpoint(tmp_path, every_n_train_steps=1)])
+        saving = C.ModelCheckpoint(tmp_path, every_n_train_steps=1, save_weights_only=weights_only)
+        trainer = make(Trainer, max_steps=3, callbacks=[saving])
         with pytest.raises(ValueError, match="differ between the ranks at step 1"):
             trainer.fit(variant(on_train_batch_start=change), loader(32, 0))
 
@@ -424,3 +441,92 @@ def test_a_loss_that_finds_its_own_rows_trains_through_a_short_step(two_ranks, t
         return hosted.sizes, adapted.sizes
 
     assert two_ranks.run(run) == [((8, 8), (8,))] * 2
+
+
+class Tally:
+    """Counts as users do. `steps` and `decay` steer the training, so they must stay equal on all ranks."""
+
+    def start_tally(self):
+        self.samples, self.steps, self.decay = 0, 0, 1.0
+        self.totals = {"x": torch.zeros((), dtype=torch.float64), "positive": 0}
+        self.rows, self.sizes = [], []
+
+    def add_to_tally(self, batch):
+        self.samples += len(batch[0])
+        self.totals["x"] += batch[0].sum()
+        self.totals["positive"] += int((batch[0][:, 0] > 0).sum())
+        self.rows += batch[0][:, 0].tolist()
+        self.sizes.append(len(batch[0]))
+        self.steps += 1
+        self.decay *= 0.9
+
+
+class TallyingModule(Plain, Tally):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.add_to_tally(batch)
+        self.scale.data *= 1 - 0.01 * self.decay * self.steps
+
+
+class TallyingCallback(L.Callback, Tally):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.add_to_tally(batch)
+
+
+@pytest.mark.parametrize(("size", "samples", "is_adapted"), [(2, 20, False), (3, 17, False), (2, 17, True)])
+def test_a_repeated_batch_leaves_the_counters_of_one_process(pools, tmp_path, size, samples, is_adapted):
+    def fit(kind, batch_size):
+        owners = [TallyingModule()] if is_adapted else [TallyingModule(), TallyingCallback()]
+        for owner in owners:
+            owner.start_tally()
+        data = batches_of(batch_size, samples, 0)
+        if is_adapted and kind is Trainer:
+            dt.Trainer(tmp_path, max_epochs=3, progress=False).fit(adapt(owners[0]), data)
+        else:
+            make(kind, callbacks=owners[1:]).fit(owners[0], data)
+        sums = [
+            [each.samples, sum(each.sizes), len(each.rows), sum(each.rows), *each.totals.values()] for each in owners
+        ]
+        return owners[0].state_dict(), [each.steps for each in owners], torch.tensor(sums, dtype=torch.float64)
+
+    weights, steps, sums = fit(L.Trainer, 4 * size)
+    by_rank = pools[size].run(fit, Trainer, 4)
+    for found in by_rank:
+        assert_same_weights(found[0], weights)
+        assert found[1] == steps
+    torch.testing.assert_close(sum(found[2] for found in by_rank), sums)
+
+
+def test_a_sum_over_a_count_of_batches_is_still_a_mean_after_repeats(two_ranks):
+    class Averaging(L.Callback):
+        def __init__(self):
+            self.total, self.batches = 0.0, 0
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total += 5.0 + trainer.global_rank
+            self.batches += 1
+
+    def run():
+        with mock.patch("dtrainer.lightning.hooks.finds_own_rows", return_value=False) as scan:
+            make(Trainer, callbacks=[mean := Averaging()]).fit(Plain(), DataLoader(OwnPart(), batch_size=None))
+        return mean.total / mean.batches, scan.call_count
+
+    assert two_ranks.run(run) == [(5, 0), (6, 1)]
+
+
+@pytest.mark.parametrize("needs_all_ranks", [False, True])
+def test_a_validations_step_values_are_those_of_all_ranks(two_ranks, needs_all_ranks):
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("mean", batch[0].mean(), on_step=True, on_epoch=True)
+        self.log("most", batch[0].max(), on_step=True, on_epoch=False, reduce_fx="max")
+
+    def logged(kind, size):
+        rows = []
+        logger = L.pytorch.loggers.logger.DummyLogger()
+        logger.log_metrics = lambda metrics, step: rows.append({**metrics, "step": step})
+        module = variant(validation_step=validation_step, needs_all_ranks=needs_all_ranks)
+        make(kind, logger=logger).validate(module, [batches_of(size, 19, 0), batches_of(size, 6, 1)], verbose=False)
+        return rows
+
+    expected = logged(L.Trainer, 8)
+    assert len(expected) == 5
+    assert two_ranks.run(logged, Trainer, 4)[0] == [pytest.approx(row, abs=1e-6) for row in expected]

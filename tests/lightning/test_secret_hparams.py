@@ -1,7 +1,10 @@
 """A LightningModule's secret hyperparameters are in none of a run's files."""
 
+import functools
 from argparse import Namespace
+from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -10,6 +13,8 @@ from lightning_modules import Plain, loader, make
 from toys import checkpoint, contents, trainer
 
 from dtrainer.lightning import Trainer, adapt
+from dtrainer.lightning.hyperparameters import without_secrets
+from dtrainer.lightning.trainer import arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -69,3 +74,67 @@ def test_a_loaded_model_has_every_value_but_the_nested_secrets(tmp_path, cfg, ex
 
     loaded = Configured.load_from_checkpoint(run.checkpoint_callback.best_model_path, weights_only=False)
     assert loaded.hparams == {"cfg": expected, "url": "pg://me@host/a", "lr": 0.1, "dropout": 0.0, **ordinary}
+
+
+class Client:
+    """It is no dataclass, and a part of it refers back to it."""
+
+    def __init__(self, api_key, size):
+        self.api_key, self.size, self.parts = api_key, size, [Namespace(owner=self)]
+
+
+@dataclass(slots=True)
+class Slotted:
+    api_key: str
+    size: int
+
+
+Pair = namedtuple("Pair", "api_key size")
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [
+        (Client, lambda cfg: (cfg.parts[0].owner.api_key, cfg.size)),
+        (Slotted, lambda cfg: (cfg.api_key, cfg.size)),
+        (Pair, tuple),
+        (functools.partial(functools.partial, dict), lambda cfg: (cfg().get("api_key"), cfg()["size"])),
+    ],
+)
+def test_a_secret_inside_any_object_is_not_recorded(tmp_path, kind, read):
+    cfg = kind(api_key="hunter22", size=3)
+    run = make(Trainer, tmp_path, logger=L.pytorch.loggers.CSVLogger(tmp_path), enable_checkpointing=True, max_epochs=1)
+    run.fit(Configured(cfg), loader(4, 0))
+    assert not [path for path, data in contents(tmp_path).items() if b"hunter22" in data]
+    loaded = Configured.load_from_checkpoint(run.checkpoint_callback.best_model_path, weights_only=False)
+    assert (read(loaded.hparams.cfg), read(cfg)) == ((None, 3), ("hunter22", 3))
+
+
+def test_objects_without_a_secret_are_recorded_as_they_are():
+    hparams = {"client": Client(None, 3), "net": Plain(), "dtype": torch.float16, "rows": (each for each in ())}
+    assert without_secrets(hparams) is hparams
+
+
+class Needy(Plain):
+    def __init__(self, cfg, sizes):
+        super().__init__(0.1)
+        self.save_hyperparameters("cfg", "sizes")
+
+
+def test_loading_asks_for_an_argument_that_had_a_secret_in_it(tmp_path):
+    run = make(Trainer, tmp_path, enable_checkpointing=True, max_epochs=1)
+    run.fit(Needy({"api_key": "hunter22", "size": 3}, {"width": 2}), loader(4, 0))
+    path = run.checkpoint_callback.best_model_path
+    with pytest.raises(TypeError, match="1 required positional argument: 'cfg'"):
+        Needy.load_from_checkpoint(path)
+    cfg = torch.load(path, weights_only=True)["dtrainer"]["hyper_parameters"]["cfg"]
+    loaded = Needy.load_from_checkpoint(path, cfg=cfg | {"api_key": "new"})
+    assert (loaded.hparams.cfg, loaded.hparams.sizes) == ({"size": 3, "api_key": "new"}, {"width": 2})
+
+
+def test_the_warning_of_unused_gpus_quotes_the_command_without_its_secret(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--api_key", "hunter22"])
+    monkeypatch.setattr("dtrainer.devices.count_gpus", lambda: 2)
+    world = SimpleNamespace(size=1, has_group=False, device=torch.device("cuda"))
+    with pytest.warns(UserWarning, match="torchrun .* --api_key '<redacted>'$"):
+        arguments.check_ranks("auto", 1, world)

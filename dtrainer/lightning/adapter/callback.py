@@ -44,6 +44,7 @@ class LightningHooks(Callback):
 
     def on_step_end(self, trainer: TrainerView) -> None:
         self._hooks.end_training_batch()
+        self._hooks.end_step()
         self._logs.in_step, self._logs.batch = False, None
         self._logs.epoch.flush()
 
@@ -97,4 +98,6 @@ class LightningHooks(Callback):
         proxy = self._hooks.trainer
         for config in proxy.lr_scheduler_configs:
             if config.reduce_on_plateau and config.interval == interval:
-                config.step_on_plateau(trainer.metrics | proxy._epoch_metrics)
+                metrics = trainer.metrics | proxy._epoch_metrics
+                self._logs.modes.check(proxy, metrics)
+                config.step_on_plateau(metrics)

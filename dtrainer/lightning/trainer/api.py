@@ -250,7 +250,8 @@ class Trainer(LightningAttributes):
         arguments.refuse(storage_options=storage_options)
         if self.lightning_module is None:
             raise UsageError("The trainer has no model to save yet. Call fit, validate, test or predict first.")
-        exact = self._call.exact_state() if isinstance(self._call, LightningFitCall) and not weights_only else None
+        # With `weights_only` too, since this refuses weights that are not finite, or that differ between the ranks.
+        exact = self._call.exact_state() if isinstance(self._call, LightningFitCall) else None
         self._save(filepath, bool(weights_only), exact)
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:

@@ -20,6 +20,7 @@ from dtrainer.errors import UsageError, UsageTypeError, listing
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer.internals import ddp_options, ddp_timeout, own_ddp_arguments
 from dtrainer.parallel import DDP, FSDP
+from dtrainer.redaction import redact_command
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}
@@ -123,7 +124,7 @@ def _torchrun_command(ranks: int, num_nodes: int) -> str:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
     nodes = f" --nnodes {num_nodes} --rdzv-backend c10d --rdzv-endpoint HOST:PORT" if num_nodes > 1 else ""
-    return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(program)}"
+    return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(redact_command(program))}"
 
 
 def choose_parallel(strategy: Any) -> DDP | FSDP:

@@ -45,6 +45,7 @@ class CheckpointCallbacks:
         """This also gives `metrics` the same values on all ranks, so that all choose the same file name."""
         trainer = self._trainer
         self._results.reduce_step()
+        self._results.modes.check(trainer, trainer.callback_metrics)
         own = {name: value for name, value in trainer.callback_metrics.items() if name not in ("epoch", "step")}
         is_outdated, shared = trainer.strategy.broadcast((self._results.is_outdated(callback.monitor), own))
         metrics.update(shared)

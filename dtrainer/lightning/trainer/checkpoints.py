@@ -6,12 +6,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from dtrainer import _compat, shards
 from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.errors import SaveError, UsageError, advice_for
+from dtrainer.lightning.hyperparameters import required_arguments_with_secrets
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.internals import hparams_entries
-from dtrainer.parallel import optimizer_state
+from dtrainer.parallel import optimizer_state, parameter_order
 from dtrainer.storage import open_file
 
 KEY, VERSION = "dtrainer", 1
@@ -35,12 +38,18 @@ def dump(
         checkpoint["callbacks"] = {key: state for key, state in states.items() if state}
         optimizers = [optimizer_state.get_state(each, world) for each in trainer.optimizers]
         checkpoint["optimizer_states"] = _gather(trainer, optimizers)
-        checkpoint[KEY]["parameter_names"] = [_names_by_group(module, each) for each in trainer.optimizers]
+        by_name = parameter_order.parameters_by_name(module)
+        checkpoint[KEY]["parameter_names"] = [parameter_order.names_in(each, by_name) for each in trainer.optimizers]
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
         if scaler_state := trainer.precision_plugin.state_dict():
             checkpoint[type(trainer.precision_plugin).__qualname__] = scaler_state
     for owner in (each for each in (module, datamodule) if each is not None and each.hparams):
         checkpoint |= hparams_entries(owner)
+        # With part of an argument gone, `load_from_checkpoint` would build the model. Without all of it, it asks.
+        key = owner.CHECKPOINT_HYPER_PARAMS_KEY
+        for name in required_arguments_with_secrets(owner):
+            if type(checkpoint[key]) is dict and name in checkpoint[key]:
+                checkpoint[KEY].setdefault(key, {})[name] = checkpoint[key].pop(name)
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     for callback in () if weights_only else trainer.callbacks:
@@ -127,41 +136,23 @@ def restore_optimizers(trainer: LightningAttributes, checkpoint: Mapping[str, An
     saved_names = checkpoint.get(KEY, {}).get("parameter_names", [])
     for index, (optimizer, saved) in enumerate(zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False)):
         if index < len(saved_names):
-            saved = _in_order_of(_names_by_group(trainer.lightning_module, optimizer), saved_names[index], saved)
+            _use_saved_order(trainer.lightning_module, optimizer, saved_names[index])
         if trainer._is_sharded:
             saved = _shard_optimizer_state(optimizer, saved)
         optimizer.load_state_dict(saved)
     for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
-        config.scheduler.load_state_dict(saved)
+        scheduler = config.scheduler
+        if isinstance(scheduler, ReduceLROnPlateau) and saved.get("mode", scheduler.mode) != scheduler.mode:
+            continue  # The user has corrected its mode, so it starts afresh.
+        scheduler.load_state_dict(saved)
 
 
-def _names_by_group(module: Any, optimizer: Any) -> list[list[str | None]]:
-    """A parameter that is not the module's has None."""
-    names = {parameter: name for name, parameter in module.named_parameters()}
-    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
-
-
-def _in_order_of(names: list[list[Any]], saved_names: list[list[Any]], saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return an optimizer's saved state with its parameters in the order of `names`, since it is loaded by position.
-
-    If parameters have been renamed, or a hook has edited the state, the positions hold, as they do in Lightning.
-    """
-    now = [name for group in names for name in group]
-    before = [name for group in saved_names for name in group]
-    ids = [each for group in saved.get("param_groups", ()) for each in group["params"]]
-    if now == before or None in now or set(now) != set(before) or len(ids) != len(before):
-        return saved
-    if list(map(set, names)) != list(map(set, saved_names)):
-        raise UsageError(
-            "The optimizer's parameters are in other groups than in the checkpoint, so their saved rates do not fit. "
-            "Group them as before or, to start anew from the weights, use load_from_checkpoint."
-        )
-    id_of = dict(zip(before, ids, strict=True))
-    groups = [
-        {**settings, "params": [id_of[name] for name in group]}
-        for settings, group in zip(saved["param_groups"], names, strict=True)
-    ]
-    return {**saved, "param_groups": groups}
+def _use_saved_order(module: Any, optimizer: Any, saved_names: parameter_order.GroupNames) -> None:
+    """If parameters have been renamed, added or removed, the positions hold, as they do in Lightning."""
+    by_name = parameter_order.parameters_by_name(module)
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if sizes == list(map(len, saved_names)) and parameter_order.knows_all([saved_names], by_name):
+        parameter_order.reorder(optimizer, saved_names, by_name, "in the checkpoint")
 
 
 def _shard_optimizer_state(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:

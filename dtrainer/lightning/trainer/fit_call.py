@@ -21,6 +21,7 @@ from dtrainer.lightning.trainer.call import LightningCall
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.counters import Counters
 from dtrainer.lightning.trainer.resuming import Restarts, resume_path
+from dtrainer.redaction import redact_message
 
 
 class LightningFitCall(LightningCall):
@@ -134,7 +135,8 @@ class LightningFitCall(LightningCall):
             self.fit_hooks.checkpoints.waiting = set(self._resumed["waiting"])
             trainer._has_validated = bool(run.state.validated_step)
         if self.checkpoint is not None and self.world.is_main:
-            print(f"Resuming from {trainer.ckpt_path}: global step {trainer.global_step}.", file=sys.stderr)
+            path = redact_message(str(trainer.ckpt_path))
+            print(f"Resuming from {path}: global step {trainer.global_step}.", file=sys.stderr)
 
     def _check_settings(self) -> None:
         trainer = self.trainer
@@ -158,6 +160,8 @@ class LightningFitCall(LightningCall):
         if self.checkpoint is not None:
             checkpoints.restore_optimizers(self.trainer, self.checkpoint)
             self.checkpoint = None
+        if self._resumed and self._resumed.get("unused_scores"):
+            self.fit_hooks.catch_up(self._resumed["unused_scores"])
 
     def should_validate(self, is_interval_due: bool) -> bool:
         return self.fit_hooks.should_validate(is_interval_due)
@@ -177,6 +181,7 @@ class LightningFitCall(LightningCall):
             "counters": dataclasses.asdict(counters),
             "results": self.results.state_dict(),
             "waiting": sorted(hooks.checkpoints.waiting),
+            "unused_scores": hooks.unused_scores(),
             "loaded_epoch": self.data.loaded_epoch,
             "finished": self._run.state.finished,
             "should_stop": keeps_stop and trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False),

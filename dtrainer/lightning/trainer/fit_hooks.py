@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dtrainer.callbacks.base import Callback
+from dtrainer.errors import UsageError, listing
 from dtrainer.hosting import HostedRun
 from dtrainer.lightning.code_names import reads_metrics
 from dtrainer.lightning.hooks import HookCaller
@@ -44,7 +45,7 @@ class FitHooks(Callback):
         self._trainer, self._hooks, self._data, self._start = trainer, hooks, data, start
         self._module = hooks.original
         self.needs_validation = self.has_ended_epoch = self.has_started_training = False
-        self._is_after_step = False
+        self._is_after_step = self._is_epoch_unscored = False
         self._unsaved_batch: tuple[Any, Any, int] | None = None
         """The arguments of `on_train_batch_end`, until the checkpoint callbacks have had them."""
 
@@ -98,6 +99,7 @@ class FitHooks(Callback):
         self.results.sync_for_batch_end()
         with self.results.in_batch_hooks():
             self._hooks.end_training_batch()
+        self._hooks.end_step()
         self.results.in_step = False
         if host._should_log_step:
             self.results.write_step()
@@ -138,19 +140,55 @@ class FitHooks(Callback):
         """Lightning ends an epoch even if the run finishes inside it. A resume continues that epoch."""
         host, hooks, results = self._trainer, self._hooks, self.results
         self.has_ended_epoch, self._is_after_step = is_complete, False
+        self._is_epoch_unscored = is_complete
         row = results.reduce_epoch()
         with results.in_end_hooks(row):
             hooks.call("on_train_epoch_end", leave_out=("EarlyStopping", "Checkpoint"))
-        for callback in host.early_stopping_callbacks:
-            callback.on_train_epoch_end(host, self._module)
+        self._use_epoch_scores(is_complete)
         if is_complete:
-            self._step_schedulers("epoch", are_plateaus=True)
             results.reset_finished()
         host._is_ending_step = True
         host._log_metrics(row)
         host._is_ending_step = False
         self.checkpoints.call("on_train_epoch_end")
         self.has_ended_epoch = False
+
+    def _use_epoch_scores(self, is_complete: bool) -> None:
+        host = self._trainer
+        self._is_epoch_unscored = False
+        self.results.modes.check(host, host.callback_metrics)
+        for callback in host.early_stopping_callbacks:
+            callback.on_train_epoch_end(host, self._module)
+        if is_complete:
+            self._step_schedulers("epoch", are_plateaus=True)
+
+    # A save from one of the user's hooks, which come before early stopping and the plateau schedulers
+
+    def unused_scores(self) -> dict[str, Any] | None:
+        """Return what a resume from this moment needs to catch up with those two, or None if neither is due."""
+        if self._is_epoch_unscored:
+            host = self._trainer
+            monitors = [each.monitor for each in (*host.early_stopping_callbacks, *host.lr_scheduler_configs)]
+            return {"interval": "epoch", "missing": sorted(filter(self.results.is_still_to_be_logged, monitors))}
+        if self._unsaved_batch and not self.needs_validation:  # Otherwise a resume validates, and ends the step.
+            return {"interval": "step", "missing": []}
+        return None
+
+    def catch_up(self, unused: Mapping[str, Any]) -> None:
+        """On a resume: take the result of `unused_scores`."""
+        host = self._trainer
+        if unused["missing"]:
+            raise UsageError(
+                f"{host.ckpt_path} was saved in on_train_epoch_end, before {listing(unused['missing'])} was logged "
+                "there. Early stopping or a plateau scheduler needs that score, so a resume would not be exact. Resume "
+                "from a ModelCheckpoint's file, or start anew from the weights with load_from_checkpoint."
+            )
+        if unused["interval"] == "step":
+            self._step_schedulers("step", are_plateaus=True)
+            return
+        host._counters.epoch -= 1
+        self._use_epoch_scores(is_complete=True)
+        host._counters.epoch += 1
 
     # Validation
 
@@ -215,6 +253,7 @@ class FitHooks(Callback):
                 continue
             if are_plateaus:
                 self.results.reduce_step()
+                self.results.modes.check(host, host.callback_metrics)
             score = host.callback_metrics.get(config.monitor) if are_plateaus else None
             if score is not None or not are_plateaus:
                 self._module.lr_scheduler_step(config.scheduler, score)

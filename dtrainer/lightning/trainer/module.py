@@ -200,8 +200,8 @@ class HostedModule(LightningSteps):
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None
     ) -> None:
         self._host._evaluated_batches += not self._host.sanity_checking
-        # A rank without this batch would never join the sync. With a sync point before it, that is an error at once.
-        with self._results.announcing_metric_syncs() if self.may_be_uneven else nullcontext():
+        # A rank without this batch would never join a collective. A sync point makes that an error at once.
+        with self._results.requiring_all_ranks() if self.may_be_uneven else nullcontext():
             super().validation_step(batch, batch_idx, dataloader_idx, _micro_batch)
         self._results.write_evaluated_batch(dataloader_idx)
 
@@ -231,5 +231,7 @@ class HostedModule(LightningSteps):
         self.evaluation_results = [{name: value.item() for name, value in row.items()} for row in rows]
         if not trainer.sanity_checking:
             trainer._log_metrics({name: value for row in rows for name, value in row.items()})
+        if trainer.state.fn == "fit":
+            results.modes.check(trainer, trainer.callback_metrics)
         is_in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
         hooks.call(f"on_{hooks.phase}_end", leave_out=("Checkpoint",) if is_in_training else ())

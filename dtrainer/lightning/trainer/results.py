@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from dtrainer import _compat
+from dtrainer.distributed.direct_collectives import announcing_collectives
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.lightning.log_calls import LogOptions, LogReceiver
 from dtrainer.lightning.trainer.attributes import LightningAttributes
+from dtrainer.metrics.accumulator import Accumulator
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import gather_row, restore_row
 from dtrainer.metrics.torchmetrics_state import is_metric
@@ -58,6 +61,9 @@ class Results(LogReceiver):
         """Their torchmetrics objects are reset after the last hook that may use them."""
         self._by_loader: list[dict[str, Tensor]] = []
         self._evaluated_batches: Counter[int] = Counter()
+        self._unwritten_batches: list[dict[str, tuple[Tensor, Any, str]]] = []
+        self._of_epoch_end: set[str] = set()
+        """The names that `on_train_epoch_end` has logged."""
 
     def _take(self, name: str, value: Any, options: LogOptions) -> None:
         if self._trainer.predicting:
@@ -108,9 +114,15 @@ class Results(LogReceiver):
         while self._sync_hook_values([]):
             pass
 
-    def announcing_metric_syncs(self) -> AbstractContextManager[None]:
-        """In the `with` block, a sync point precedes torchmetrics' own collectives."""
-        return _compat.announcing_metric_syncs(lambda: self.world.sync.point("compute() of a torchmetrics object"))
+    @contextmanager
+    def requiring_all_ranks(self) -> Iterator[None]:
+        """In the `with` block, a sync point precedes each collective of torchmetrics or of the user's own."""
+        point = self.world.sync.point
+        with (
+            _compat.announcing_metric_syncs(lambda: point("compute() of a torchmetrics object")),
+            announcing_collectives(self.world, lambda: point("a call of torch.distributed")),
+        ):
+            yield
 
     def _take_metric(self, prefix: str, name: str, metric: Any, options: LogOptions) -> None:
         members = {name: metric} if name else dict(metric.items(copy_state=False))
@@ -147,6 +159,8 @@ class Results(LogReceiver):
             step = trainer._counters.steps + (self.in_step and not trainer._is_ending_step)
             for each in (plain + suffix, name):
                 trainer._callback_metrics[each] = value
+                if self._in_end_hook and trainer.training:
+                    self._of_epoch_end.add(each)
                 self._logged_at[each] = step if is_new else self._logged_at.get(each, (step,))[0], value
         if "bar" in options:
             trainer._bar_metrics[name] = value
@@ -156,11 +170,18 @@ class Results(LogReceiver):
         return {name: value}
 
     def _publish_all(self, values: Mapping[str, float], kind: str, is_new: bool = True) -> dict[str, Tensor]:
-        dtype = torch.float64 if self._trainer.lightning_module.dtype == torch.float64 else torch.float32
         row: dict[str, Tensor] = {}
         for key, value in values.items():
-            row |= self._publish(key, torch.tensor(value, dtype=dtype, device="cpu"), kind, is_new)
+            row |= self._publish(key, self._as_result(value), kind, is_new)
         return row
+
+    def _as_result(self, value: float) -> Tensor:
+        dtype = torch.float64 if self._trainer.lightning_module.dtype == torch.float64 else torch.float32
+        return torch.tensor(value, dtype=dtype, device="cpu")
+
+    def is_still_to_be_logged(self, name: str | None) -> bool:
+        """Return whether `on_train_epoch_end` has logged this name in earlier epochs, but not yet in this one."""
+        return name is not None and name in self._of_epoch_end and self.is_outdated(name)
 
     def is_outdated(self, name: str) -> bool:
         """Return whether this value in `callback_metrics` was logged before the last step."""
@@ -239,7 +260,7 @@ class Results(LogReceiver):
         """This rank joins the others' logs with `sync_dist` before any other collective, and at the block's end."""
         self.world.sync.before_point = self._join_other_ranks_logs
         try:
-            with self.announcing_metric_syncs():
+            with self.requiring_all_ranks():
                 yield
             self._join_other_ranks_logs()
         finally:
@@ -256,6 +277,7 @@ class Results(LogReceiver):
         self.reduce_step()
         training_values, self._step_values = self._step_values, {}
         self._recorder, self._by_loader = Recorder(self._model, self.world), []
+        self._unwritten_batches.clear()
         try:
             yield
         finally:
@@ -264,13 +286,40 @@ class Results(LogReceiver):
             self.reset_finished()
 
     def write_evaluated_batch(self, dataloader_idx: int) -> None:
-        """Ranks run different numbers of batches, so the loggers get rank 0's own values."""
-        if not self._trainer.sanity_checking:
-            self._trainer._log_metrics(self._own_step_row(), step=self._evaluated_batches[dataloader_idx])
-            self._evaluated_batches[dataloader_idx] += 1
-        self._step_values = {}
+        """Ranks run different numbers of batches. So on several, the values wait for the loader's end."""
+        values, self._step_values = self._step_values, {}
+        if self._trainer.sanity_checking:
+            return
+        if self.world.size == 1:
+            self._write_batch_row({key: value for key, (value, _, _) in values.items()}, dataloader_idx)
+        else:
+            self._unwritten_batches.append(values)
+
+    def _write_batch_row(self, values: Mapping[str, Tensor], dataloader_idx: int) -> None:
+        row: dict[str, Tensor] = {}
+        for key, value in values.items():
+            row |= self._publish(key, value, "_step", is_new=False)
+        self._trainer._log_metrics(row, step=self._evaluated_batches[dataloader_idx])
+        self._evaluated_batches[dataloader_idx] += 1
+
+    def _write_batches_of_all_ranks(self) -> None:
+        """The loggers' row n has the values of each rank's batch n."""
+        own = [
+            {key: (float(value), float(weight), reduce) for key, (value, weight, reduce) in values.items()}
+            for values in self._unwritten_batches
+        ]
+        self._unwritten_batches.clear()
+        for by_rank in itertools.zip_longest(*self.world.gather(own), fillvalue={}):
+            totals: dict[str, Accumulator] = {}
+            for values in by_rank:
+                for key, (value, weight, reduce) in values.items():
+                    totals.setdefault(key, Accumulator(reduce)).add(value, weight)
+            reduced = {key: self._as_result(total.result()) for key, total in totals.items() if total.weight}
+            self._write_batch_row(reduced, len(self._by_loader))
 
     def end_loader(self) -> None:
+        if self.world.size > 1:
+            self._write_batches_of_all_ranks()
         self._by_loader.append(self._publish_all(self._recorder.reduce("the end of a loader"), "_epoch"))
         self._finished.append(self._recorder)
         self._recorder = Recorder(self._model, self.world)
@@ -283,12 +332,15 @@ class Results(LogReceiver):
     def state_dict(self) -> dict[str, Any]:
         """Return, on rank 0, the state of all ranks."""
         trainer = self._trainer
+        if self._in_end_hook and trainer.training:  # A resume may need what the hooks have logged so far.
+            self._publish_all(self._recorder.reduce("a save from a hook"), "_epoch")
         shown = {name: value for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)}
         return {
             "epoch": gather_row(self.epoch, self.world),
             "step_values": self.world.gather_to_main(self._step_values),
             "callback_metrics": shown,
             "logged_at": {name: step for name, (step, value) in self._logged_at.items() if shown.get(name) is value},
+            "of_epoch_end": sorted(self._of_epoch_end),
             "evaluated_batches": dict(self._evaluated_batches),
         }
 
@@ -300,6 +352,7 @@ class Results(LogReceiver):
         self._trainer.callback_metrics.update(state["callback_metrics"])
         self._logged_at = {name: (step, state["callback_metrics"][name]) for name, step in state["logged_at"].items()}
         self._evaluated_batches = Counter(state["evaluated_batches"])
+        self._of_epoch_end = set(state.get("of_epoch_end", ()))
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

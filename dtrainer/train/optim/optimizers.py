@@ -14,10 +14,9 @@ from dtrainer.devices import Number, to_number
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
-from dtrainer.parallel import Strategy
+from dtrainer.parallel import Strategy, parameter_order
 from dtrainer.state import TrainingState
 from dtrainer.train.changes import Change, Notice
-from dtrainer.train.optim import parameter_order
 from dtrainer.train.optim.configured import (
     class_setting_name,
     describe,

@@ -24,8 +24,9 @@ def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
 
 
 def names_in(optimizer: Optimizer, by_name: Mapping[str, Tensor]) -> GroupNames:
+    """A parameter that is not the model's has an empty name."""
     names = {id(by_name[name]): name for name in sorted(by_name, reverse=True)}
-    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[names.get(id(parameter), "") for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def reorder(optimizer: Optimizer, wanted: GroupNames, by_name: Mapping[str, Tensor], where: str) -> None:
