@@ -35,7 +35,7 @@ _MODEL_TOKEN_NAME = re.compile(
     r"|special|sentinel|start|begin|end|stop|prefix|middle|suffix|first|last|next|text|word|char|image|img|video"
     r"|vision|audio|patch|register|pool|pooling|unique|placeholder|initializer|init|instance|concept|trigger|lang"
     r"|language|task|prompt|query|answer|label|source|src|target|tgt|think|yes|no|true|false|positive|negative"
-    r"|max|min|num|per|use|add|with)_token$"
+    r"|control|max|min|num|per|use|add|with)_token$"
 )
 """Any other name that ends in `_token` is a secret's, as `upload_token` is."""
 _NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|env|var|name|column|field|type|url|uri)$")
