@@ -6,10 +6,9 @@ dtrainer --model dtrainer.recipes.images.ImageClassifier --data dtrainer.recipes
 
 from __future__ import annotations
 
-import os
+import itertools
 import random
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics.classification import MulticlassAccuracy
 
 import dtrainer as dt
+from dtrainer import recipe_format
 from dtrainer.errors import UsageError
+from dtrainer.recipes import folders
 
 _INSTALL = "Install dtrainer's images extra: in its source folder, run pip install '.[images]'."
 
@@ -30,13 +31,13 @@ try:
 except ModuleNotFoundError:
     raise UsageError(f"This recipe needs Pillow. {_INSTALL}") from None
 
+from dtrainer.recipes import image_files  # noqa: E402
+from dtrainer.recipes.image_files import Classes, read_image  # noqa: E402
+
 Batch = tuple[Tensor, Tensor]
 """Images and their labels."""
 Sample = tuple[Path | Image.Image, int]
 """An image or its file, and its label."""
-
-_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 class ImageClassifier(dt.Module):
@@ -71,6 +72,12 @@ class ImageClassifier(dt.Module):
         # One metric object serves all phases, because the trainer keeps its training and validation states apart.
         # `validate_args` would synchronize with the GPU at each step.
         self.accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+        self._class_names = ClassNames()
+        self.own_callbacks = [self._class_names]
+
+    def on_data_ready(self) -> None:
+        data = self.trainer.datamodule
+        self._class_names.names = data.classes if isinstance(data, ImageFolder) else []
 
     def forward(self, images: Tensor) -> Tensor:
         return self.net(images)
@@ -108,6 +115,29 @@ class ImageClassifier(dt.Module):
         return [optimizer, dt.Schedule(scheduler, every="step")]
 
 
+class ClassNames(dt.Callback):
+    """Saves the names of the classes in each checkpoint, and refuses data in which a label means another class."""
+
+    load_for_evaluation = True
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        """Those of this launch's `ImageFolder`. With any other data, those of the checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"names": self.names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = state["names"]
+        if self.names and self.names[: len(saved)] != saved:
+            differing = sorted(set(saved).symmetric_difference(self.names))
+            raise UsageError(
+                f"The run was trained on the classes {folders.join(saved, limit=20)}, and the class folders now differ "
+                f"by {folders.join(differing)}, so the labels would change. Restore the folders, or start a new run."
+            )
+        self.names = self.names or saved
+
+
 def _convolution(channels_in: int, channels_out: int, stride: int) -> nn.Module:
     convolution = nn.Conv2d(channels_in, channels_out, 3, stride, padding=1, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(channels_out), nn.ReLU())
@@ -117,6 +147,7 @@ class _ImageData(dt.DataModule):
     """Builds the loaders. A subclass's `setup` fills `samples` for "train", "val" and "test"."""
 
     samples: dict[str, list[Sample]]
+    _keeps_contrast = True
 
     def __init__(self, size: int, batch_size: int, num_workers: int, flip: bool) -> None:
         if size < 8:
@@ -139,7 +170,7 @@ class _ImageData(dt.DataModule):
         if not self.samples[phase]:
             return None
         return DataLoader(
-            _Images(self.samples[phase], self.size, augment=phase == "train", flip=self.flip),
+            _Images(self.samples[phase], self.size, phase == "train", self.flip, self._keeps_contrast),
             self.batch_size,
             shuffle=phase == "train",
             num_workers=self.num_workers,
@@ -180,9 +211,9 @@ class ImageFolder(_ImageData):
 
     Args:
         train: The folder to train on.
-        val: A folder with the same layout to validate on. By default a part of each class in train is held out.
+        val: A folder with the same layout to validate on. By default a part of train is held out.
         test: A folder with the same layout to test on.
-        val_share: The fraction of each class to hold out if there is no val. 0 turns validation off.
+        val_share: The fraction of the images to hold out if there is no val. 0 turns validation off.
         size: Each image is scaled and cropped to a square of this many pixels.
         flip: Whether to mirror half of the training images. Turn it off if left and right matter, as in text.
         batch_size: The number of images in one rank's batch.
@@ -209,22 +240,35 @@ class ImageFolder(_ImageData):
         self.val_share = val_share
 
     def setup(self) -> None:
-        found = _find_images(self.train)
-        self.classes = list(found)
-        train, val = _hold_out(self._label(found), 0 if self.val else self.val_share)
-        self.samples = {
-            "train": train,
-            "val": self._label(_find_images(self.val)) if self.val else val,
-            "test": self._label(_find_images(self.test)) if self.test else [],
-        }
+        is_format_1 = recipe_format.of(self) == 1
+        self._keeps_contrast = not is_format_1
+        find = image_files.find_classes_in_format_1 if is_format_1 else image_files.find_classes
+        val = find(self.val) if self.val else {}
+        test = find(self.test) if self.test else {}
+        if is_format_1:
+            train = find(self.train)
+        else:
+            train = image_files.find_classes(self.train, self._ids(self.val, val) | self._ids(self.test, test))
+        self.classes = list(train)
+        self.samples = {"train": self._label(train), "val": self._label(val), "test": self._label(test)}
+        val_share = 0 if self.val else self.val_share
+        split = _hold_out if is_format_1 else _hold_out_by_hash
+        self.samples["train"], held_out = split(self.samples["train"], val_share)
+        self.samples["val"] += held_out
 
-    def _label(self, found: dict[str, list[Path]]) -> list[Sample]:
+    def _ids(self, folder: str | None, found: Classes) -> set[tuple[int, int]]:
+        """Return the files of val or test, to keep them out of train. If train is the same folder, that is meant."""
+        if not folder or folders.local_path(folder).resolve() == folders.local_path(self.train).resolve():
+            return set()
+        return {folders.identity(path) for paths in found.values() for path in paths}
+
+    def _label(self, found: Classes) -> list[Sample]:
         """Pair each file with the label that its class has in the training folder."""
         labels = {name: label for label, name in enumerate(self.classes)}
         if unknown := [name for name in found if name not in labels]:
             raise UsageError(
-                f"{self.train} has no class named {_join(unknown)}, but val or test does. Its classes are "
-                f"{_join(self.classes)}. Give the subfolders the same names."
+                f"{self.train} has no class named {folders.join(unknown)}, but val or test does. Its classes are "
+                f"{folders.join(self.classes)}. Give the subfolders the same names."
             )
         return [(path, labels[name]) for name, paths in found.items() for path in paths]
 
@@ -232,18 +276,19 @@ class ImageFolder(_ImageData):
 class _Images(Dataset[tuple[Tensor, int]]):
     """Loads, crops and optionally augments each image, and returns it as a tensor with values from 0 to 1."""
 
-    def __init__(self, samples: Sequence[Sample], size: int, augment: bool, flip: bool) -> None:
+    def __init__(self, samples: Sequence[Sample], size: int, augment: bool, flip: bool, keeps_contrast: bool) -> None:
         self.samples = samples
         self.size = size
         self.augment = augment
         self.flip = flip
+        self.keeps_contrast = keeps_contrast
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         source, label = self.samples[index]
-        image = read_image(source) if isinstance(source, Path) else source
+        image = read_image(source, self.keeps_contrast) if isinstance(source, Path) else source
         image = ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR)
         if self.augment:
             # The trainer seeds `random` for each batch, so the augmentation is the same with any number of workers,
@@ -255,76 +300,18 @@ class _Images(Dataset[tuple[Tensor, int]]):
         return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, label
 
 
-def read_image(path: Path) -> Image.Image:
-    """Read an image as RGB, the way a viewer shows it: rotated by its EXIF data, and white where it is transparent."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats, which have no fixed range")
-        if image.mode.startswith("I"):
-            # Scale 16-bit pixels to 8 bits. Pillow's `convert` would clip them instead.
-            image = Image.fromarray((np.asarray(image) // 256).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
-
-
-def _find_images(folder: str) -> dict[str, list[Path]]:
-    """Return each class's image files by its name, in an order that is the same on every machine."""
-    if "://" in str(folder):
-        raise UsageError(f"{folder.partition(':')[0]}://... is a URL; expected a local folder. Download it first.")
-    root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise UsageError(f"{root} is not a folder; expected one with a subfolder of images for each class.")
-    found: dict[str, list[Path]] = {name: [] for name in _visible(os.listdir(root)) if (root / name).is_dir()}
-    skipped = []
-    for path in _files_under(root):
-        if path.parent != root and path.suffix.lower() in _SUFFIXES:
-            found[path.relative_to(root).parts[0]].append(path)
-        else:
-            skipped.append(path.relative_to(root))
-    if not found:
-        raise UsageError(f"{root} has no subfolders; expected one for each class, as in {root / 'cat' / '1.jpg'}.")
-    if empty := [name for name, paths in found.items() if not paths]:
-        raise UsageError(
-            f"{root} has no images under {_join(empty)}; expected files that end in {', '.join(_SUFFIXES)}. "
-            "Add some, or remove the subfolder."
-        )
-    if skipped:
-        warnings.warn(
-            f"Skipped files in {root} that are not images in a class's subfolder: {_join(skipped, limit=4)}.",
-            stacklevel=2,
-        )
-    return found
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    for name in _visible(os.listdir(folder)):
-        path = folder / name
-        if path.is_dir():
-            yield from _files_under(path)
-        else:
-            yield path
-
-
-def _visible(names: list[str]) -> list[str]:
-    """Sort the names, and drop hidden files and those that operating systems leave behind."""
-    return sorted(name for name in names if not name.startswith(".") and name not in _SYSTEM_NAMES)
-
-
-def _join(items: Sequence[object], limit: int = 8) -> str:
-    """Join the first `limit` items for a message, and say how many more there are."""
-    text = ", ".join(str(item) for item in items[:limit])
-    return f"{text} and {len(items) - limit} more" if len(items) > limit else text
+def _hold_out_by_hash(samples: Sequence[Any], fraction: float) -> tuple[list[Sample], list[Sample]]:
+    """Return the remaining samples and the held-out ones. Adding or renaming files moves no other to validation."""
+    is_held_out = image_files.choose_held_out(samples, fraction)
+    remaining = [sample for sample, is_out in zip(samples, is_held_out, strict=True) if not is_out]
+    return remaining, list(itertools.compress(samples, is_held_out))
 
 
 def _hold_out(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
     """Hold out a fraction of each class, and return the remaining samples and the held-out ones.
 
-    The split ignores the run's seed, so that runs with different seeds are evaluated on the same images.
+    The split ignores the run's seed, so that runs with different seeds are evaluated on the same images. It suits
+    only data that never changes, as the digits. Recipe format 1 uses it for a folder too.
     """
     by_class: dict[int, list[Sample]] = {}
     for sample in random.Random(0).sample(samples, len(samples)):

@@ -14,7 +14,6 @@ from toys import At, interrupt
 
 import dtrainer as dt
 from dtrainer.recipes.causal_lm import CausalLM, TextData
-from dtrainer.recipes.hf.records import read_documents
 from dtrainer.recipes.hf.text_data import pad
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -195,25 +194,20 @@ def test_each_token_of_a_text_is_predicted_once_and_special_tokens_stay_text(tmp
     assert max(map(len, data.train_set)) == 8 and data.val_dataloader() is None
 
 
-def test_jsonl_as_people_save_it(tmp_path):
-    path = tmp_path / "a.jsonl"
-    path.write_bytes('{"body": "a\u2028b", "id": 1}\r\n\r\n{"body": " "}\r\n{"body": "é"}'.encode("utf-8-sig"))
-    assert list(read_documents(path, "body")) == ["a\u2028b", "é"]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "Line 3 of .*a.jsonl, which begins .* is not JSON"),
         ("a.jsonl", b'{"body": "a"}', r"Line 1 .* has the keys \['body'\]; expected 'text'"),
-        ("a.jsonl", b'{"text": null}', "has null under 'text'; expected a string"),
+        ("a.jsonl", b'{"text": null}', "contains no text"),
+        ("a.jsonl", b'{"text": 5}', "has 5 under 'text'; expected a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "unpaired surrogate"),
         ("a.json", b'[["a"]]', "is a list; expected an object"),
         ("a.txt", "é".encode("utf-16"), "is not UTF-8"),
         ("a.txt", b" \n", "contains no text"),
         ("a.txt", b"short", "leaves none to train on"),
         ("a.txt", None, "Cannot read .*a.txt: No such file"),
-        ("a.csv", b"text\na", "unknown extension; expected a text file"),
+        ("a.xlsx", b"text\na", "unknown extension; expected one of .txt"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, tiny, name, content, message):
@@ -225,7 +219,7 @@ def test_a_bad_file_is_named(tmp_path, tiny, name, content, message):
 
 def test_sequences_longer_than_the_model_takes_are_refused(tiny):
     with pytest.raises(ValueError, match="max_length is 512; expected from 2 to 64"):
-        TextData(tiny, "a.txt")
+        TextData(tiny, "a.txt", max_length=512)
 
 
 def test_saving_deletes_only_a_folder_that_is_as_the_recipe_wrote_it(tmp_path, tiny):

@@ -1,6 +1,8 @@
 import json
 import runpy
+import shutil
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -159,6 +161,109 @@ def test_a_wrong_layout_or_number_of_classes_is_explained(tmp_path):
     for folder, message in (("", "no images under empty"), ("/a", "no subfolders"), ("/z", "not a folder")):
         with pytest.raises(ValueError, match=message):
             ImageFolder(images + folder).setup()
+
+
+def contents_of_splits(folder, **options):
+    data = ImageFolder(str(folder), **options)
+    data.setup()
+    return {phase: {path.read_bytes() for path, _ in samples} for phase, samples in data.samples.items()}
+
+
+def test_adding_renaming_and_copying_images_moves_none_between_training_and_validation(tmp_path):
+    for number in range(200):
+        save(Image.new("L", (8, 8), number), tmp_path / "ab"[number % 2] / f"{number}.png")
+    before = contents_of_splits(tmp_path)
+    assert 10 <= len(before["val"]) <= 30
+    for number in range(200):
+        path = tmp_path / "ab"[number % 2] / f"{number}.png"
+        shutil.copy(path.rename(path.with_name(f"photo {199 - number}.png")), path.with_name(f"copy {number}.png"))
+    for number in range(200, 250):
+        save(Image.new("L", (8, 8), number), tmp_path / "a" / f"{number}.png")
+    after = contents_of_splits(tmp_path)
+    assert before["val"] <= after["val"] and before["train"] <= after["train"]
+    assert not after["val"] & after["train"]
+
+
+def test_every_class_keeps_an_image_to_train_on(tmp_path):
+    data = ImageFolder(make_folder(tmp_path, "abcdef", count=2), val_share=0.99)
+    data.setup()
+    assert [label for _, label in data.samples["train"]] == [label for _, label in data.samples["val"]] == [*range(6)]
+
+
+def test_validation_images_inside_the_training_folder_are_not_trained_on(tmp_path):
+    train = make_folder(tmp_path / "photos", count=3)
+    make_folder(tmp_path / "photos/val", count=1)
+    (tmp_path / "test/cat").mkdir(parents=True)
+    (tmp_path / "test/cat/linked.png").symlink_to(tmp_path / "photos/cat/2.png")
+    data = ImageFolder(train, val=f"{train}/cat/../val", test=str(tmp_path / "test"))
+    data.setup()
+    found = [f"{path.parent.name}/{path.stem}" for path, _ in data.samples["train"]]
+    assert data.classes == ["cat", "dog"] and found == ["cat/0", "cat/1", "dog/0", "dog/1", "dog/2"]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train/cat", "train/dog", "val/cat", "val/dog"],
+        ["Training", "Testing"],
+        ["seg_train/cat", "seg_test/cat", "seg_pred"],
+        ["train/cat", "train/dog"],
+        ["cat", "dog", "val/cat"],
+    ],
+)
+def test_folders_of_splits_are_not_taken_for_classes(tmp_path, folders):
+    with pytest.raises(ValueError, match="has folders of splits"):
+        ImageFolder(make_folder(tmp_path, folders, count=1)).setup()
+
+
+@pytest.mark.parametrize("classes", [["bus", "train"], ["invalid", "valid"], ["bus", "car", "test_tube", "train"]])
+def test_a_class_may_be_named_like_a_split(tmp_path, classes):
+    data = ImageFolder(make_folder(tmp_path, classes, count=1))
+    data.setup()
+    assert data.classes == classes
+
+
+def test_an_image_that_cannot_be_read_is_not_skipped(tmp_path):
+    images = make_folder(tmp_path, count=1)
+    (tmp_path / "cat/phone.HEIC").write_bytes(b"image")
+    with pytest.raises(ValueError, match=r"Cannot read .*cat/phone\.HEIC"):
+        ImageFolder(images).setup()
+
+
+def test_both_unicode_forms_of_a_name_are_one_class(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
+    train = make_folder(tmp_path / "train", [composed, decomposed, "caff"], count=1)
+    data = ImageFolder(train, val=make_folder(tmp_path / "val", [decomposed], count=1))
+    data.setup()
+    assert data.classes == ["caff", composed]
+    assert [label for _, label in data.samples["val"]] == [1]
+
+
+def test_a_new_class_that_would_shift_the_labels_is_refused(tmp_path):
+    images = make_folder(tmp_path / "images", count=2)
+    options = {"size": 8, "num_workers": 0}
+    trainer_in(tmp_path / "run", max_epochs=1).fit(ImageClassifier(width=2), datamodule=ImageFolder(images, **options))
+    make_folder(tmp_path / "images", ["ant"], count=2)
+    trainer = trainer_in(tmp_path / "run", max_epochs=2)
+    message = "trained on the classes cat, dog, and the class folders now differ by ant"
+    with pytest.raises(ValueError, match=message):
+        trainer.fit(ImageClassifier(width=2), datamodule=ImageFolder(images, **options))
+    with pytest.raises(ValueError, match=message):
+        trainer.validate(ImageClassifier(width=2), datamodule=ImageFolder(images, **options), checkpoint="last")
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([40, 72, 200], [0, 51, 255]),
+        ([0, 819, 4095], [0, 51, 255]),
+        ([30_000, 30_020, 30_100], [0, 51, 255]),
+        ([40 * 257, 72 * 257, 200 * 257], [40, 72, 200]),
+    ],
+)
+def test_a_16_bit_image_keeps_its_contrast(tmp_path, values, expected):
+    image = read_image(save(Image.fromarray(np.array([values], np.uint16)), tmp_path / "scan.png"))
+    assert np.asarray(image)[0, :, 0].tolist() == expected
 
 
 def test_a_url_is_refused():

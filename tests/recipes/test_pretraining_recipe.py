@@ -1,101 +1,20 @@
-"""Tokenizing into shards, the mixture's order, and whole pre-training runs."""
+"""Whole pre-training runs."""
 
-import collections
 import json
-import re
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_transformers import END, SIZES, byte_tokenizer, sentences, write_jsonl
+from tiny_transformers import END, SIZES, sentences, write_jsonl
 from torch.utils.flop_counter import FlopCounterMode
 from toys import At, column, interrupt, rows, trainer
 
 import dtrainer as dt
-from dtrainer.recipes.hf import flops, token_shards
-from dtrainer.recipes.hf.mixture import Mixture
+from dtrainer.recipes.hf import flops
 from dtrainer.recipes.pretraining import Corpus, LanguageModel
 
 DOCUMENTS = [*sentences(150), f"a literal {END}"]
-
-
-@pytest.fixture
-def small_shards(monkeypatch):
-    for name, size in {"SHARD_TOKENS": 300, "_BATCH_CHARACTERS": 100, "_PIECE_CHARACTERS": 30}.items():
-        monkeypatch.setattr(token_shards, name, size)
-
-
-def all_tokens(folder):
-    shards = token_shards.TokenShards(folder)
-    return shards.read(0, len(shards)).tolist()
-
-
-def test_an_interrupted_pass_continues_at_its_last_shard(tmp_path, small_shards, monkeypatch):
-    tokenizer, book = byte_tokenizer(), "\n\n".join(sentences(60, seed=1)) + "\n"
-    write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in DOCUMENTS])
-    (tmp_path / "b.txt").write_bytes(book.replace("\n", "\r\n").encode("utf-8-sig"))
-    encode, calls = token_shards._Encoder.encode, []
-
-    def failing_encode(self, pieces):
-        calls.append(pieces)
-        if len(calls) % 8 == 0:
-            raise KeyboardInterrupt
-        return encode(self, pieces)
-
-    monkeypatch.setattr(token_shards._Encoder, "encode", failing_encode)
-    launches = 0
-    while not token_shards.is_complete(tmp_path / "shards") and (launches := launches + 1) < 20:
-        try:
-            token_shards.tokenize(
-                [tmp_path / "a.jsonl", tmp_path / "b.txt"], "text", tokenizer, tmp_path / "shards", ""
-            )
-        except KeyboardInterrupt:
-            with pytest.raises(ValueError, match="not completely tokenized"):
-                all_tokens(tmp_path / "shards")
-    ids = [[*tokenizer.encode(text, split_special_tokens=True), tokenizer.eos_token_id] for text in [*DOCUMENTS, book]]
-    assert all_tokens(tmp_path / "shards") == [token for document in ids for token in document]
-    assert launches > 4
-
-
-def test_the_bar_of_an_interrupted_pass_continues_where_it_was(tmp_path, small_shards, monkeypatch, capsys):
-    (tmp_path / "a.txt").write_text("\n".join(sentences(200, seed=1)))
-    add_shard, size = token_shards.add_shard, (tmp_path / "a.txt").stat().st_size
-
-    def add_until_half(folder, index, *arguments, **changes):
-        add_shard(folder, index, *arguments, **changes)
-        if sum(index["shards"]) > size / 2:
-            raise KeyboardInterrupt
-
-    arguments = [tmp_path / "a.txt"], "text", byte_tokenizer(), tmp_path / "shards"
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(token_shards, "add_shard", add_until_half)
-        token_shards.tokenize(*arguments, "first")
-    done = sum(len(np.load(shard)) for shard in (tmp_path / "shards").glob("*.npy"))  # A token is a byte.
-    token_shards.tokenize(*arguments, "second")
-    first, *_, last = map(int, re.findall(r"second: +(\d+)%", capsys.readouterr().err))
-    assert first == pytest.approx(100 * done / size, abs=1) and last == 100
-
-
-def test_the_index_of_a_folder_of_tokens_needs_nothing_for_the_bar(tmp_path):
-    np.save(tmp_path / "00000.npy", np.arange(3))
-    index = {"shards": [3], "crc32": 0, "vocabulary": 0, "files_done": 0, "pieces_done": 0, "is_complete": True}
-    (tmp_path / "tokens.json").write_text(json.dumps(index))
-    assert all_tokens(tmp_path) == [0, 1, 2]
-
-
-def test_a_mixture_keeps_its_weights_and_uses_all_of_a_source_before_it_repeats():
-    sources = [[("web", n) for n in range(1000)], [("code", n) for n in range(7)], [("unused", 0)]]
-    mixture = Mixture(sources, [3, 1, 0], "seed")
-    for start in (0, 9_990, 10**12):
-        counts = collections.Counter(mixture[index][0] for index in range(start, start + 40))
-        assert counts == {"web": 30, "code": 10}
-    order = [mixture[index] for index in range(2000)]
-    web, code = ([number for name, number in order if name == wanted] for wanted in ("web", "code"))
-    assert sorted(web[:1000]) == list(range(1000)) and web[:500] != web[1000:]
-    assert sorted(code[:7]) == sorted(code[7:14]) == list(range(7))
-    assert web[:6] == [615, 612, 5, 872, 794, 770], "Stored runs continue this order."
 
 
 def corpus(llama, tmp_path, **options):

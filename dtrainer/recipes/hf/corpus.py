@@ -19,7 +19,7 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import cache, corpus_split, documents, files, loading, token_shards
 from dtrainer.recipes.hf.document_encoder import DocumentEncoder
 from dtrainer.recipes.hf.format_1 import corpus as format_1
-from dtrainer.recipes.hf.mixture import Mixture, Sequences, Turns
+from dtrainer.recipes.hf.mixture import Mixture, Turns
 from dtrainer.recipes.hf.shard_writer import ShardWriter
 from dtrainer.recipes.hf.sources import find_files
 from dtrainer.recipes.hf.token_shards import TokenShards
@@ -80,30 +80,31 @@ class Corpus(TokenizedData):
 
     def setup(self) -> None:
         is_format_1 = recipe_format.of(self) == 1
-        split = corpus_split.at_end if is_format_1 else corpus_split.by_hash
         shards = self._open_shards()
-        train: dict[str, Sequences] = {}
-        self.val_sets: dict[str, Sequences] = {}
-        for name, tokens in shards.items():
-            train[name], self.val_sets[name] = split(tokens, self.sequence_length, self.val_sequences)
-            if not train[name]:
+        if is_format_1:
+            splits = [corpus_split.at_end(each, self.sequence_length, self.val_sequences) for each in shards]
+        else:
+            splits = corpus_split.by_hash(shards, self.sequence_length, self.val_sequences)
+        self.val_sets = {name: split.val for name, split in zip(self.sources, splits, strict=True)}
+        for source, tokens, split in zip(self.sources.values(), shards, splits, strict=True):
+            if not split.train:
                 raise UsageError(
-                    f"{self.sources[name]} has only {len(tokens):,} tokens, which leaves no sequence of "
-                    f"{self.sequence_length} to train on. Add text, or lower sequence_length."
+                    f"{source} has only {len(tokens):,} tokens, which leaves no sequence of {self.sequence_length} to "
+                    "train on. Add text, or lower sequence_length."
                 )
-        weights = [self.weights[name] if self.weights else len(train[name]) for name in shards]
-        shares = [weight / sum(weights) for weight in weights]
-        self.mixture = [
-            [shards[name].index["crc32"], len(train[name]), round(share, 12)]
-            for name, share in zip(shards, shares, strict=True)
-        ]
+        weights: list[float] = [len(split.train) for split in splits]
+        if self.weights:
+            weights = [self.weights[name] for name in self.sources]
+        total = sum(weights)
+        shares = [weight / total for weight in weights]
+        self.mixture = list(map(_describe, shards, splits, shares))
         """Everything that decides the order, besides the seed."""
         # The trainer has seeded `random` from the run's seed.
         seed = f"{random.getrandbits(64)}/{self.trainer and self.trainer.data_version}"
         turns = format_1.Turns(shares) if is_format_1 else Turns(weights)
-        self.train_set = Mixture(list(train.values()), turns, seed)
+        self.train_set = Mixture([split.train for split in splits], turns, seed)
         if self.trainer and self.trainer.fitting:
-            for (name, tokens), share in zip(shards.items(), shares, strict=True):
+            for name, tokens, share in zip(self.sources, shards, shares, strict=True):
                 self._report(name, tokens, share)
 
     def train_dataloader(self) -> DataLoader[Tensor]:
@@ -149,21 +150,20 @@ class Corpus(TokenizedData):
             )
 
     def _make_writer(self) -> ShardWriter:
-        vocabulary = token_shards.vocabulary_checksum(self.tokenizer)
         if recipe_format.of(self) == 1:
             read_pieces = functools.partial(format_1.read_pieces, field=self.field)
-            return ShardWriter(read_pieces, format_1.encoder_for(self.tokenizer), vocabulary)
-        read_pieces = functools.partial(documents.read_pieces, field=self.field)
-        return ShardWriter(read_pieces, DocumentEncoder(self.tokenizer), vocabulary)
+            return ShardWriter(read_pieces, format_1.encoder_for(self.tokenizer))
+        return ShardWriter(functools.partial(documents.read_pieces, field=self.field), DocumentEncoder(self.tokenizer))
 
-    def _open_shards(self) -> dict[str, TokenShards]:
+    def _open_shards(self) -> list[TokenShards]:
         vocabulary = token_shards.vocabulary_checksum(self.tokenizer)
-        shards = {}
+        opened = []
         for name, source in self.sources.items():
-            shards[name] = TokenShards(self._locate(name)[1], self.cache_dir)
-            if shards[name].index["vocabulary"] != vocabulary:
+            shards = TokenShards(self._locate(name)[1], self.cache_dir)
+            if shards.index["vocabulary"] != vocabulary:
                 raise UsageError(f"{source} was made with another tokenizer than {self.tokenizer.name_or_path}.")
-        return shards
+            opened.append(shards)
+        return opened
 
     def _report(self, name: str, shards: TokenShards, share: float) -> None:
         text = f"{name}: {tqdm.format_sizeof(len(shards))} tokens, {share:.1%} of the mixture"
@@ -172,6 +172,13 @@ class Corpus(TokenizedData):
         if shards.index["blank"]:
             text += f", without {shards.index['blank']:,} documents that are blank or null"
         self._say(f"{text}. Shards: {shards.folder}")
+
+
+def _describe(shards: TokenShards, split: corpus_split.Split, share: float) -> list[float]:
+    description = [shards.index["crc32"], len(split.train), round(share, 12)]
+    if split.checksum is not None:
+        description.append(split.checksum)
+    return description
 
 
 def collate(sequences: list[Tensor]) -> dict[str, Tensor]:

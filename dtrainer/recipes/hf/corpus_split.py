@@ -11,9 +11,10 @@ import bisect
 import itertools
 import math
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,15 +38,14 @@ class Candidates:
 
     Args:
         folder: The folder of the shards.
-        end: The number of tokens in its shards. A pass that was interrupted may have noted pieces beyond those.
+        index: Its index. One that recipe format 1 wrote has no candidates.
     """
 
-    def __init__(self, folder: Path, end: int) -> None:
+    def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self._path = folder / _CANDIDATES
-        # Candidates that cover only a part of the tokens would miss copies of a piece in the rest.
-        self.cover_all = end == 0 or self._path.exists()
-        self.rows = self._load() if end and self.cover_all else np.zeros(0, _ROW)
-        self.rows = self.rows[self.rows["start"] < end]
+        end = sum(index["shards"])
+        rows = self._load() if end and index.get("has_candidates") else np.zeros(0, _ROW)
+        self.rows = rows[rows["start"] < end]  # A pass that was interrupted may have noted later pieces.
         self._added: list[tuple[float, int, int]] = []
         self._largest_hash = 1.0
 
@@ -69,9 +69,8 @@ class Candidates:
         rows = rows[rows["hash"] <= self._largest_hash]
         self.rows = rows[np.argsort(rows["hash"], kind="stable")]
         self._added = []
-        if self.cover_all:
-            with cache.replacing(self._path) as file:
-                np.savez(file, rows=self.rows)
+        with cache.replacing(self._path) as file:
+            np.savez(file, rows=self.rows)
 
 
 class _Spans:
@@ -96,33 +95,56 @@ class _Spans:
         return np.concatenate(parts)
 
 
-def by_hash(shards: TokenShards, length: int, val_sequences: int) -> tuple[Sequences, Sequences]:
-    """Return the sequences to train on, and those to validate on."""
-    rows = Candidates(shards.folder, len(shards)).rows
+class Split(NamedTuple):
+    train: Sequences
+    val: Sequences
+    checksum: int | None = None
+    """That of the places which training skips, unless they are the end."""
+
+
+def by_hash(sources: Sequence[TokenShards], length: int, val_sequences: int) -> list[Split]:
+    """Split each source. Training also skips the copies of held-out pieces, in that source and in the others."""
+    chosen = [_choose(shards, length, val_sequences) for shards in sources]
+    hashes = np.concatenate([rows["hash"] for rows in chosen])
+    splits = []
+    for shards, rows in zip(sources, chosen, strict=True):
+        if not len(rows):
+            splits.append(at_end(shards, length, val_sequences))
+            continue
+        candidates = Candidates(shards.folder, shards.index).rows
+        skipped = np.sort(candidates[np.isin(candidates["hash"], hashes)], order="start")
+        starts = [0, *(skipped["start"] + skipped["count"]).tolist()]
+        stops = [*skipped["start"].tolist(), len(shards)]
+        train = _Spans(shards, list(map(range, starts, stops)))
+        val = _Spans(shards, _spans_of(rows))
+        splits.append(
+            Split(
+                train=Sequences(train, length, range(_count(train, length))),
+                val=Sequences(val, length, range(min(_count(val, length), val_sequences))),
+                checksum=zlib.crc32(skipped.tobytes()),
+            )
+        )
+    return splits
+
+
+def _choose(shards: TokenShards, length: int, val_sequences: int) -> NDArray[Any]:
+    """Return the pieces to validate on, or none if the source cannot be split by pieces."""
+    rows = Candidates(shards.folder, shards.index).rows
     distinct = rows[np.unique(rows["hash"], return_index=True)[1]]
-    before = np.cumsum(distinct["count"]) - distinct["count"]
-    is_needed = (before <= length) | (distinct["hash"] < _VAL_SHARE)
-    chosen = distinct[is_needed & (before <= val_sequences * length)]
-    with_copies = rows[np.isin(rows["hash"], chosen["hash"])]
-
-    is_too_much = with_copies["count"].sum() > _MAX_HELD_OUT_SHARE * len(shards)
-    if not val_sequences or chosen["count"].sum() <= length or is_too_much:
-        return at_end(shards, length, val_sequences)
-
-    gaps = _spans_of(np.sort(with_copies, order="start"))
-    starts = [0, *(gap.stop for gap in gaps)]
-    stops = [*(gap.start for gap in gaps), len(shards)]
-    train = _Spans(shards, list(map(range, starts, stops)))
-    val = _Spans(shards, _spans_of(chosen))
-    val_count = min(_count(val, length), val_sequences)
-    return Sequences(train, length, range(_count(train, length))), Sequences(val, length, range(val_count))
+    tokens_before = np.cumsum(distinct["count"]) - distinct["count"]
+    is_wanted = (tokens_before <= length) | (distinct["hash"] < _VAL_SHARE)
+    chosen = distinct[is_wanted & (tokens_before <= val_sequences * length)]
+    tokens_with_copies = rows["count"][np.isin(rows["hash"], chosen["hash"])].sum()
+    if val_sequences and chosen["count"].sum() > length and tokens_with_copies <= _MAX_HELD_OUT_SHARE * len(shards):
+        return chosen
+    return np.zeros(0, _ROW)
 
 
-def at_end(shards: TokenShards, length: int, val_sequences: int) -> tuple[Sequences, Sequences]:
+def at_end(shards: TokenShards, length: int, val_sequences: int) -> Split:
     """Hold out the last sequences. This is also the split of recipe format 1, and of the shards that it wrote."""
     count = _count(shards, length)
     train_count = count - min(val_sequences, math.ceil(_VAL_SHARE * count))
-    return Sequences(shards, length, range(train_count)), Sequences(shards, length, range(train_count, count))
+    return Split(Sequences(shards, length, range(train_count)), Sequences(shards, length, range(train_count, count)))
 
 
 def _spans_of(rows: NDArray[Any]) -> list[range]:
@@ -130,4 +152,4 @@ def _spans_of(rows: NDArray[Any]) -> list[range]:
 
 
 def _count(tokens: TokenShards | _Spans, length: int) -> int:
-    return (len(tokens) - 1) // length
+    return max(len(tokens) - 1, 0) // length

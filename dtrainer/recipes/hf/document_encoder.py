@@ -26,7 +26,7 @@ class DocumentEncoder:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._dtype = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.uint32
         self.start, self.end = _added_around_text(tokenizer)
         if tokenizer.eos_token_id not in (None, *self.end[-1:]):
@@ -65,9 +65,9 @@ class DocumentEncoder:
         return self._ids([piece.text])[0]  # A token spans the cut.
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if self._tokenizer.is_fast:
+        if self.tokenizer.is_fast:
             return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        return self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
 
 
 def _added_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:

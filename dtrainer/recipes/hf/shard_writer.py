@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,28 +27,25 @@ class ShardWriter:
     Args:
         read_pieces: Yields the pieces of a file's documents.
         encoder: Tokenizes them.
-        vocabulary: The checksum of the tokenizer's vocabulary.
     """
 
-    def __init__(
-        self, read_pieces: Callable[[Path], Iterator[Piece]], encoder: DocumentEncoder, vocabulary: int
-    ) -> None:
+    def __init__(self, read_pieces: Callable[[Path], Iterator[Piece]], encoder: DocumentEncoder) -> None:
         self._read_pieces = read_pieces
         self._encoder = encoder
-        self._vocabulary = vocabulary
+        self._new_index = token_shards.new_index(encoder.tokenizer) | {"has_candidates": True}
 
     def write(self, paths: list[Path], folder: Path, label: str) -> None:
         with cache.writing_to(folder):
             if (folder / token_shards.INDEX).exists():
                 index = token_shards.read_index(folder)
             else:
-                index = token_shards.new_index(self._vocabulary)
+                index = copy.deepcopy(self._new_index)
             if not index["is_complete"]:  # Another machine may have done it meanwhile.
                 self._continue(paths, folder, index, label)
 
     def _continue(self, paths: list[Path], folder: Path, index: dict[str, Any], label: str) -> None:
         written = total = sum(index["shards"])
-        candidates = Candidates(folder, end=written)
+        candidates = Candidates(folder, index)
         progress = _Progress(label, [folders.stat(path).st_size for path in paths], index["bytes_done"])
         positions: collections.deque[dict[str, int]] = collections.deque()
         pending: list[NDArray[Any]] = []

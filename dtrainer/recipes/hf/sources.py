@@ -42,9 +42,7 @@ def find_files(source: str, recipe_format: int, without: str | list[str] | None 
             held_out = set(map(folders.identity, _data_files(str(val))))
             found = [file for file in found if folders.identity(file) not in held_out]
         if not found:
-            raise UsageError(
-                f"All files of {source} are also in {val}, which is validated on. Name only the files to hold out there."
-            )
+            raise UsageError(f"All files of {source} are also in {val}, which is validated on. Give it fewer files.")
     if path.is_dir():
         _refuse_several_splits(path, found)
         _refuse_text_beside_records(path, found)
@@ -83,18 +81,21 @@ def _choose(source: str, found: list[Path]) -> list[Path]:
     for file in found:
         if _BOOKKEEPING.fullmatch(file.name):
             continue
-        if _DESCRIPTION.fullmatch(file.name) or chosen.setdefault(folders.identity(file), file) != file:
+        identity = folders.identity(file)
+        if _DESCRIPTION.fullmatch(file.name) or identity in chosen or not folders.stat(file).st_size:
             left_out.append(file)
+        else:
+            chosen[identity] = file
     if unknown := [file for file in chosen.values() if files.suffix_of(file) not in files.SUFFIXES]:
         raise UsageError(
             f"{source} has files of an unknown format: {folders.join(unknown, 4)}. The known ones are "
             f"{', '.join(files.SUFFIXES)}. Move the others away, or give a pattern such as 'data/*.jsonl'."
         )
     if not chosen:
-        raise UsageError(f"{source} has no data files; expected names that end in {', '.join(files.SUFFIXES)}.")
+        raise UsageError(f"{source} has no files with data; expected names that end in {', '.join(files.SUFFIXES)}.")
     if left_out:
         warnings.warn(
-            f"Left out of {source}, since they describe the data or link to another of its files: "
+            f"Left out of {source}, since they are empty, describe the data or link to another of its files: "
             f"{folders.join(left_out, 4)}.",
             stacklevel=1,
         )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -108,7 +110,7 @@ class TextData(TokenizedData):
             return _DEFAULT_LENGTH
         limits = [_DEFAULT_LENGTH, self.tokenizer.model_max_length]
         config = getattr(getattr(self._model(), "net", None), "config", None)
-        if hasattr(config, "get_text_config"):
+        if isinstance(config, transformers.PretrainedConfig):
             limits.append(getattr(config.get_text_config(), "max_position_embeddings", None))
         return min(limit for limit in limits if limit and limit > 1)
 
@@ -123,18 +125,25 @@ class TextData(TokenizedData):
         return found
 
     def _tokenize(self, source: str, paths: list[Path]) -> Iterator[_Document]:
-        encoder = DocumentEncoder(self.tokenizer)
+        are_records: collections.deque[bool] = collections.deque()
+
+        def read_pieces() -> Iterator[documents.Piece]:
+            for path in paths:
+                is_record = not files.is_text(path)
+                for piece in documents.read_pieces(path, self.field):
+                    are_records.append(is_record)
+                    yield piece
+
         blank = 0
         parts = []
-        for path in paths:
-            is_record = not files.is_text(path)
-            for pieces, encoded in encoder.encode_batches(documents.read_pieces(path, self.field)):
-                blank += pieces.count(documents.BLANK)
-                for piece, tokens in zip(pieces, encoded, strict=True):
-                    parts.append(tokens)
-                    if piece.is_last:
-                        yield _Document(torch.from_numpy(np.concatenate(parts).astype(np.int32)), is_record)
-                        parts = []
+        for pieces, encoded in DocumentEncoder(self.tokenizer).encode_batches(read_pieces()):
+            blank += pieces.count(documents.BLANK)
+            for piece, tokens in zip(pieces, encoded, strict=True):
+                parts.append(tokens)
+                is_record = are_records.popleft()
+                if piece.is_last:
+                    yield _Document(torch.from_numpy(np.concatenate(parts).astype(np.int32)), is_record)
+                    parts = []
         if blank:
             self._say(f"{source}: left out {blank:,} documents that are blank or null.")
 

@@ -129,9 +129,9 @@ def is_complete(folder: Path) -> bool:
     return (folder / INDEX).exists() and read_index(folder)["is_complete"]
 
 
-def new_index(vocabulary: int) -> dict[str, Any]:
+def new_index(tokenizer: Any) -> dict[str, Any]:
     position = {"files_done": 0, "pieces_done": 0, "bytes_done": 0, "is_complete": False}
-    return {"shards": [], "crc32": 0, "vocabulary": vocabulary, "blank": 0, **position}
+    return {"shards": [], "crc32": 0, "vocabulary": vocabulary_checksum(tokenizer), "blank": 0, **position}
 
 
 def add_shard(folder: Path, index: dict[str, Any], tokens: NDArray[Any] | None, **changes: Any) -> None:
