@@ -42,6 +42,7 @@ def test_recipes_use_only_the_public_api():
         "dtrainer",
         "dtrainer.errors.UsageError",
         "dtrainer.errors.UsageTypeError",
+        "dtrainer.recipe_format",
     }
 
 

@@ -27,6 +27,7 @@ from dtrainer.recipes.hf.chat import tokens as cached_tokens
 from dtrainer.recipes.hf.chat.tokenizing import Tokenizing
 from dtrainer.recipes.hf.chat.tokens import Summary, Tokens
 from dtrainer.recipes.hf.format_1 import chat as format_1
+from dtrainer.recipes.hf.format_1 import sources as format_1_sources
 from dtrainer.recipes.hf.loading import check_at_least, check_val_share
 from dtrainer.recipes.hf.packing import pack
 from dtrainer.recipes.hf.records import Record, read_records
@@ -105,7 +106,7 @@ class ChatData(TokenizedData):
             if not cached_tokens.is_intact(folder):
                 with cache.writing_to(folder):
                     if not cached_tokens.is_intact(folder):  # Another machine may have made it meanwhile.
-                        records = tqdm(_read(files), "Tokenizing", unit=" records", disable=None, leave=False)
+                        records = tqdm(self._read(files), "Tokenizing", unit=" records", disable=None, leave=False)
                         cached_tokens.write(tokenizing.run(records), folder, source, tokenizing.recipe_format > 1)
             if self.trainer is None or self.trainer.world.is_main:
                 self._report(source, Tokens(folder).summary, tokenizing.max_length)
@@ -155,7 +156,7 @@ class ChatData(TokenizedData):
         tokenizing = self._tokenizing()
         yield showing.LEGEND
         _, files = self._find_files()[0]
-        for record in itertools.islice(_read(files), count):
+        for record in itertools.islice(self._read(files), count):
             outcome = tokenizing.outcome(record)
             if outcome.encoded is None:
                 yield f"Left out: {outcome.reason}"
@@ -195,6 +196,10 @@ class ChatData(TokenizedData):
         found = [(self.train, find_files(self.train, version, without=self.val))]
         return [*found, (self.val, find_files(self.val, version))] if self.val else found
 
+    def _read(self, files: list[Path]) -> Iterator[Record]:
+        read = format_1_sources.read_records if recipe_format.of(self) == 1 else read_records
+        return (record for file in files for record in read(file))
+
     def _folder(self, files: list[Path], tokenizing: Tokenizing) -> Path:
         return cache.folder_for(self.cache_dir, "chat", files, self.tokenizer, *tokenizing.settings())
 
@@ -226,10 +231,6 @@ class ChatData(TokenizedData):
             length = min(length, self.packed_length)
         groups = pack(np.diff(tokens.offsets)[indices].tolist(), length)
         return _Sequences(tokens, [indices[group].tolist() for group in groups])
-
-
-def _read(files: list[Path]) -> Iterator[Record]:
-    return (record for file in files for record in read_records(file))
 
 
 class _Sequences(Dataset[dict[str, Tensor]]):
