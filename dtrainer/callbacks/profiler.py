@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from pathlib import Path
+import os
 from typing import Any
 
 import torch
 
 from dtrainer.callbacks.base import Callback
 from dtrainer.config import check_count
+from dtrainer.storage.unused_names import unused_name
 from dtrainer.trainer_view import TrainerView
 
 
@@ -55,11 +55,6 @@ class Profiler(Callback):
         if profile is not None:
             profile.stop()
             if trainer.step >= self._first_traced:
-                profile.export_chrome_trace(str(_unused_path(trainer.local_dir, self._first_traced)))
-
-
-def _unused_path(folder: Path, step: int) -> Path:
-    """A launch that repeats the steps keeps the earlier trace."""
-    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    paths = (folder / f"profile-step-{step:08d}{ending}.json" for ending in endings)
-    return next(path for path in paths if not path.exists())
+                # A launch that repeats the steps keeps the earlier trace.
+                stem = trainer.local_dir / f"profile-step-{self._first_traced:08d}"
+                profile.export_chrome_trace(unused_name(str(stem), ".json", os.path.exists))

@@ -87,12 +87,10 @@ class CallbackRunner:
                 callback.choose_mode(metric, higher_is_better)
 
     def get_checkpoint_ranking(self) -> dict[str, tuple[list[int], int]]:
-        """A ranking's name has the mode, so that the ranking of another mode counts as that of a removed callback."""
         rankings = {}
         for name, callback in self._by_name.items():
             steps, k = callback.get_checkpoint_ranking()
-            owner = f"{name} with mode max" if _mode_of(callback) == "max" else name
-            rankings[owner] = [int(step) for step in steps], int(k)
+            rankings[name] = [int(step) for step in steps], int(k)
         return rankings
 
     def set_final_weights(self) -> None:

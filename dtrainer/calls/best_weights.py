@@ -1,4 +1,4 @@
-"""`load_best_model_at_end`: the model gets the weights that had the best score, or `fit` raises an error."""
+"""At the end of `fit`, the best checkpoint is the one that had the best score, or `fit` raises an error."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from dtrainer.fingerprints import OtherBaseError
 
 def load_best_weights(call: Call) -> None:
     """Load the best checkpoint's weights into the model, and its scores into `trainer.metrics`."""
-    location = call.world.run_on_main(lambda: _find_best(call))
-    if location is None and call.state.finished:
+    has_best = call.world.run_on_main(call.checkpoints.has_best)
+    if not has_best and call.state.finished:
         raise UsageError(
             "load_best_model_at_end found no best checkpoint. The monitored metric was never logged, was always NaN, "
             "or has had no value since monitor or mode changed, or its checkpoint was deleted. The last weights are "
             "saved. To use those, run again without load_best_model_at_end."
         )
-    if location is None:
+    if not has_best:
         call.progress.notice("The run is not finished and has no best checkpoint yet. The model has its last weights.")
         return
-    loader = call.open_checkpoint(location, also=("state",))
+    loader = call.open_checkpoint("best", also=("state",))
+    assert loader.checkpoint is not None
+    location = loader.checkpoint.location
     scores = loader.take("state")["metrics"]
     try:
         call.load_weights(loader)
@@ -33,11 +35,15 @@ def load_best_weights(call: Call) -> None:
     call.state.metrics.update(scores)
 
 
-def _find_best(call: Call) -> str | None:
-    """Ask the callbacks, since `best.pt` may still point to what an earlier launch's callback ranked first."""
-    saved_steps = call.checkpoints.steps()
-    for steps, k in call.callbacks.get_checkpoint_ranking().values():
-        for step in steps:
-            if k and step in saved_steps:
-                return call.storage.location(call.checkpoints.name_of(step))
-    return None
+def refuse_other_ranking(call: Call) -> None:
+    """A finished run saves nothing more, so its best checkpoint must be the one that these callbacks would choose."""
+    rankings = {name: steps for name, (steps, k) in call.callbacks.get_checkpoint_ranking().items() if k}
+    saved_best = call.world.run_on_main(call.checkpoints.ranked_best_step)
+    own_best = next((steps[0] for steps in rankings.values() if steps), None)
+    if rankings and saved_best not in (None, own_best):
+        raise UsageError(
+            f"The run in {call.storage.location()} has finished, and its best checkpoint, of step {saved_best}, is not "
+            f'the best for {next(iter(rankings))}. It was chosen by another metric or mode, such as mode="min" for an '
+            "accuracy. Pass the monitor and mode that it had, or remove the callback. To get a best checkpoint, raise "
+            'the run\'s limit, choose a new run_dir, or pass resume="restart".'
+        )

@@ -19,7 +19,7 @@ from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.summary import describe_precision
 from dtrainer.calls.training import build_step
-from dtrainer.calls.training_mode import enter_training_mode, train_pretrained_models
+from dtrainer.calls.training_mode import PretrainedModes, enter_training_mode
 from dtrainer.data.batch_weights import choose_batch_weight
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch
@@ -142,7 +142,7 @@ class EstimateCall:
 
     def _set_up_training(self, is_for_gpu: bool) -> None:
         step = build_step(self._call, self._data, self._recorder)
-        train_pretrained_models(self._call, step.optimizers.all, saved_settings={})
+        PretrainedModes(self._call, step.optimizers.all, saved_settings={})
         self._train_step = step.run
         self._optimizers = step.optimizers
         if is_for_gpu and not self._is_offloaded:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from dtrainer.calls import determinism, model_warnings, summary
+from dtrainer.calls import best_weights, determinism, model_warnings, summary
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, Training
@@ -73,11 +73,13 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
         progress.notice(str(change))
     if config.deterministic:
         determinism.warn_of_training(call.model, data.source, data.needs_all_ranks, world)
+    validation_setup = _build_validation_setup(call, training)
     call.callbacks.call("on_fit_start")
+    data.repeat_earlier_orders()
     if world.is_main and call.attributes.automatic.get("master_weights") is False:
         model_warnings.warn_of_half_precision_weights(call.model)
     sanity_names = None if first_step else _check_sanity(call, training.validation)
-    loop = _build_loop(call, training, recorder, sanity_names)
+    loop = _build_loop(call, training, recorder, validation_setup, sanity_names)
     record.before_loop(loop)
 
     training.step.timer.start()
@@ -110,7 +112,23 @@ def _check_sanity(call: Call, validation: Evaluation | None) -> set[str] | None:
     return names
 
 
-def _build_loop(call: Call, training: Training, recorder: Recorder, sanity_names: set[str] | None) -> FitLoop:
+def _build_validation_setup(call: Call, training: Training) -> ValidationSetup:
+    return ValidationSetup(
+        sources=training.validation.sources if training.validation else {},
+        limit=call.config.limit_val_batches,
+        saved_limit=training.settings.saved.get("limit_val_batches"),
+        state=call.state,
+        callbacks=call.callbacks,
+        schedulers=training.step.optimizers.schedulers,
+        saver=training.saver,
+        progress=call.progress,
+        world=call.world,
+    )
+
+
+def _build_loop(
+    call: Call, training: Training, recorder: Recorder, validation_setup: ValidationSetup, sanity_names: set[str] | None
+) -> FitLoop:
     step, validation = training.step, training.validation
     optimizers = step.optimizers
     own_names = [name for each in step.objectives for name in (each.loss_name, each.norm_name)]
@@ -125,21 +143,12 @@ def _build_loop(call: Call, training: Training, recorder: Recorder, sanity_names
         recorder=recorder,
         world=call.world,
     )
-    validation_setup = ValidationSetup(
-        sources=validation.sources if validation else {},
-        limit=call.config.limit_val_batches,
-        saved_limit=training.settings.saved.get("limit_val_batches"),
-        state=call.state,
-        callbacks=call.callbacks,
-        schedulers=optimizers.schedulers,
-        saver=training.saver,
-        progress=call.progress,
-    )
     return FitLoop(
         state=call.state,
         config=call.config,
         world=call.world,
         data=training.data,
+        before_step=training.pretrained_modes.update,
         train_step=step.run,
         validation=validation,
         validation_setup=validation_setup,
@@ -183,6 +192,7 @@ def _skip_training(call: Call, notices: list[Notice]) -> None:
     advice = f'Raise {limits} to continue it, choose a new run_dir, or pass resume="restart" to set it aside.'
     if changes := call.world.broadcast(made_by_user(notices)):
         raise UsageError(f"{finished}, so nothing would be trained with these new settings:{_lines(changes)}\n{advice}")
+    best_weights.refuse_other_ranking(call)
     call.progress.notice(f"{finished}, so its weights are loaded and nothing is trained. {advice}")
     if notices:
         call.progress.notice(f"Those weights were trained with other settings than this launch has:{_lines(notices)}")

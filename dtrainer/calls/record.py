@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from dtrainer.calls.call import Call
+from dtrainer.calls.training_mode import PretrainedModes
 from dtrainer.checkpoint.saver import Saver
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.train.changes import Change, Notice
@@ -43,6 +44,7 @@ class Training:
     data: TrainingData
     validation: Evaluation | None
     step: StepParts
+    pretrained_modes: PretrainedModes
     changes: list[Notice]
     """After a resume: notices of what differs from the checkpoint."""
 

@@ -32,7 +32,7 @@ _OWN_NAMES = {
     CHECKPOINTS: re.compile(r"(best|last)\.pt|step-\d{8,}(\.pt)?"),
     media_files.FOLDER: media_files.SERIES,
     media_files.REMOVED_FOLDER: media_files.SERIES,
-    "": re.compile(rf"{_OWN_FILES}|profile-step-\d+(-\d+)?\.json"),
+    "": re.compile(rf"{_OWN_FILES}|profile-step-\d+(\.\d+)?\.json"),
 }
 """What dtrainer writes for a run, by subfolder. Those of MLflow and W&B stay, since each holds any number of runs."""
 

@@ -7,7 +7,7 @@ from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, StepParts, Training
-from dtrainer.calls.training_mode import enter_training_mode, train_pretrained_models
+from dtrainer.calls.training_mode import PretrainedModes, enter_training_mode
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
@@ -75,7 +75,6 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
 
     validation = call.make_evaluation("val", val_sources) if val_sources else None
     step = build_step(call, data, recorder)
-    train_pretrained_models(call, step.optimizers.all, settings.saved)
 
     call.callbacks.reset_state_dict()
     targets = None if saver.resumes_from_shards else call.strategy.callback_load_targets
@@ -83,11 +82,20 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     call.callbacks.forget_missing_checkpoints(saver.saved_steps())
     saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))
     saver.register_and_restore("optimizers", step.optimizers, step.optimizers.load_targets)
+    pretrained_modes = PretrainedModes(call, step.optimizers.all, settings.saved)
     saver.check_saveable()
 
     changes = [*settings.changes, *data.changes, *frozen.changes, *call.callbacks.changes, *step.optimizers.changes]
     changes += record.changed_arguments(settings)
-    return Training(saver=saver, settings=settings, data=data, validation=validation, step=step, changes=changes)
+    return Training(
+        saver=saver,
+        settings=settings,
+        data=data,
+        validation=validation,
+        step=step,
+        pretrained_modes=pretrained_modes,
+        changes=changes,
+    )
 
 
 def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:

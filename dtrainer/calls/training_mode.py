@@ -1,7 +1,7 @@
-"""Puts the model into training mode when `fit` starts.
+"""Puts the model into training mode for `fit`.
 
-A submodule in eval mode stays in it, as a frozen backbone should. The exception is a transformers model that is being
-trained: `from_pretrained` has put that one in eval mode, and not the user.
+A submodule in eval mode stays in it, as a frozen backbone should. The exception is a transformers model, which
+`from_pretrained` has put in eval mode, and not the user. It is in training mode for as long as it is being trained.
 """
 
 from __future__ import annotations
@@ -28,37 +28,70 @@ def enter_training_mode(call: Call) -> None:
         call.model.train()
 
 
-def train_pretrained_models(call: Call, optimizers: Sequence[Optimizer], saved_settings: Mapping[str, Any]) -> None:
-    """Put the transformers models that are being trained into training mode, and warn of other trained submodules.
+class PretrainedModes:
+    """Puts the transformers models that are being trained into training mode, and warns of other trained submodules.
 
     Args:
         call: Its automatic settings have been chosen.
         optimizers: A model that is in none of them, such as a teacher, is not trained even if it is not frozen.
         saved_settings: Those of the checkpoint that is resumed. A new run has none.
     """
-    trained = {parameter for parameter in parameters_of(*optimizers) if parameter.requires_grad}
-    if transformers_models(call.model):
-        is_on = not saved_settings or saved_settings.get("automatic", {}).get(_CHOICE, False)
-        call.attributes.automatic[_CHOICE] = is_on
-        if is_on:
-            _train_only(call.model, _left_in_eval_mode(call.model, trained))
-    if call.world.is_main:
-        _warn_of_eval_mode(call.model, trained)
+
+    def __init__(self, call: Call, optimizers: Sequence[Optimizer], saved_settings: Mapping[str, Any]) -> None:
+        self._model = call.model
+        self._optimizers = optimizers
+        self._first_modes: dict[nn.Module, bool] = {}
+        """The `training` flags that all layers of those models came with."""
+        self._in_training_mode: set[nn.Module] = set()
+        self._trainable: list[bool] = []
+        if transformers_models(call.model):
+            is_on = not saved_settings or saved_settings.get("automatic", {}).get(_CHOICE, False)
+            call.attributes.automatic[_CHOICE] = is_on
+            if is_on:
+                self._first_modes = {module: module.training for module in _left_in_eval_mode(call.model)}
+        self.update()
+        if call.world.is_main:
+            _warn_of_eval_mode(call.model, self._trained())
+
+    def update(self) -> None:
+        """Call this before each step, since a callback may have unfrozen or frozen a model."""
+        if not self._first_modes:
+            return
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        trainable = [parameter.requires_grad for group in groups for parameter in group["params"]]
+        if trainable == self._trainable:
+            return
+        self._trainable = trainable
+        trained = self._trained()
+        wanted = set(self._first_modes)
+        for each in transformers_models(self._model):
+            if trained.isdisjoint(each.parameters()):
+                wanted.difference_update(each.modules())
+        for module in self._in_training_mode - wanted:
+            module.training = self._first_modes[module]
+        _train_only(self._model, wanted - self._in_training_mode)
+        self._in_training_mode = wanted
+
+    def _trained(self) -> set[Tensor]:
+        return {parameter for parameter in parameters_of(*self._optimizers) if parameter.requires_grad}
 
 
-def _left_in_eval_mode(model: nn.Module, trained: set[Tensor]) -> set[nn.Module]:
-    """Return the submodules that only `from_pretrained` has put in eval mode, without the frozen models among them."""
+def _left_in_eval_mode(model: nn.Module) -> set[nn.Module]:
+    """Return the submodules that only `from_pretrained` has put in eval mode."""
     pretrained = transformers_models(model)
     # `from_pretrained` sets the mode of the model that it returns. That of a part or of a wrapper is the user's choice.
-    parts = {part for each in pretrained for part in transformers_models(each)[1:]}
+    # A part was loaded by itself if it has a name and its owner has none, as after `from_encoder_decoder_pretrained`.
+    parts = {
+        part
+        for owner in pretrained
+        for part in transformers_models(owner)[1:]
+        if owner.name_or_path or not part.name_or_path
+    }
     found: set[nn.Module] = set()
-    for module in _trained_in_eval_mode(model, "", trained).values():
+    for module in _trained_in_eval_mode(model, "", set(model.parameters())).values():
         original, _, _ = _compat.unwrap_compiled(module)
         if original in pretrained and original not in parts and _is_wholly_in_eval_mode(original):
             found.update(module.modules())
-    for each in pretrained:
-        if trained.isdisjoint(each.parameters()):
-            found.difference_update(each.modules())
     return found
 
 

@@ -19,6 +19,7 @@ from dtrainer.checkpoint.format import (
 )
 from dtrainer.checkpoint.formats import SHARDED, SINGLE_FILE
 from dtrainer.checkpoint.links import BEST, LAST, Links, is_empty_folder
+from dtrainer.checkpoint.retention import is_given_up
 from dtrainer.checkpoint.retrying_file import retry
 from dtrainer.checkpoint.sharded import checked_files
 from dtrainer.checkpoint.sharded.format import MANIFEST
@@ -57,7 +58,7 @@ def _find_file(path: str | os.PathLike[str], heartbeat: Callable[[], None] = lam
     link = f"{storage.address.name}/{name}"
     if link in (LAST, BEST) and _is_missing(storage, name):
         folder = CheckpointFolder(open_storage(storage.address.parent, heartbeat))
-        step = folder.best_step() if link == BEST else max(folder.steps(), default=None)
+        step = folder.step_of_best_file() if link == BEST else max(folder.steps(), default=None)
         name = name if step is None else posixpath.basename(folder.name_of(step))
     return storage, name
 
@@ -103,6 +104,23 @@ class CheckpointFolder:
             self._verify_files = before
 
     def best_step(self) -> int | None:
+        """Return the step that "best" stands for.
+
+        That is the step of `best.pt`, unless only a callback that was since removed or changed has ranked it. Later
+        training may have long overtaken such a checkpoint.
+        """
+        step = self.step_of_best_file()
+        newest = None if step is None else self._newest_summary()
+        owners = [name for name, (steps, k) in newest.best.items() if k and step in steps] if newest else []
+        return None if owners and all(map(is_given_up, owners)) else step
+
+    def ranked_best_step(self) -> int | None:
+        """Return the step that the callbacks ranked first when the newest checkpoint was saved."""
+        newest = self._newest_summary()
+        rankings = {name: each for name, each in newest.best.items() if not is_given_up(name)} if newest else {}
+        return next(iter(_best_steps(rankings, self.steps())), None)
+
+    def step_of_best_file(self) -> int | None:
         """Return the step that `best.pt` points to or, without that link, the best one that the checkpoints record."""
         steps, linked = self.steps(), self._links.step_of(BEST)
         if linked in steps:
@@ -194,6 +212,12 @@ class CheckpointFolder:
 
     def _read_best(self, only: Collection[str] | None) -> Checkpoint:
         step = self.best_step()
+        if step is None and (earlier := self.step_of_best_file()) is not None:
+            raise UsageError(
+                f"The run has no best checkpoint now. Step {earlier} was the best for a callback that has since been "
+                'removed or changed, and training has gone on. Use checkpoint="last", or pass that step\'s path, '
+                f"{self.storage.location(self.name_of(earlier))}."
+            )
         if step is None:
             raise MissingCheckpointError(
                 f"{self.storage.location(BEST)} does not exist. Fit with a dt.KeepBest callback, or use "

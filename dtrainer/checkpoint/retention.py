@@ -33,7 +33,7 @@ class Retention:
     def start_launch(self, step: int, saved_steps: Sequence[int], keep_newest: int) -> None:
         """Compare this launch's settings with the checkpoint's, once the callbacks have been restored."""
         current = self._get_current()
-        for name in reversed([each for each in self._earlier if _GIVEN_UP not in each]):
+        for name in reversed([each for each in self._earlier if not is_given_up(each)]):
             steps, k = self._earlier.pop(name)
             steps_now, k_now = current.get(name, ([], 0))
             kept = _kept(steps, k, saved_steps)
@@ -54,6 +54,11 @@ class Retention:
         """Return what a checkpoint records. The newest rankings come first, since `best.pt` follows the first."""
         current = {name: (steps, k) for name, (steps, k) in self._get_current().items() if k}
         return current | {name: ranking for name, ranking in self._earlier.items() if name not in current}
+
+
+def is_given_up(name: str) -> bool:
+    """Return whether this is the name of an earlier setting's ranking."""
+    return _GIVEN_UP in name
 
 
 def _kept(steps: list[int], k: int, saved_steps: Collection[int]) -> list[int]:

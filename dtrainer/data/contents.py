@@ -1,4 +1,4 @@
-"""Digests of data, by which a resume inside an epoch notices that its data is not what the checkpoint read.
+"""Digests of data, by which a resume notices that its data is not what the checkpoint read.
 
 A map-style dataset's digest is taken from the tables that it holds: tensors, arrays, lists and Arrow or pandas tables.
 No sample is loaded, since that may be random, and may open a file that the workers would then share. Only a few evenly
@@ -12,13 +12,13 @@ from __future__ import annotations
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from dtrainer.data.source import length_of
 
@@ -58,6 +58,25 @@ def has_same_integers(first: Digest, second: Digest) -> bool:
 def digests_of_tables(dataset: Any) -> dict[str, Digest]:
     """Return the digests by the tables' paths, such as "dataset.tensors.0"."""
     return {path: digest(table) for path, table in _tables(dataset, "dataset", length_of(dataset) or 1, set())}
+
+
+def digests_of_samples(dataset: Any) -> dict[str, Digest]:
+    """Like `digests_of_tables`, but for a `Subset`, only its own rows count, and their order does not."""
+    indices: Sequence[int] = range(len(dataset))
+    while type(dataset) is Subset and indices:
+        length = length_of(dataset.dataset)
+        if not length or not hasattr(dataset.indices[0], "__index__"):  # Its indices are keys, and not rows.
+            return {}
+        indices = sorted(int(dataset.indices[index]) % length for index in indices)
+        dataset = dataset.dataset
+    chosen = [indices[position] for position in _evenly_spaced(len(indices), _PARTS)]
+    digests = {}
+    for path, table in _tables(dataset, "dataset", len(dataset) or 1, set()):
+        if len(table) == len(dataset):
+            digests[path] = digest(_rows_at(table, chosen))
+        else:  # It is not known which rows are the samples'. So it is compared only with a table of its length.
+            digests[f"{path} of {len(table)} rows"] = digest(table)
+    return digests
 
 
 def changed_tables(before: Mapping[str, Digest], now: Mapping[str, Digest]) -> list[str]:
@@ -110,14 +129,17 @@ def _leaves(value: Any, parts: int, depth: int) -> Iterator[bytes | np.ndarray]:
 def _rows(value: Any, parts: int) -> list[Any]:
     if isinstance(value, Mapping):
         return [value[key] for key in sorted(value, key=str)] if len(value) < _PARTS else []
-    if isinstance(value, list | tuple | range | np.ndarray) and length_of(value):
-        return [value[index] for index in _evenly_spaced(len(value), parts)]
-    if not _is_frame(value):
-        return []
-    indices = _evenly_spaced(len(value), parts)
-    if hasattr(value, "iloc"):
-        return value.iloc[indices].to_numpy().tolist()
-    return [value.slice(index, 1).to_pylist() for index in indices]
+    if isinstance(value, list | tuple | range | np.ndarray) or _is_frame(value):
+        return _rows_at(value, _evenly_spaced(length_of(value) or 0, parts))
+    return []
+
+
+def _rows_at(table: Any, indices: list[int]) -> list[Any]:
+    if not _is_frame(table):
+        return [table[index] for index in indices]
+    if hasattr(table, "iloc"):
+        return table.iloc[indices].to_numpy().tolist()
+    return [table.slice(index, 1).to_pylist() for index in indices]
 
 
 def _elements(array: Any, parts: int) -> Iterator[bytes | np.ndarray]:

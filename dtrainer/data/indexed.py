@@ -27,6 +27,7 @@ class IndexedSource(BatchSource):
         self.dataset = loader.dataset if isinstance(loader, DataLoader) else loader
         self._is_new = not samplers.has_trained(loader)
         """In a second `fit` with the same objects, they have already gone through the earlier epochs."""
+        self.has_set_epoch = any(hasattr(part, "set_epoch") for part in samplers.nested_objects(loader))
         self._cleanup = contextlib.ExitStack()
         self._epoch, self.batch_size = 0, None
         self._counted_items: int | None = None
@@ -92,6 +93,7 @@ class IndexedSource(BatchSource):
         else:
             self.length = self.dataset_length = len(self._loader)
             self._order = RangeOrder(self.length, None, drop_last=False, shuffle=False)
+        self.reads_whole_dataset = isinstance(self._order, RangeOrder)
 
 
 def _as_range_order(sampler: Any, split_rows: SplitRows) -> RangeOrder | None:

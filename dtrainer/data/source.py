@@ -25,6 +25,10 @@ class BatchSource(ABC):
     dataset_length: int | None = None
     sampled_length: int | None = None
     """The number of indices that the loader's sampler yields, unless it has a batch sampler of its own."""
+    reads_whole_dataset = False
+    """A pass has each sample of `dataset` once. With a custom sampler, that is not known."""
+    has_set_epoch = False
+    """A map-style loader's sampler or dataset has `set_epoch`, so its length may depend on the epoch."""
     knows_batch_sizes = False
     """Every rank knows how many samples each batch has without loading it, from its indices."""
     can_start_again = True

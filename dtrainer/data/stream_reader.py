@@ -8,6 +8,7 @@ from typing import Any
 
 from dtrainer.data import contents, workers
 from dtrainer.data.sharding import EpochShard
+from dtrainer.data.stream_states import has_whole_state
 from dtrainer.distributed import World
 from dtrainer.seeding import reseed
 
@@ -27,8 +28,7 @@ class StreamReader:
         self._first_idx, self._stride = (shard.rank, shard.world_size) if is_sharded else (0, 1)
         self._seeds, self._has_ended = shard.batch_seeds(), False
         self._iterator: Iterator[Any] = iter(())
-        is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self._saves_loader = shard.is_training and is_stateful
+        self._saves_loader = shard.is_training and has_whole_state(loader)
 
     def open(self, saved: dict[str, Any] | None) -> None:
         """Start at the beginning, or at a position that `state_dict` returned."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from urllib.parse import quote, unquote
 from dtrainer.metrics.media import Kind, Media
 from dtrainer.metrics.rows import Row
 from dtrainer.storage import Storage
+from dtrainer.storage.unused_names import unused_name
 
 FOLDER = "media"
 REMOVED_FOLDER = "media.removed"
@@ -72,7 +72,5 @@ def _files(storage: Storage, folder: str) -> list[tuple[int, str]]:
 
 
 def _move_to_removed(storage: Storage, name: str) -> None:
-    new_name = REMOVED_FOLDER + name.removeprefix(FOLDER)
-    stem, suffix = posixpath.splitext(new_name)
-    numbered = (f"{stem}.{number}{suffix}" for number in itertools.count(2))
-    storage.rename(name, next(each for each in itertools.chain([new_name], numbered) if not storage.exists(each)))
+    stem, suffix = posixpath.splitext(REMOVED_FOLDER + name.removeprefix(FOLDER))
+    storage.rename(name, unused_name(stem, suffix, storage.exists))

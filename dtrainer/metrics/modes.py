@@ -9,12 +9,14 @@ The name is split into words, and must have a well-known one:
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Literal
 
 Mode = Literal["min", "max"]
 
-_LOSSES = {"loss", "error", "err"}
+_LOSSES = {"loss", "losses"}
+_ERRORS = _LOSSES | {"error", "err"}
 """These outweigh any other word, as in "dice_loss"."""
 _LOWER_IS_BETTER = {
     "nll",
@@ -47,8 +49,14 @@ def mode_of_name(name: str) -> Mode | None:
     return modes.pop() if len(modes) == 1 else None
 
 
+@functools.lru_cache(maxsize=1024)
+def is_loss_name(name: str) -> bool:
+    """Return whether "loss" is a word of the name, as in "val_loss", "loss/aux" and "MSELoss", but not "gloss_acc"."""
+    return not _LOSSES.isdisjoint(_words(name))
+
+
 def _modes_of(words: set[str]) -> list[Mode]:
-    if words & _LOSSES:
+    if words & _ERRORS:
         return ["min"]
     modes: list[Mode] = []
     if words & _LOWER_IS_BETTER:
@@ -60,6 +68,6 @@ def _modes_of(words: set[str]) -> list[Mode]:
 
 def _words(text: str) -> set[str]:
     """Return the lowercase words. "BinaryF1Score" has "f1", "mIoU" has "miou", and "acc5" has "acc"."""
-    at_capitals = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", text)
-    words = set(re.findall(r"[a-z0-9]+", f"{text} {at_capitals}".lower()))
-    return words | {word.rstrip("0123456789") for word in words}
+    at_capitals = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?=[A-Z][a-z])", " ", text)
+    lowercase = f"{text} {at_capitals}".lower()
+    return {*re.findall(r"[a-z0-9]+", lowercase), *re.findall(r"[a-z]+", lowercase)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Real
@@ -16,14 +15,13 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.metrics import media, torchmetrics_state
 from dtrainer.metrics.logged_torchmetrics import LoggedTorchmetrics
+from dtrainer.metrics.modes import is_loss_name
 from dtrainer.metrics.rows import check_name
 from dtrainer.metrics.scalars import LoggedScalars
 from dtrainer.module import LogEntry, Module
 
 Receiver = Callable[[dict[str, tuple[media.Kind, bytes]], dict[str, bool]], None]
 """Gets what a row has besides numbers: its texts and images, and `higher_is_better`. Only rank 0's are filled in."""
-
-_LOSS_NAME = re.compile(r"(?<![a-zA-Z])loss(es)?(?![a-z])|Loss(es)?(?![a-z])|(?<![A-Z])LOSS(?![A-Z])")
 
 
 class Recorder:
@@ -155,11 +153,6 @@ class Recorder:
                     f"the metric {name!r}",
                     'A hook logs it with reduce="sum" or with a weight, so it counts once for each rank.',
                 )
-
-
-def is_loss_name(name: str) -> bool:
-    """Return whether "loss" is a word of the name, as in "val_loss", "loss/aux" and "valLoss", but not "gloss_acc"."""
-    return _LOSS_NAME.search(name) is not None
 
 
 def discarding_logs(model: Module) -> AbstractContextManager[None]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat
+from dtrainer import _compat, shards
 from dtrainer.distributed import World
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -18,18 +20,34 @@ _MODULUS = 2**53 - 111
 
 
 def find_differing_weights(model: nn.Module, world: World) -> list[str]:
-    """Return the names of the parameters that have a digest, and whose digests differ between the ranks."""
-    weights = {name: weight for name, weight in model.named_parameters() if has_digest(weight)}
+    """Return the names of the parameters that differ between ranks which should have the same values."""
+    weights = {_compat.uncompiled_name(name): weight for name, weight in model.named_parameters()}
+    sharded = {name: weight for name, weight in weights.items() if shards.is_sharded(weight)}
+    unsharded = {name: weight for name, weight in weights.items() if name not in sharded}
+    return _differing_between_ranks(unsharded, world) + _differing_between_replicas(sharded, world)
+
+
+def _differing_between_ranks(weights: dict[str, nn.Parameter], world: World) -> list[str]:
     own = digests(list(weights.values()))
     world.sync.point("comparing the ranks' weights", must_match={"the number of parameters": len(own)})
     extremes = world.sync.maxima([*own, *(-digest for digest in own)])
     rows = zip(weights, extremes[: len(own)], extremes[len(own) :], strict=True)
-    return [_compat.uncompiled_name(name) for name, largest, minus_smallest in rows if largest != -minus_smallest]
+    return [name for name, largest, minus_smallest in rows if largest != -minus_smallest]
 
 
-def has_digest(tensor: Tensor) -> bool:
-    """Return False for a sparse or quantized tensor or a tensor subclass, whose bits cannot be read as they are."""
-    return type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+def _differing_between_replicas(weights: dict[str, nn.Parameter], world: World) -> list[str]:
+    """With HSDP, each shard is on one rank of every replica. Consecutive ranks form a replica."""
+    shard_count = shards.shard_index_and_count(next(iter(weights.values())))[1] if weights else world.size
+    if shard_count == world.size:
+        return []
+    by_rank = world.gather_to_main(digests(list(weights.values())))
+    differing = {
+        name
+        for rank, own in enumerate(by_rank)
+        for name, digest, expected in zip(weights, own, by_rank[rank % shard_count], strict=True)
+        if digest != expected
+    }
+    return world.broadcast([name for name in weights if name in differing])
 
 
 def digests(tensors: Sequence[Tensor]) -> list[int]:
@@ -38,8 +56,25 @@ def digests(tensors: Sequence[Tensor]) -> list[int]:
     It is the sum of the elements' bits, read as integers. Unlike a sum of floats, it does not depend on the order of
     the additions, and so not on the device or the number of threads.
     """
-    sums = [_sum_of_bits(tensor.detach()) for tensor in tensors]
+    sums = [functools.reduce(torch.add, map(_sum_of_bits, _dense_parts(tensor.detach()))) for tensor in tensors]
     return [total % _MODULUS for total in torch.stack(sums).tolist()] if sums else []
+
+
+def _dense_parts(tensor: Any) -> list[Tensor]:
+    """Return ordinary tensors that hold the values of any tensor. For a sharded one, they hold the local shard's."""
+    if hasattr(tensor, "__tensor_flatten__"):  # A subclass that wraps other tensors, as those of torchao do.
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for each in inner if isinstance(each, Tensor) for part in _dense_parts(each.detach())]
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return [sparse.indices(), sparse.values()]
+    if type(tensor) is Tensor:
+        return [tensor]
+    # A subclass with a dispatch of its own may have no memory, and does not say where its values are.
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return [torch.zeros(0, device=tensor.device) if has_own_dispatch else tensor.as_subclass(Tensor)]
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:

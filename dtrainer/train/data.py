@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from dtrainer.config import TrainerConfig
@@ -18,27 +18,14 @@ from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError, listing
+from dtrainer.errors import Mistake, RankError, UsageError
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.module import Module
 from dtrainer.redaction import redact
 from dtrainer.state import TrainingState
-from dtrainer.train import lazy_modules, run_length, step_size
-from dtrainer.train.changes import Change, Notice
-
-_NOTICE_NAMES = {
-    "world_size": "The number of ranks",
-    "batch_size": "The batch size",
-    "batches_per_step": "The number of batches in a step",
-    "total_steps": "total_steps",
-    "first_dataset_length": "The length of the dataset",
-}
-_AFFECT_WEIGHTS = ("batch_size", "first_dataset_length")
-_START_AFRESH = (
-    "To keep the weights, the optimizers and the step, and read the data from its start, give the trainer a new "
-    "data_version. Or finish this epoch as before and make the change then, or choose a new run_dir."
-)
+from dtrainer.train import data_checks, lazy_modules, run_length, step_size
+from dtrainer.train.changes import Notice
 
 
 class TrainingData:
@@ -98,6 +85,7 @@ class TrainingData:
         """The epoch from which this loader has been in use."""
         self._tables = self._digest_tables()
         """The dataset's digests as it was built."""
+        self._epochs_to_repeat: list[EpochShard] = []
 
     def _digest_tables(self) -> dict[str, contents.Digest]:
         return contents.digests_of_tables(self.source.dataset) if self._world.is_main else {}
@@ -204,14 +192,10 @@ class TrainingData:
         has_same_inputs = self._total_steps_inputs() == state["total_steps_inputs"] and not is_new_data
         self.total_steps = state["total_steps"] if has_same_inputs else self.count_total_steps()
         if not (self._state.finished or is_new_data):
-            self._check_same_loss(state)
+            if self._model.needs_all_ranks:
+                data_checks.check_same_loss(state, self._describe())
             self._restore_position(state)
-        now = self._describe()
-        self.changes = [
-            Change(name, state[key], now[key], affects_weights=key in _AFFECT_WEIGHTS, is_derived=True)
-            for key, name in _NOTICE_NAMES.items()
-            if state.get(key, now[key]) != now[key]
-        ]
+        self.changes = data_checks.list_changes(state, self._describe())
         if is_new_data:
             self.changes.append(f"The training data is read from its start, as epoch {self._state.first_data_epoch}.")
         elif self.source.is_stream and self._is_inside_epoch() and not self._state.finished:
@@ -245,12 +229,15 @@ class TrainingData:
         state, source, world = self._state, self.source, self._world
         is_inside_epoch = self._is_inside_epoch()
         self._first_source_epoch = saved.get("first_source_epoch", 1)
-        self._repeat_earlier_orders(saved["batches_per_step"])
+        self._epochs_to_repeat = self._earlier_epochs(saved["batches_per_step"])
         if is_inside_epoch:
-            if not source.is_stream:  # The dataset's length may depend on the epoch.
+            if source.has_set_epoch:  # The dataset's length may depend on the epoch.
+                self.repeat_earlier_orders()
                 source.set_epoch(self.shard())
-            self._check_same_data(saved)
-            world.run_on_main(lambda: self._check_same_tables(saved.get("tables")))
+            data_checks.check_same_loader(saved, self._describe(), source, state.epoch)
+            if (tables := saved.get("tables")) is not None:
+                world.run_on_main(lambda: data_checks.check_same_tables(tables, self._tables, state.epoch))
+                self._tables = {path: digest for path, digest in self._tables.items() if path in tables}
         if source.is_sharded_stream and saved["world_size"] != world.size:
             # The saved positions are those of other shards. This is between two epochs, so the new ones just start.
             return
@@ -260,55 +247,35 @@ class TrainingData:
             shard = dataclasses.replace(shard, epoch=state.epochs_trained, stream_state=self._stream_state)
         source.catch_up(shard, is_between_epochs=not is_inside_epoch)
 
-    def _repeat_earlier_orders(self, batches_per_step: int) -> None:
-        """A sampler or a `set_epoch` may shuffle in place, so that an epoch's order depends on all earlier ones."""
+    def _earlier_epochs(self, batches_per_step: int) -> list[EpochShard]:
         state, first = self._state, self.first_shard()
         epochs = range(max(state.first_data_epoch, self._first_source_epoch), state.epochs_trained + 1)
         most_batches = self._limit or state.step * batches_per_step
         shards = [dataclasses.replace(first, epoch=epoch, limit=most_batches) for epoch in epochs]
         if epochs.start == 1 and lazy_modules.count_lazy(self._model):
             shards.insert(0, dataclasses.replace(first, limit=batches_per_step))  # Lazy modules took a first batch.
-        # A sampler that a callback sets up, as in on_fit_start, fails here. Its earlier epochs cannot be repeated.
-        with suppress(Exception):
-            for shard in shards:
+        return shards
+
+    def repeat_earlier_orders(self) -> None:
+        """After a resume, take the loader through the finished epochs. A second call does nothing.
+
+        A sampler or a `set_epoch` may shuffle in place, so that an epoch's order depends on all earlier ones. This
+        waits until after `on_fit_start`, which may set a sampler up, unless a check needs the epoch's length earlier.
+        """
+        shards = self._epochs_to_repeat
+        self._epochs_to_repeat = []
+        for shard in shards:
+            try:
                 self.source.repeat_order(shard)
-
-    def _check_same_data(self, saved: Mapping[str, Any]) -> None:
-        must_match = {"kind": "the kind of loader"}
-        if self.source.is_sharded_stream:
-            must_match["world_size"] = "the number of ranks of a sharded stream"
-        if self.source.is_stream:
-            must_match["batch_size"] = "the batch size of a stream"
-        must_match["dataset_length"] = "the length of the dataset"
-        now = self._describe()
-        for key, name in must_match.items():
-            if saved[key] != now[key]:
+            except (Mistake, RankError):
+                raise
+            except Exception as error:
                 raise UsageError(
-                    f"The run stopped inside epoch {self._state.epoch}, and {name} has changed from {saved[key]} to "
-                    f"{now[key]}, so the trainer cannot tell which samples are left. {_START_AFRESH}"
-                )
-
-    def _check_same_tables(self, saved: Mapping[str, contents.Digest] | None) -> None:
-        if saved is None:
-            return
-        if changed := contents.changed_tables(saved, self._tables):
-            raise UsageError(
-                f"The run stopped inside epoch {self._state.epoch}, and the contents or the order of "
-                f"{listing(changed, 3)} have changed, so samples would be skipped or repeated. If the dataset "
-                f"is made with random numbers, seed them. {_START_AFRESH}"
-            )
-        self._tables = {path: digest for path, digest in self._tables.items() if path in saved}
-
-    def _check_same_loss(self, saved: Mapping[str, Any]) -> None:
-        """A loss over all ranks' batches, such as a contrastive one, depends on how many batches those are."""
-        before, now = saved["world_size"], self._world.size
-        has_same_samples = before * (saved["batch_size"] or 1) == now * (self.source.batch_size or 1)
-        if self._model.needs_all_ranks and before != now and not has_same_samples:
-            raise UsageError(
-                f"The run had {before} ranks and now has {now}. With needs_all_ranks, each training_step would see "
-                "another number of samples, so its loss would be another one. Change the loader's batch_size so that "
-                "ranks times batch_size stays the same. To accept the new loss, give the trainer a new data_version."
-            )
+                    f"The sampler or a set_epoch of {self.source.name} raised {error!r} when the resume went through "
+                    f"epoch {shard.epoch} again. Later orders may depend on that epoch's, so the resume would not be "
+                    "exact. If a callback sets the sampler up, give it its first indices when you build it. To read "
+                    "the data from its start, give the trainer a new data_version."
+                ) from error
 
     def _total_steps_inputs(self) -> list[Any]:
         config = self._config

@@ -23,7 +23,7 @@ from dtrainer.hosting import hooks_of, state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
-from dtrainer.train.filler_round import FillerRound, LastBatch, added_since, counters
+from dtrainer.train.filler_round import FillerRound
 from dtrainer.train.filler_traces import discarding_metrics, leaving_no_trace
 from dtrainer.train.step_method import StepMethod
 
@@ -63,7 +63,6 @@ class EvaluationPass:
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._filler_error: Exception | None = None
-        self._last_batch: LastBatch | None = None
         self._has_idle_ranks = False
         self._is_interrupted = False
 
@@ -123,17 +122,14 @@ class EvaluationPass:
     @contextmanager
     def _sorting_out_fillers(self, micro_batch: MicroBatch) -> Iterator[None]:
         """With `needs_all_ranks`, let a rank that runs a filler keep only what it has gathered."""
-        if not self._model.needs_all_ranks:
+        if not (self._model.needs_all_ranks and self._has_idle_ranks):
             yield
             return
-        module, is_filler = state_owner(self._model), micro_batch.batch_idx is None
-        filler_round = FillerRound(module, self._world, is_filler, self._last_batch) if self._has_idle_ranks else None
-        before, self._filler_error = counters(module), None
+        is_filler = micro_batch.batch_idx is None
+        filler_round = FillerRound(state_owner(self._model), self._world, is_filler, self._batches)
+        self._filler_error = None
         yield
-        if filler_round:
-            filler_round.finish(self._filler_error)
-        if not is_filler:
-            self._last_batch = LastBatch(micro_batch.num_samples, added_since(before, module))
+        filler_round.finish(self._filler_error)
 
     def _run_own_batch(self, micro_batch: MicroBatch) -> Any:
         assert micro_batch.batch_idx is not None

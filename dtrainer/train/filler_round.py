@@ -1,52 +1,43 @@
 """An evaluation's round with `needs_all_ranks` in which some ranks have a batch, and the others run a filler.
 
-A step may store results in its module's attributes. On a rank with a filler, what was gathered must stay, since it has
-the other ranks' real samples. The rank's own results must go, or they would count twice. Gathered results are the same
-on all ranks, so the ranks compare their attributes after the round:
+A step may store results in its module's attributes. On a rank with a filler, the rank's own results must go, or they
+would count twice. What was gathered must stay, since it has the other ranks' real samples. So after the round, the
+ranks compare what they have stored:
 
-    self.everyones.append(world.all_gather(x))    equal to the real ranks' list: it stays
-    self.mine.append(x)                           different: it is undone
+    self.mine.append(x)                           differs from the other ranks': it is undone
+    self.everyones.append(world.all_gather(x))    the same on all ranks, and has new rows: it stays
+    self.count += 4                               the same on all ranks, whether it was gathered or not: an error
 
-Equal values do not always tell. `self.count += len(batch)` is equal on all ranks too, and is known by what it added for
-the rank's last batch. If nothing tells, the attribute stays as the step left it, with a warning.
+If the step has gathered nothing, the last kind is undone too.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
-from dtrainer.train.filler_traces import Field, SavedAttributes, field_checksums, is_record
+from dtrainer.train.filler_traces import SavedAttributes, users_attributes
+
+Field = tuple[str, ...]
+"""An attribute's name and the keys below it. A list's items share their fields: `("outputs", "loss")` is all losses."""
+Rows = dict[Field, list[int]]
+"""A checksum of each number, text or tensor's row that a field has, in order."""
+
+_MAX_DEPTH = 4
 
 
-class _Checksums(NamedTuple):
-    before: dict[Field, int]
-    after: dict[Field, int]
+class _Change(NamedTuple):
+    """The checksums of a whole field."""
 
-
-class ResultOfAFillerBatch:
-    """Stands for a filler's own result in a list's item that has gathered results too. Computing with it fails."""
-
-
-class LastBatch(NamedTuple):
-    """The last batch of this rank, which its fillers repeat."""
-
-    samples: int | None
-    added: dict[str, int]
-    """What its step added to the module's counters."""
-
-
-def counters(module: nn.Module) -> dict[str, int]:
-    return {name: value for name, value in vars(module).items() if type(value) is int}
-
-
-def added_since(before: dict[str, int], module: nn.Module) -> dict[str, int]:
-    return {name: value - before.get(name, 0) for name, value in counters(module).items() if value != before.get(name)}
+    before: int
+    after: int
 
 
 class FillerRound:
@@ -56,99 +47,105 @@ class FillerRound:
         module: The user's own module.
         world: The ranks.
         is_filler: This rank runs a filler.
-        last_batch: None if this rank has had no batch, so that its filler is a copy of another rank's.
+        own_batches: How many batches this rank has had. A filler repeats the last or, if there is none, another rank's.
     """
 
-    def __init__(self, module: nn.Module, world: World, is_filler: bool, last_batch: LastBatch | None) -> None:
+    def __init__(self, module: nn.Module, world: World, is_filler: bool, own_batches: int) -> None:
         self._module = module
         self._world = world
-        self._last_batch = last_batch
+        self._own_batches = own_batches
         self._gather_count = world.gather_count
-        self._before = field_checksums(module)
-        self._counters = counters(module)
-        self._lengths = {name: len(value) for name, value in vars(module).items() if type(value) is list}
+        self._before = _read_rows(module)
         self._saved = SavedAttributes(module) if is_filler else None
+        self._buffers = {name: each.clone() for name, each in module.named_buffers(recurse=False) if is_filler}
 
     def finish(self, error: Exception | None) -> None:
         """Undo what a filler has stored of its own. `error` is what has cut the filler's step short, if anything."""
         has_gathered = self._world.gather_count > self._gather_count
-        own = _Checksums(self._before, field_checksums(self._module))
+        after = _read_rows(self._module)
+        changes = {
+            field: _Change(_checksum(self._before.get(field, [])), _checksum(rows))
+            for field, rows in after.items()
+            if rows != self._before.get(field)
+        }
         with self._world.running_filler(self._saved is not None):
-            real = self._world.gather(own)
-        if self._saved is None:
-            return
+            real = self._world.gather(changes)
 
-        common = {field for field in real[0].after if _is_common(field, own, real)}
-        changed = {field for field in {*own.before, *own.after} if own.after.get(field) != own.before.get(field)}
-        if not has_gathered:
-            # The step may have used torch.distributed. But equal counters, or a copied batch's results, show nothing.
-            containers = {name for name, value in vars(self._module).items() if isinstance(value, list | dict)}
-            wholly_common = containers - _names(changed - common)
-            common = {field for field in common if field[0] in wholly_common and self._last_batch}
-        common = {field for field in common if not self._counts_own_samples(field[0])}
-        gathered = {field for field in common if own.after.get(field) == real[0].after[field]}
-        unclear = {name for name in _names(common if error else gathered) if self._is_unclear(name, len(real))}
-        if error and (missed := _names(common - gathered) - unclear):
+        def sort_out() -> None:
+            if self._saved is None:
+                return
+            alike = dict(set.intersection(*(set(each.items()) for each in real)))
+            common = {field for field in changes if changes[field] == alike.get(field)}
+            if error:
+                self._refuse_missed_results({field: alike[field] for field in alike.keys() - common}, error)
+            gathered = {field for field in common if self._has_new_rows(field, after[field], len(real))}
+            own = _names(changes.keys() - gathered)
+            if has_gathered and (unclear := own & _names(common)):
+                raise UsageError(
+                    f"Rank {self._world.rank} had no batch left and ran a filler, whose own results must not count. "
+                    f"The trainer cannot tell them from gathered ones in {listing(sorted(unclear))}. Log such results, "
+                    'with reduce="sum" for a count, or return them from the step and take outputs in on_validation_end.'
+                )
+            self._saved.restore(keep=_names(after) - own)
+            for name in own & self._buffers.keys():
+                setattr(self._module, name, self._buffers[name])
+
+        self._world.run_on_all(sort_out)
+
+    def _has_new_rows(self, field: Field, after: list[int], real_ranks: int) -> bool:
+        """Return whether the step has appended rows that cannot be the results of the repeated batch itself."""
+        before = self._before.get(field, [])
+        added = after[len(before) :]
+        if not added or after != before + added:  # A counter or a running total.
+            return False
+        if not self._own_batches:  # If only one rank has a batch, its own results are all that is gathered.
+            return real_ranks > 1 and len(set(added)) > 1
+        if not before:  # The repeated batch stored nothing here the first time.
+            return True
+        repeats_last_batch = len(before) == self._own_batches * len(added) and before[-len(added) :] == added
+        return len(set(after)) > 1 and not repeats_last_batch
+
+    def _refuse_missed_results(self, missed: dict[Field, _Change], error: Exception) -> None:
+        was_equal = [field for field in missed if missed[field].before == _checksum(self._before.get(field, []))]
+        if was_equal:
             raise UsageError(
                 f"Rank {self._world.rank} had no batch left and ran a filler, whose rows all_gather leaves out. Its "
-                f"step failed before it had updated {listing(sorted(missed))}, which the other ranks have done. Store "
-                "gathered results right after the gather. Log the rank's own results, or return them from the step."
+                f"step raised {error!r} before it had updated {listing(sorted(_names(was_equal)))}, which the other "
+                "ranks have done. Store gathered results right after the gather. Log the rank's own results, or return "
+                "them from the step."
             ) from error
-        if unclear:
-            warnings.warn(
-                f"Rank {self._world.rank} had no batch left and ran a filler. The trainer cannot tell whether "
-                f"{listing(sorted(unclear))} holds gathered results, so it stays as the filler left it. If it holds "
-                "the rank's own results, log those or return them from the step, so that the filler does not count.",
-                stacklevel=1,
-            )
-        for name in _names(gathered) & _names(changed - gathered):
-            self._blank_own_results(name, changed - gathered)
-        # Those that seem unchanged may be objects whose contents the checksums do not cover.
-        self._saved.restore(keep=_names(gathered) | (_names(own.after) - _names(changed)))
-
-    def _repeats_last_addition(self, name: str) -> bool:
-        """A count of gathered samples would differ from the last one, since fewer ranks have a batch now."""
-        if self._last_batch is None or name not in self._last_batch.added:
-            return False
-        return added_since(self._counters, self._module).get(name) in (None, self._last_batch.added[name])
-
-    def _counts_own_samples(self, name: str) -> bool:
-        last = self._last_batch
-        return last is not None and self._repeats_last_addition(name) and last.added[name] == last.samples != 1
-
-    def _is_unclear(self, name: str, real_ranks: int) -> bool:
-        if self._last_batch is None:  # If only one rank has a batch, its own results are all that is gathered.
-            return real_ranks == 1 or name in self._counters
-        return self._repeats_last_addition(name)
-
-    def _blank_own_results(self, name: str, own_fields: set[Field]) -> None:
-        items, start = vars(self._module)[name], self._lengths.get(name, 0)
-        if type(items) is not list:
-            raise UsageError(
-                f"Rank {self._world.rank} had no batch left and ran a filler, whose own results must not count. But "
-                f"the attribute {name} has both those and gathered results. Store them in separate attributes."
-            )
-        items[start:] = _blanked(items[start:], (name,), own_fields)
-
-
-def _blanked(value: Any, field: Field, own_fields: set[Field]) -> Any:
-    if type(value) is list:
-        return [_blanked(item, field, own_fields) for item in value]
-    if field in own_fields:
-        return ResultOfAFillerBatch()
-    if not is_record(value):
-        return value
-    if isinstance(value, dict):
-        return {key: _blanked(item, (*field, key), own_fields) for key, item in value.items()}
-    return tuple(_blanked(item, (*field, str(index)), own_fields) for index, item in enumerate(value))
 
 
 def _names(fields: Collection[Field]) -> set[str]:
     return {field[0] for field in fields}
 
 
-def _is_common(field: Field, own: _Checksums, real: list[_Checksums]) -> bool:
-    """Return whether all ranks had the same value, and those with a batch have changed it alike."""
-    before = {each.before.get(field) for each in (own, *real)}
-    after = {each.after.get(field) for each in real}
-    return len(before) == len(after) == 1 and before != after
+def _checksum(rows: list[int]) -> int:
+    return zlib.crc32(np.array(rows, np.uint32).tobytes())
+
+
+def _read_rows(module: nn.Module) -> Rows:
+    rows: Rows = {}
+    for name, value in (*users_attributes(module).items(), *module.named_buffers(recurse=False)):
+        for field, row in _rows_of(value, (name,), _MAX_DEPTH):
+            rows.setdefault(field, []).append(zlib.crc32(row))
+    return rows
+
+
+def _rows_of(value: Any, field: Field, depth: int) -> Iterator[tuple[Field, bytes]]:
+    """An object of an unknown kind is one empty row."""
+    if depth and isinstance(value, list | set):
+        for item in value if isinstance(value, list) else sorted(value, key=repr):
+            yield from _rows_of(item, field, depth - 1)
+    elif depth and isinstance(value, dict | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _rows_of(item, (*field, str(key)), depth - 1)
+    elif type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
+        copy = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
+        if copy.numel():
+            row_count = len(copy) if copy.ndim else 1
+            yield from _rows_of(copy.view(row_count, -1).view(torch.uint8).numpy(), field, depth)
+    elif isinstance(value, np.ndarray | np.generic):
+        yield from ((field, row.tobytes()) for row in np.atleast_1d(np.asarray(value))[:, None])
+    else:
+        yield field, repr(value).encode() if isinstance(value, int | float | str | bytes) else b""

@@ -40,6 +40,7 @@ class FitLoop:
     config: TrainerConfig
     world: World
     data: TrainingData
+    before_step: Callable[[], None]
     train_step: TrainStep
     validation: Evaluation | None
     validation_setup: ValidationSetup
@@ -87,6 +88,7 @@ class FitLoop:
                 self.data.end_epoch_without_step()
                 self._finish_step()
             while self.state.in_epoch and not self._launch_is_ending():
+                self.before_step()
                 step = self.train_step(prefetcher)
                 self._advance(step)
                 self._finish_step()

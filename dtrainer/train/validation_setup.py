@@ -8,21 +8,27 @@ from typing import Any
 
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.checkpoint.saver import Saver
+from dtrainer.data import contents
 from dtrainer.data.source import BatchSource
+from dtrainer.distributed import World
 from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import ROW_LABELS, Row, readable
 from dtrainer.state import TrainingState
 from dtrainer.train.optim.schedulers import Schedulers
 
 Description = dict[str, dict[str, Any]]
-"""What can be seen of each loader's data, by the suffix of its metrics. All ranks have the same."""
+"""What can be seen of each loader's data, by the suffix of its metrics. All ranks have the same.
+
+The key "tables" has digests of the contents, which are compared with a tolerance. The other values must be equal.
+"""
 
 
 @dataclass(kw_only=True)
 class ValidationSetup:
     """Compares this launch's validation data with that of the run's last validation.
 
-    If they differ, the first validation makes the callbacks and the schedulers forget their earlier scores.
+    If they differ, the first validation makes the callbacks and the schedulers forget their earlier scores. Make it
+    before any hook has run or any validation sample has been loaded, since those may change a dataset's tables.
     """
 
     sources: Mapping[str, BatchSource]
@@ -35,31 +41,69 @@ class ValidationSetup:
     schedulers: Schedulers
     saver: Saver
     progress: Progress
+    world: World
 
     def __post_init__(self) -> None:
-        self._now = _describe(self.sources, self.limit)
         if self.sources and self.state.validated_step and self.state.validation_setup is None:
             self.state.validation_setup = _describe(self.sources, self.saved_limit)
+        self._before = self.state.validation_setup
+        self._now = _describe(self.sources, self.limit)
+        for suffix, tables in self._digest_tables().items():
+            self._now[suffix]["tables"] = tables
+        self._unchanged = [each for each in self._now if _is_same((self._before or {}).get(each), self._now[each])]
+        self._has_changed = self._before is not None and {*self._before, *self._now} != set(self._unchanged)
+        self._has_validated = False
 
     def before_scores_are_used(self, row: Row) -> None:
         """Call this with each row of a validation."""
-        before = self.state.validation_setup
-        if before is None or before == self._now:
+        if self._has_validated or not self._has_changed:
             return
-        unchanged = tuple(suffix for suffix in self._now if suffix and before.get(suffix) == self._now[suffix])
+        unchanged = tuple(suffix for suffix in self._unchanged if suffix)
         metrics = [name for name in row if name not in ROW_LABELS and not name.endswith(unchanged)]
         with self.saver.keeping_best():
             self.callbacks.forget_scores(metrics)
         self.schedulers.forget_scores(metrics)
 
     def after_validation(self) -> None:
-        before, self.state.validation_setup = self.state.validation_setup, self._now
-        if before is not None and before != self._now:
+        if self._has_validated:
+            return
+        self._has_validated = True
+        self._drop_unsteady_tables()
+        self.state.validation_setup = self._now
+        if self._before is not None and self._has_changed:
+            before = _as_text(self._before)
+            now = _as_text(self._now)
+            change = "has other contents than before" if before == now else f"changed from {before} to {now}"
             self.progress.notice(
-                f"The validation data changed from {_as_text(before)} to {_as_text(self._now)}. Earlier scores are not "
-                "comparable, so any KeepBest, EarlyStopping or ReduceLROnPlateau starts afresh. Checkpoints that were "
-                "kept as the best stay in the folder."
+                f"The validation data {change}. Earlier scores are not comparable, so any KeepBest, EarlyStopping or "
+                "ReduceLROnPlateau starts afresh. Checkpoints that were kept as the best stay in the folder."
             )
+
+    def _digest_tables(self) -> dict[str, dict[str, contents.Digest]]:
+        """Return rank 0's digests on all ranks. If a sampler picks some samples, it is not known which rows count."""
+        datasets = {
+            readable(suffix): source.dataset for suffix, source in self.sources.items() if source.reads_whole_dataset
+        }
+        if not datasets:
+            return {}
+        return self.world.run_on_main(
+            lambda: {key: contents.digests_of_samples(each) for key, each in datasets.items()}
+        )
+
+    def _drop_unsteady_tables(self) -> None:
+        """A table that changes as the dataset is used, such as a cache, says nothing about the data."""
+        for suffix, after_use in self._digest_tables().items():
+            tables = self._now[suffix].get("tables", {})
+            steady = tables.keys() - contents.changed_tables(tables, after_use)
+            if self._before and suffix in self._unchanged:  # In a second `fit`, a cache is already full.
+                steady.intersection_update(self._before[suffix].get("tables", tables))
+            self._now[suffix]["tables"] = {path: digest for path, digest in tables.items() if path in steady}
+
+
+def _is_same(before: dict[str, Any] | None, now: dict[str, Any]) -> bool:
+    if before is None or contents.changed_tables(before.get("tables", {}), now.get("tables", {})):
+        return False
+    return before | {"tables": None} == now | {"tables": None}
 
 
 def _describe(sources: Mapping[str, BatchSource], limit: int | float | None) -> Description:

@@ -116,5 +116,5 @@ def test_a_replaced_parameter_is_handed_out_as_it_was_scored(tmp_path):
 def test_the_best_of_another_monitor_is_not_loaded(tmp_path):
     _, model = fit(tmp_path)
     run = trainer(tmp_path, max_epochs=4, callbacks=[dt.KeepBest("weight", "max")], load_best_model_at_end=True)
-    with pytest.raises(ValueError, match="no best checkpoint"):
+    with pytest.raises(ValueError, match="is not the best for KeepBest"):
         run.fit(model, numbers(2, 2), numbers(2, 1))

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from toys import fit_until, trainer
+from toys import At, fit_until, trainer
 
 import dtrainer as dt
 
@@ -114,3 +114,38 @@ def test_a_run_that_was_saved_without_the_choice_goes_on_in_eval_mode(tmp_path, 
         fit_until(2, tmp_path, Tuned(load()), BATCHES, max_steps=3)
     in_eval_mode, (warning,) = fit(tmp_path, model := Tuned(load()))
     assert in_eval_mode == names_in(model, "net") and "stay so: net." in warning
+
+
+def test_both_halves_of_an_encoder_decoder_train_in_training_mode(tmp_path, load):
+    import transformers
+
+    class Translating(Tuned):
+        def training_step(self, batch):
+            self.in_eval_mode.append({name for name, each in self.named_modules() if not each.training})
+            return self.net(batch, decoder_input_ids=batch).logits.square().mean()
+
+    folder = load().name_or_path
+    net = transformers.EncoderDecoderModel.from_encoder_decoder_pretrained(folder, folder)
+    assert net.training and not net.encoder.training and not net.decoder.training
+    assert fit(tmp_path, Translating(net)) == (set(), [])
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_backbone_is_in_training_mode_while_it_is_unfrozen_also_across_a_resume(tmp_path, load, stop):
+    def launch():
+        model = Tuned(load())
+        model.net.bert.requires_grad_(False)
+        return model
+
+    callbacks = [
+        At(1, lambda trainer: trainer.model.net.bert.requires_grad_(True)),
+        At(3, lambda trainer: trainer.model.net.bert.requires_grad_(False)),
+    ]
+    settings = {"max_steps": 5, "seed": 0, "callbacks": callbacks}
+    trainer(tmp_path / "unbroken", **settings).fit(unbroken := launch(), BATCHES)
+    frozen = names_in(unbroken, "net.bert")
+    assert unbroken.in_eval_mode == [frozen, set(), set(), frozen, frozen]
+    fit_until(stop, tmp_path / "resumed", launch(), BATCHES, **settings)
+    trainer(tmp_path / "resumed", **settings).fit(resumed := launch(), BATCHES)
+    assert resumed.in_eval_mode == unbroken.in_eval_mode[stop:]
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)

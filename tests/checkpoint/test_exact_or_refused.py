@@ -159,17 +159,26 @@ def test_a_second_fit_with_the_same_loader_repeats_no_epoch(tmp_path):
     assert model.seen == unbroken.seen
 
 
-def test_a_sampler_that_a_callback_fills_resumes(tmp_path):
-    class Fill(dt.Callback):
-        def on_fit_start(self, trainer):
-            sampler.indices = list(range(12))
+def seen_with_filled_sampler(run_dir, steps, hook):
+    def fill(self, trainer):
+        sampler.indices = list(range(12))
 
-    for epochs in (1, 2):
-        sampler = CountsItsPasses()
-        sampler.indices = None
-        run = trainer(tmp_path, max_epochs=epochs, callbacks=[Fill()])
-        run.fit(model := Tally(), DataLoader(range(12), 4, sampler=sampler))
-        assert sorted(model.seen) == list(range(12))
+    sampler = CountsItsPasses()
+    sampler.indices = None
+    run = trainer(run_dir, max_steps=steps, callbacks=[type("Fill", (dt.Callback,), {hook: fill})()])
+    run.fit(model := Tally(), DataLoader(range(12), 4, sampler=sampler))
+    return model.seen
+
+
+def test_a_sampler_that_a_callback_fills_resumes_exactly(tmp_path):
+    resumed = [seen_with_filled_sampler(tmp_path / "resumed", steps, "on_fit_start") for steps in (6, 7, 11)]
+    assert [index for seen in resumed for index in seen] == seen_with_filled_sampler(tmp_path, 11, "on_fit_start")
+
+
+def test_a_sampler_whose_earlier_epochs_cannot_be_repeated_is_refused(tmp_path):
+    seen_with_filled_sampler(tmp_path, 6, "on_epoch_start")
+    with pytest.raises(ValueError, match=r"raised TypeError.* epoch 1 again.*data_version"):
+        seen_with_filled_sampler(tmp_path, 9, "on_epoch_start")
 
 
 def test_a_sampler_that_gives_another_order_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """A changed setting deletes no checkpoint that the old one was keeping, in that launch or a later one."""
 
 import pytest
+import torch
 from toys import Scalar, checkpoint, numbers, trainer
 
 import dtrainer as dt
@@ -72,3 +73,44 @@ def test_without_a_callback_the_best_is_that_of_the_last_one(tmp_path):
     for epochs in (7, 8):
         fit(tmp_path, epochs, monitor=None)
         assert checkpoint(tmp_path, "best.pt")["step"] == 6
+
+
+def test_the_best_of_a_removed_callback_is_not_handed_out_as_the_best(tmp_path):
+    fit(tmp_path, 4)
+    assert trainer(tmp_path).find_checkpoint("best").endswith("step-00000002.pt")
+    fit(tmp_path, 7, monitor=None)
+    assert trainer(tmp_path).find_checkpoint("best") is None
+    with pytest.raises(ValueError, match=r"removed or changed.*step-00000002\.pt"):
+        trainer(tmp_path).validate(Scoring(), numbers(1, 1), checkpoint="best")
+
+
+def save_as_without_modes(run_dir):
+    """Rewrite the last checkpoint as releases did that stored no mode."""
+    contents = checkpoint(run_dir)
+    for state in contents["callbacks"].values():
+        del state["mode"]
+    torch.save(contents, (run_dir / "checkpoints/last.pt").resolve())
+    return contents
+
+
+def test_a_stored_run_with_mode_max_goes_on_deleting_what_it_has_overtaken(tmp_path):
+    fit(tmp_path, 5, mode="max")
+    assert "'KeepBest(val_loss)': ([5, 1], 1)" in str(save_as_without_modes(tmp_path))
+    assert fit(tmp_path, 12, mode="max") == [8, 12]
+
+
+def test_a_finished_run_that_was_ranked_the_wrong_way_is_refused(tmp_path):
+    class Accurate(Scalar):
+        def validation_step(self, batch):
+            self.log("val_acc", self.trainer.step / 10)
+
+    def launch(mode):
+        run = trainer(tmp_path, max_epochs=3, callbacks=[dt.KeepBest("val_acc", mode)])
+        run.fit(model, numbers(1, 1), numbers(1, 1))
+
+    model = Accurate()
+    launch("min")
+    save_as_without_modes(tmp_path)
+    with pytest.raises(ValueError, match=r"of step 1, is not the best for KeepBest\(val_acc\)"):
+        launch(None)
+    launch("min")

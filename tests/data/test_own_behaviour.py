@@ -387,7 +387,7 @@ def test_a_step_that_looks_for_its_own_rows_survives_a_filler_batch(tmp_path, tw
     assert two_ranks.run(validate) == [(loss, 2), (loss, 1)]
 
 
-def test_a_filler_that_fails_before_it_stores_gathered_rows_is_an_error(jobs):
+def test_a_filler_that_fails_before_it_stores_gathered_rows_is_an_error(two_ranks, tmp_path):
     class StoresLate(Scalar):
         needs_all_ranks = True
 
@@ -396,8 +396,11 @@ def test_a_filler_that_fails_before_it_stores_gathered_rows_is_an_error(jobs):
             self.log("val_loss", rows[self.trainer.world.rank])
             self.validated.append(rows)
 
-    output = jobs.fork(lambda: trainer("run").validate(StoresLate(), numbers(3, 1))).ends_with(1, 1).output
-    assert "failed before it had updated validated" in output and "IndexError" in output
+    def validate():
+        with pytest.raises(ValueError, match=r"raised IndexError.* before it had updated validated"):
+            trainer(tmp_path).validate(StoresLate(), numbers(3, 1))
+
+    two_ranks.run(validate)
 
 
 @pytest.mark.parametrize(("gathers", "samples"), [(False, 2), (False, 9), (True, 9)])
@@ -424,26 +427,65 @@ def test_a_filler_keeps_what_it_gathers_and_none_of_its_own_results(ranks, tmp_p
     assert everyones == (list(range(samples)) * gathers,) * ranks.size
 
 
-class Counting(Scalar):
+class Storing(Scalar):
+    """`store` gets the module, the rank's own rows and, with `gathers`, those of all ranks."""
+
     needs_all_ranks = True
 
-    def on_validation_start(self):
-        self.own, self.everyones, self.outputs = 0, 0, []
+    def __init__(self, store, gathers):
+        super().__init__()
+        self.store, self.gathers = store, gathers
+        self.number, self.tensor, self.items, self.by_key = 0, torch.zeros(()), [], {}
+        self.register_buffer("buffer", torch.zeros(()))
 
     def validation_step(self, batch):
-        rows = self.trainer.world.all_gather(batch[0])
-        self.everyones += len(rows)
-        self.outputs.append({"all": rows, "own": batch[0].mean()})
-        self.log("val_loss", rows[len(batch[0]) * self.trainer.world.rank] if self.finds_own_rows else 0.0)
-        self.own += len(batch[0])
+        self.store(self, batch[0], self.trainer.world.all_gather(batch[0]) if self.gathers else None)
+        self.log("val_loss", 0.0)
 
 
-@pytest.mark.parametrize("finds_own_rows", [False, True])
-def test_a_filler_counts_gathered_samples_and_not_its_own(two_ranks, tmp_path, finds_own_rows):
+# Each has a way to store results, and a way to count the samples that were stored.
+OWN_RESULTS = {
+    "number": (lambda m, own, _: setattr(m, "number", m.number + len(own)), lambda m: m.number),
+    "tensor": (lambda m, own, _: m.tensor.add_(len(own)), lambda m: m.tensor.item()),
+    "buffer": (lambda m, own, _: m.buffer.add_(len(own)), lambda m: m.buffer.item()),
+    "sizes": (lambda m, own, _: m.items.append(len(own)), lambda m: sum(m.items)),
+    "rows": (lambda m, own, _: m.items.append(own), lambda m: sum(map(len, m.items))),
+    "labels": (lambda m, own, _: m.items.extend((own % 2).tolist()), lambda m: len(m.items)),
+    "mixed": (lambda m, own, rows: m.items.append((own, rows)), lambda m: sum(len(own) for own, _ in m.items)),
+}
+
+
+@pytest.mark.parametrize("kind", OWN_RESULTS)
+def test_a_fillers_own_results_never_count(two_ranks, tmp_path, kind):
+    store, count = OWN_RESULTS[kind]
+
+    def validate(samples, gathers):
+        try:
+            trainer(tmp_path).validate(model := Storing(store, gathers), numbers(samples, 4))
+        except ValueError as error:
+            return str(error)
+        return count(model)
+
+    for samples in (4, 11, 12):
+        assert sum(two_ranks.run(validate, samples, False)) == samples
+        results = two_ranks.run(validate, samples, True)
+        # Where the values differ between the ranks, they are plainly the rank's own.
+        if (samples == 11 and kind != "mixed") or (samples, kind) == (12, "rows"):
+            assert sum(results) == samples
+        else:
+            assert all("cannot tell them from gathered ones" in str(each) for each in results), (samples, results)
+
+
+@pytest.mark.parametrize("samples", [8, 16, 19])
+def test_gathered_results_stay_whole_on_every_rank(pools, tmp_path, samples):
+    def store(module, own, rows):
+        module.items += (rows > 2).tolist()  # Labels in order, so that the last batch repeats the one before.
+        module.by_key.update({int(row): 1 for row in rows} if samples > 8 else {})
+        module.validated.append({"rows": rows})
+
     def validate():
-        (model := Counting()).finds_own_rows = finds_own_rows
-        trainer(tmp_path).validate(model, numbers(12, 4))
-        means = [each["own"].item() for each in model.outputs if torch.is_tensor(each["own"])]
-        return model.own, model.everyones, torch.cat([each["all"] for each in model.outputs]).tolist(), means
+        trainer(tmp_path).validate(model := Storing(store, gathers=True), numbers(samples, 4))
+        return model.items, len(model.by_key), torch.cat([each["rows"] for each in model.validated]).tolist()
 
-    assert two_ranks.run(validate) == [(8, 12, list(range(12)), [1.5, 9.5]), (4, 12, list(range(12)), [5.5])]
+    expected = [each > 2 for each in range(samples)], samples * (samples > 8), list(range(samples))
+    assert pools[3].run(validate) == [expected] * 3

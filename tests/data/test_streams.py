@@ -99,6 +99,7 @@ def stateful(dataset, **options):
 REAL_STREAMS = {
     "read forward": lambda folder: DataLoader(hugging_face(folder), 2, collate_fn=collate),
     "stateful": lambda folder: stateful(hugging_face(folder)),
+    "with a shuffle buffer": lambda folder: stateful(hugging_face(folder).shuffle(seed=0, buffer_size=4)),
     "stateful with workers": lambda folder: stateful(hugging_face(folder), num_workers=2),
     "stateful and shuffled": lambda _: stateful([{"n": n} for n in [range(9), range(9, 26)][rank()]], shuffle=True),
 }

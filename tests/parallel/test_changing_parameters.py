@@ -6,10 +6,11 @@ import pytest
 import torch
 from tiny_run import TwoLayers, assert_plain, both_precisions, fitted_weights, plain_weights
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from toys import At
 
 import dtrainer as dt
-from dtrainer.parallel.digest import digests
+from dtrainer.parallel.digest import digests, find_differing_weights
 
 # Each returns the body's new requires_grad, or None to leave it. In steps 2, 5 and 8 only rank 0 has a batch.
 RULES = {
@@ -131,3 +132,43 @@ def test_a_digest_follows_the_values_and_not_their_layout(dtype):
 def test_a_digest_notices_the_same_change_to_every_element(dtype):
     ones = torch.ones(2**16, dtype=dtype)
     assert len(set(digests([ones, ones * 0, ones * 2, ones / 2, -ones]))) == 5
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|deprecated)")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda values: torch.quantize_per_tensor(values, 0.5, 0, torch.qint8),
+        lambda values: values.as_subclass(Tagged),
+        lambda values: TwoTensor(torch.ones(2, 2), values),
+    ],
+    ids=["sparse", "csr", "quantized", "subclass", "wrapper"],
+)
+def test_unusual_parameters_are_compared_too(two_ranks, convert):
+    def compare():
+        world = dt.Trainer(device="cpu").world
+        model = nn.Module()
+        model.same = nn.Parameter(convert(torch.eye(2)), requires_grad=False)
+        model.other = nn.Parameter(convert(torch.eye(2) * (1 + world.rank)), requires_grad=False)
+        with world.watch():
+            return find_differing_weights(model, world)
+
+    assert two_ranks.run(compare) == [["other"]] * 2
+
+
+def test_replicas_whose_shards_differ_are_an_error(two_ranks, tmp_path):
+    def nudge(trainer):
+        next(trainer.model.body.parameters()).detach().to_local().add_(trainer.world.rank)
+
+    def fit():
+        parallel = dt.FSDP(replicas=2, wrap=[nn.Linear])
+        return error_of_fit(tmp_path, TwoLayers, callbacks=[At(1, nudge)], parallel=parallel)
+
+    for message in two_ranks.run(fit):
+        assert message.startswith("The weights body.weight differ")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, Subset
 from toys import Scalar, checkpoint, column, fit_until, loader_of, numbers, trainer
 
 import dtrainer as dt
@@ -15,6 +16,11 @@ class Improving(Scalar):
 
     def validation_step(self, batch):
         self.log("val_loss", batch[0].mean() - 0.01 * self.trainer.step)
+
+
+class Worsening(Scalar):
+    def validation_step(self, batch):
+        self.log("val_loss", float(self.trainer.step))
 
 
 class WithPlateau(Improving):
@@ -52,6 +58,7 @@ def test_the_score_of_a_trial_does_not_stop_the_real_job(ranks, tmp_path):
         ({"val": numbers(4, 2)}, {}, "from a dataset of 4 to a dataset of 12."),
         ({"val": numbers(12, 2, sampler=range(2))}, {}, "from 2 samples of a dataset of 12 to a dataset of 12."),
         ({"limit_val_batches": 2}, {"limit_val_batches": 2, "val": numbers(12, 4)}, "2 batches (batch size 4)"),
+        ({"val": loader_of(range(-12, 0), 2)}, {}, "has other contents than before."),
     ],
 )
 def test_other_data_is_said_once(tmp_path, capfd, first, second, said):
@@ -66,10 +73,6 @@ def test_other_data_is_said_once(tmp_path, capfd, first, second, said):
     [{"val": numbers(12, 5)}, {"limit_val_batches": 6}, {"limit_val_batches": 1.0}, {"validate_every": "1 step"}],
 )
 def test_scores_stay_if_the_same_samples_are_used(tmp_path, capfd, same):
-    class Worsening(Scalar):
-        def validation_step(self, batch):
-            self.log("val_loss", float(self.trainer.step))
-
     fit(tmp_path, 2, model=Worsening())
     step, best_step = fit(tmp_path, 12, model=Worsening(), **same)
     assert step <= 6 and best_step == 2 and NOTICE not in capfd.readouterr().err
@@ -110,3 +113,36 @@ def test_a_plateau_schedule_starts_afresh_also_when_it_is_replayed(tmp_path):
     for steps in (6, 10):
         fit(tmp_path, steps, model=WithPlateau())
     assert column(tmp_path, "train", "lr") == [0.1] * 5
+
+
+def part(values, indices):
+    return DataLoader(Subset(loader_of(values, 1).dataset, indices), 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "indices", "best_step"),
+    [(range(9), [3, 2, 1], 2), ([7, 1, 2, 3, 7], [1, 2, 3], 2), (range(9), [1, 2, 4], 4), (range(1, 10), [1, 2, 3], 4)],
+)
+def test_only_the_rows_of_a_subset_count_and_all_ranks_agree(two_ranks, tmp_path, values, indices, best_step):
+    def launches():
+        fit(tmp_path, 2, part(range(9), [1, 2, 3]), model=Worsening())
+        return fit(tmp_path, 4, part(values, indices), model=Worsening())
+
+    assert two_ranks.run(launches) == [(4, best_step)] * 2
+
+
+def test_a_cache_is_not_taken_for_other_data(tmp_path):
+    class Caching:
+        def __init__(self):
+            self.cache = [0.0] * 4
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.cache[index] = index + 1.0
+            return [self.cache[index]]
+
+    used = Caching()
+    for steps, dataset in ((2, used), (3, used), (4, Caching())):
+        assert fit(tmp_path, steps, DataLoader(dataset, 2), model=Worsening()) == (steps, 2)

@@ -159,4 +159,4 @@ def test_the_profiler_traces_the_chosen_steps_on_rank_zero(two_ranks, tmp_path):
 def test_the_profiler_keeps_a_file_of_its_name(tmp_path):
     (earlier := tmp_path / "profile-step-00000002.json").write_text("mine")
     trainer(tmp_path, max_steps=3, callbacks=[dt.Profiler(2, 1)]).fit(Net(), DataLoader(Points(40), 2))
-    assert earlier.read_text() == "mine" and json.loads((tmp_path / "profile-step-00000002-2.json").read_text())
+    assert earlier.read_text() == "mine" and json.loads((tmp_path / "profile-step-00000002.2.json").read_text())

@@ -179,7 +179,7 @@ class FSDPStrategy(Strategy):
         super().clip_gradients([shards.local(gradient) for gradient in gradients], norm, max_norm)
 
     def find_differing_weights(self) -> list[str]:
-        return find_differing_weights(self._model, self._world)  # It looks only at those that are not sharded.
+        return find_differing_weights(self._model, self._world)
 
     # Evaluation
 
