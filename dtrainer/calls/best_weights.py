@@ -38,9 +38,13 @@ def load_best_weights(call: Call) -> None:
 def refuse_other_ranking(call: Call) -> None:
     """A finished run saves nothing more, so its best checkpoint must be the one that these callbacks would choose."""
     rankings = {name: steps for name, (steps, k) in call.callbacks.get_checkpoint_ranking().items() if k}
-    saved_best = call.world.run_on_main(call.checkpoints.ranked_best_step)
-    own_best = next((steps[0] for steps in rankings.values() if steps), None)
-    if rankings and saved_best not in (None, own_best):
+    if not rankings:
+        return
+    saved_best, saved_steps = call.world.run_on_main(
+        lambda: (call.checkpoints.ranked_best_step(), call.checkpoints.steps())
+    )
+    own_best = next((step for steps in rankings.values() for step in steps if step in saved_steps), None)
+    if saved_best not in (None, own_best):
         raise UsageError(
             f"The run in {call.storage.location()} has finished, and its best checkpoint, of step {saved_best}, is not "
             f'the best for {next(iter(rankings))}. It was chosen by another metric or mode, such as mode="min" for an '

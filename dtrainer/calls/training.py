@@ -19,6 +19,7 @@ from dtrainer.train.data import TrainingData
 from dtrainer.train.finite import FiniteCheck
 from dtrainer.train.idle_ranks import IdleRanks
 from dtrainer.train.loss_weights import LossWeights
+from dtrainer.train.model_generators import ModelGenerators
 from dtrainer.train.objective import AlternatingSteps, Objective, Train, make_objectives
 from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.passes import CopyingGradients, Passes, RunPasses
@@ -72,6 +73,7 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     saver.register_and_restore("left_out", frozen)
     saver.register_and_restore("model", weights, weights.load_targets)
     frozen.remember_first_values()
+    saver.register_and_restore("generators", ModelGenerators(model, world))
 
     validation = call.make_evaluation("val", val_sources) if val_sources else None
     step = build_step(call, data, recorder)

@@ -60,6 +60,28 @@ def test_an_optimizer_of_other_parameters_is_refused(tmp_path):
         trainer(tmp_path, max_steps=4).fit(Named("ac", frozen="bd"), ramp())
 
 
+@pytest.mark.parametrize("parallel", [dt.DDP(), dt.FSDP(wrap=[nn.Linear])], ids=["DDP", "FSDP"])
+def test_a_models_own_generator_goes_on_where_it_stopped(two_ranks, tmp_path, parallel):
+    class Drawing(Tally):
+        def __init__(self, seed):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+            self.layer.generator = torch.Generator().manual_seed(seed)
+
+        def training_step(self, batch):
+            self.seen.append(noise := torch.rand((), generator=self.layer.generator).item())
+            return self.layer(torch.full((1,), noise)).sum() + self.weight
+
+    def drawn(steps):
+        run = trainer(tmp_path, max_steps=steps, parallel=parallel)
+        run.fit(model := Drawing(run.world.rank), DataLoader(range(16), 2))
+        return model.seen
+
+    for rank, launches in enumerate(two_ranks.run(lambda: drawn(2) + drawn(5))):
+        generator = torch.Generator().manual_seed(rank)
+        assert launches == [torch.rand((), generator=generator).item() for _ in range(5)]
+
+
 # Samplers
 
 

@@ -89,13 +89,14 @@ def save_as_without_modes(run_dir):
     contents = checkpoint(run_dir)
     for state in contents["callbacks"].values():
         del state["mode"]
+    for ranking, name in zip(contents["rankings"], contents["callbacks"], strict=True):
+        ranking["owner"] = name
     torch.save(contents, (run_dir / "checkpoints/last.pt").resolve())
-    return contents
 
 
 def test_a_stored_run_with_mode_max_goes_on_deleting_what_it_has_overtaken(tmp_path):
     fit(tmp_path, 5, mode="max")
-    assert "'KeepBest(val_loss)': ([5, 1], 1)" in str(save_as_without_modes(tmp_path))
+    save_as_without_modes(tmp_path)
     assert fit(tmp_path, 12, mode="max") == [8, 12]
 
 

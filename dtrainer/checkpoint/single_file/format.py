@@ -113,6 +113,7 @@ def to_file(checkpoint: Checkpoint) -> dict[str, Any]:
         "epoch": checkpoint.epoch,
         "model": states["model"],
         **({"left_out": states["left_out"]} if states["left_out"] else {}),
+        **({"generators": states["generators"]} if states["generators"] else {}),
         "optimizers": optimizers["optimizers"],
         "optimization": {
             **_without(optimizers, "optimizers", "schedulers", "total_steps"),
@@ -176,6 +177,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "settings": lambda file: file.get("settings", {}),
     "data": _read_data,
     "left_out": lambda file: file.get("left_out", {}),
+    "generators": lambda file: file.get("generators", {}),
     "model": lambda file: file["model"],
     "optimizers": _read_optimizers,
     "callbacks": lambda file: file.get("callbacks", {}),

@@ -16,7 +16,7 @@ NEWER_NAMES = re.compile(
     "|deterministic|fast_dev_run|overfit_batches|load_best_model_at_end"
     "|automatic|master_weights|channels_last|cudnn_benchmark"
     "|parameter_names|group_names|at_default|recipe_format|tables|digests|first_dataset_length|first_source_epoch"
-    "|drops_for_hooks|mode|owner"
+    "|drops_for_hooks|mode"
     "|data_version|first_data_epoch|sample_budget|samples_seen"
     r"|(sys/unless_logged/)?grad_norm(/\d+)?|lr/\d+/\d+"
 )
