@@ -88,6 +88,8 @@ def _tables(value: Any, path: str, samples: int, visited: set[int]) -> Iterator[
     """A table has a row for each of its dataset's `samples`. Shorter lists are settings, or hold tables."""
     if id(value) in visited or isinstance(value, nn.Module) or not hasattr(type(value), "__getitem__"):
         return
+    if isinstance(value, Tensor) and value.is_nested:  # It may have no length.
+        return
     visited.add(id(value))
     children: Iterable[tuple[Any, Any]] = ()
     if isinstance(value, list | tuple | range | Tensor | np.ndarray) or _is_frame(value):

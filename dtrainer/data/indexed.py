@@ -93,7 +93,8 @@ class IndexedSource(BatchSource):
         else:
             self.length = self.dataset_length = len(self._loader)
             self._order = RangeOrder(self.length, None, drop_last=False, shuffle=False)
-        self.reads_whole_dataset = isinstance(self._order, RangeOrder)
+        has_own_length = self.dataset_length is not None and self.sampled_length in (None, self.dataset_length)
+        self.reads_whole_dataset = has_own_length and isinstance(self._order, RangeOrder)
 
 
 def _as_range_order(sampler: Any, split_rows: SplitRows) -> RangeOrder | None:
