@@ -52,6 +52,9 @@ class Module(nn.Module):
     needs_all_ranks: bool = False
     """Set this to True if the step methods run collectives. The trainer then never leaves a rank without a batch."""
 
+    may_skip_parameters: bool = False
+    """Set this to True if a step may leave out trainable parameters. DDP then uses `find_unused_parameters`."""
+
     save_frozen_weights: bool = True
     """Set this to False to keep frozen weights out of checkpoints. Each launch must then build the same ones."""
 

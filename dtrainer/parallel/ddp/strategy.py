@@ -102,7 +102,10 @@ class DDPStrategy(FullModelStrategy):
             return ManualReducer(self._model, self._world, self._options[BUFFERS_OPTION])
         if self._options["static_graph"] and batches_per_step > self._world.size:
             raise UsageError("DDP's static_graph does not work with accumulation. Remove one of the two.")
-        self._reducers.append(DDPReducer(self._model, self._world, self._options))
+        options = dict(self._options)
+        if self._model.may_skip_parameters and not options["static_graph"]:
+            options["find_unused_parameters"] = True
+        self._reducers.append(DDPReducer(self._model, self._world, options))
         return self._reducers[-1]
 
     def take_reduce_wait_s(self) -> float:
