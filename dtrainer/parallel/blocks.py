@@ -55,6 +55,11 @@ def transformers_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if _is_instance(module, "transformers.modeling_utils.PreTrainedModel")]
 
 
+def adapters_of_parameters(model: nn.Module) -> list[Any]:
+    """Return the submodules with which peft adds LoRA to a parameter and not to a layer, as for stacked experts."""
+    return [module for module in model.modules() if _is_instance(module, "peft.tuners.lora.layer.ParamWrapper")]
+
+
 @contextmanager
 def replacing_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     """During the `with` block, the module's `forward` is `wrapper(module, earlier, *arguments, **keywords)`.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dtrainer import _compat, shards
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError
+from dtrainer.parallel.blocks import adapters_of_parameters
 from dtrainer.parallel.fsdp.parameters import ParameterPairs
 from dtrainer.parallel.fsdp.sharding import Root
 from dtrainer.parallel.fsdp.units import Unit
@@ -186,6 +187,8 @@ class ShardedModel:
         for module in self._root.model.modules():
             if next(module.parameters(recurse=False), None) is not None:
                 module.register_load_state_dict_pre_hook(_shard_loaded_tensors)
+        for adapter in adapters_of_parameters(self._root.model):
+            self._pairs.allow_parametrizing(adapter, adapter.get_param())
         for module in _modules_outside_blocks(self._root.model, set(self.blocks)):
             module.register_forward_pre_hook(self._start_direct_call, prepend=True)
             module.register_forward_hook(self._end_direct_call, always_call=True)

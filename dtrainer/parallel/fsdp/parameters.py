@@ -60,6 +60,20 @@ class ParameterPairs:
             if pair.sharded.requires_grad != pair.whole.requires_grad:
                 pair.sharded.requires_grad_(pair.whole.requires_grad)
 
+    def allow_parametrizing(self, module: nn.Module, parameter: Tensor) -> None:
+        """Let the module's `forward` register a parametrization of this sharded parameter, and remove it again.
+
+        torch then sets the whole form to itself, which counts as a write and changes no value.
+        """
+        pairs = [pair for pair in self._all if pair.sharded is parameter]
+
+        def follow_version(*_: Any) -> None:
+            for pair in pairs:
+                pair.version = _compat.tensor_version(pair.whole)
+
+        # Activation checkpointing may end its second pass early, with an exception.
+        module.register_forward_hook(follow_version, always_call=True)
+
     def check_for_lost_changes(self) -> None:
         """Raise an error if a whole form was changed in place, or if `data` of either form was assigned to."""
         assigned, written = [], []
