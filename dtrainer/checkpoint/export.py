@@ -7,7 +7,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,8 @@ STATES = ("left_out", "model", "callbacks")
 """What an export needs of a checkpoint."""
 _HEADER_BYTES_PER_TENSOR = 256
 """More than a tensor's entry in a file's header takes without its name, together with the file's metadata."""
-_METADATA_KEYS = {"format", "step", "epoch"}
+_CHECKSUM_KEY = "dtrainer_crc32"
+"""In a file's metadata. It tells an export from a file that has only copied an export's metadata."""
 _WRITER = {"written_by": "dtrainer export"}
 
 
@@ -173,7 +175,9 @@ def _write_files(
     # loader never finds a mix of two exports.
     with atomic_paths(written, before_rename=remove_earlier_index) as partials:
         for path, weights in files.items():
-            save_file({name: read(weight) for name, weight in weights.items()}, partials[path], metadata)
+            tensors = {name: read(weight) for name, weight in weights.items()}
+            save_file(tensors, partials[path], {**metadata, _CHECKSUM_KEY: _checksum(tensors, tensors.__getitem__)})
+            del tensors  # Before the next file's are read.
         if has_index:
             partials[index].write_text(_index_text(files))
 
@@ -192,14 +196,22 @@ def _index_text(files: dict[Path, dict[str, _Weight]]) -> str:
     return json.dumps({"metadata": {"total_size": sum(sizes), **_WRITER}, "weight_map": weight_map}, indent=2) + "\n"
 
 
+def _checksum(names: Iterable[str], get_tensor: Callable[[str], Tensor]) -> str:
+    checksum = 0
+    for name in sorted(names):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(get_tensor(name).detach().reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
 def _is_exported(path: Path) -> bool:
-    """Return whether an export wrote this index or safetensors file."""
+    """Return whether an export wrote this index, or this safetensors file with the tensors that it has now."""
     from safetensors import SafetensorError, safe_open
 
     try:
         if path.suffix == ".json":
             return _WRITER.items() <= json.loads(path.read_bytes())["metadata"].items()
         with safe_open(path, "pt") as file:
-            return (file.metadata() or {}).keys() == _METADATA_KEYS
+            return file.metadata()[_CHECKSUM_KEY] == _checksum(file.keys(), file.get_tensor)
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
         return False
