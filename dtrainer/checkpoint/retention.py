@@ -56,5 +56,10 @@ class Retention:
         return current | {name: ranking for name, ranking in self._earlier.items() if name not in current}
 
 
+def has_current_best(rankings: BestCheckpoints) -> bool:
+    """Return whether a callback that the run still had, when it recorded these rankings, has a best checkpoint."""
+    return any(steps and k and _GIVEN_UP not in name for name, (steps, k) in rankings.items())
+
+
 def _kept(steps: list[int], k: int, saved_steps: Collection[int]) -> list[int]:
     return [step for step in steps if step in saved_steps][:k]

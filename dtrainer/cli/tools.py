@@ -16,7 +16,7 @@ from dtrainer.storage import Location, local_path, parse_location
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
-    "export": "Write a checkpoint's weights as safetensors, or its LoRA adapter for peft.",
+    "export": "Write a checkpoint's weights as safetensors, or a recipe's model for from_pretrained.",
     "download": "Copy a run from a bucket to a local folder.",
     "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
 }
@@ -67,7 +67,7 @@ def _make_parser(command: str) -> _Parser:
             "-o",
             type=_path,
             metavar="PATH",
-            help="The file to write, by default model.safetensors in the run folder. For LoRA, the folder to write.",
+            help="The file to write, by default model.safetensors in the run folder. For a recipe's model, a folder.",
         )
         add(
             "--ema",

@@ -10,9 +10,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dtrainer.checkpoint import export as exporting
+from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.averages import find_averages, tie_key
-from dtrainer.checkpoint.folder import read_checkpoint
+from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.retention import has_current_best
 from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
@@ -63,13 +65,13 @@ def _describe_left_out(left_out: LeftOut) -> str:
 def export(
     source: Location, which: str | None, output: Location | None, ema: bool | None, merges: bool = False
 ) -> Location:
-    """Write a checkpoint's weights, and return the path of the one file, of the index, or of a LoRA run's folder."""
+    """Write a checkpoint's weights, and return the path of the one file, of the index, or of a model's folder."""
     exporting.require_safetensors()
     checkpoint = _read(source, which, prefers_best=True, only=exporting.STATES)
-    states = (state for state in checkpoint.states["callbacks"].values() if isinstance(state, dict))
-    lora = next((state["causal_lm_with_lora"] for state in states if "causal_lm_with_lora" in state), None)
-    if merges or (lora and not (output and output.suffix == ".safetensors")):
-        return _export_lora(checkpoint, lora, source, output, ema, merges)
+    recipe_state = _find_recipe_state(checkpoint)
+    wants_file = output is not None and output.suffix == ".safetensors"
+    if merges or (recipe_state and not wants_file):
+        return _export_folder(checkpoint, recipe_state, source, output, ema, merges)
     if checkpoint.states["left_out"]:
         say(f"{printable(describe_left_out(checkpoint))} So does the export.")
     output = output or (source / "model.safetensors" if folder_at(source) else _beside(source))
@@ -81,9 +83,23 @@ def export(
     return written
 
 
-def _export_lora(
+def _find_recipe_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the state of the recipes' `SavePretrained` if a folder can be written from it, and else nothing."""
+    for state in checkpoint.states["callbacks"].values():
+        if not isinstance(state, dict):
+            continue
+        if "causal_lm_with_lora" in state:
+            return state
+        description = state.get("transformers_model")
+        if isinstance(description, dict) and "class_name" in description:
+            has_all_weights = "adapter" in description or not checkpoint.states["left_out"]
+            return state if has_all_weights else {}
+    return {}
+
+
+def _export_folder(
     checkpoint: Checkpoint,
-    lora: dict[str, Any] | None,
+    recipe_state: dict[str, Any],
     source: Location,
     output: Location | None,
     ema: bool | None,
@@ -91,24 +107,25 @@ def _export_lora(
 ) -> Location:
     if checkpoint.reader:
         checkpoint.reader.close()
-    if lora is None:
+    has_lora = "causal_lm_with_lora" in recipe_state
+    if merges and not has_lora:
         raise UsageError(f"--merge needs a run of the causal_lm recipe with lora_rank, and {source} is not one.")
     if output and output.suffix == ".safetensors":
         raise UsageError(
             "A merged model is a folder. For one file with the checkpoint's own tensors, leave out --merge."
         )
-    if ema not in (None, bool(find_averages(checkpoint))):
-        raise UsageError(
-            "An adapter or a merged model has the weights that were validated, which are the averages if the run has "
-            "dt.EMA. Leave out --ema and --no-ema, or pass --output FILE.safetensors without --merge."
-        )
-    from dtrainer.recipes.causal_lm import export_lora
+    from dtrainer.recipes.export import Export
 
-    kind = "merged" if merges else "adapter"
+    if merges:
+        kind = "merged"
+    elif has_lora or "adapter" in recipe_state["transformers_model"]:
+        kind = "adapter"
+    else:
+        kind = "model"
     output = output or (source / kind if folder_at(source) else _beside(source).with_suffix(f".{kind}"))
 
     def write(path: Path) -> Path:
-        export_lora(lora, checkpoint.location, path.absolute(), merges)
+        Export(checkpoint.location, recipe_state, ema).write(path.absolute(), merges)
         return path
 
     exporting.write_at(output, write)
@@ -127,10 +144,18 @@ def _beside(checkpoint: Location) -> Location:
 def _read(source: Location, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
     """`source` is a checkpoint, a run folder, or the `checkpoints` folder inside one. No tensor is read yet."""
     if folder := folder_at(source):
-        return folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only)
+        return folder.read(which or ("best" if prefers_best and _keeps_best(folder) else "last"), only)
     if which:
         raise UsageError(f"--checkpoint chooses within a run folder, and {source} is not one. Leave it out.")
     return read_checkpoint(source, only=only)
+
+
+def _keeps_best(folder: CheckpointFolder) -> bool:
+    """A `KeepBest` that was removed leaves its best checkpoint behind, which later training may have long overtaken."""
+    if not folder.has_best():
+        return False
+    newest = formats.read_summary(folder.storage, folder.name_of(max(folder.steps(), default=0)))
+    return newest is None or has_current_best(newest.best)
 
 
 def _dtype(tensor: Tensor) -> str:

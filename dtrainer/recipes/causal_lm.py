@@ -1,103 +1,49 @@
 """Fine-tunes a Hugging Face causal language model on text or on conversations, in whole or with LoRA.
 
 dtrainer --model dtrainer.recipes.causal_lm.CausalLM --model.name distilbert/distilgpt2 \\
-    --data dtrainer.recipes.causal_lm.TextData --data.tokenizer distilbert/distilgpt2 \\
-    --data.train train.jsonl --trainer.max_epochs 1 --trainer.run_dir runs/lm
+    --data dtrainer.recipes.causal_lm.TextData --data.train train.jsonl \\
+    --trainer.max_epochs 1 --trainer.run_dir runs/lm
 """
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import IGNORE_INDEX, loading, loss, packing, require, saving
+from dtrainer.recipes.hf import loading, lora, nets, vocabulary, writing
 from dtrainer.recipes.hf.chat_data import ChatData
+from dtrainer.recipes.hf.next_token import NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
-from dtrainer.recipes.hf.text_data import Batch, TextData
+from dtrainer.recipes.hf.text_data import TextData
+from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 __all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData"]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-class NextTokenModule(dt.Module):
-    """What fine-tuning and pre-training share: the loss of the transformers model `net`, and saving it."""
-
-    preferred_precision = "bf16"
-    prefers_master_weights = True
-
-    net: Any
-    tokenizer: Any
-    _has_plain_head = False
-
-    def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
-        self.net = net.train()  # `from_pretrained` returns a model in eval mode.
-        self._has_plain_head = loss.has_plain_head(net)
-        if gradient_checkpointing:
-            # Newer releases of transformers have renamed this method.
-            enable = getattr(net, "activation_checkpointing_enable", None) or net.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-
-    def forward(self, **inputs: Any) -> Any:
-        return self.net(**inputs)
-
-    def batch_weight(self, batch: Batch) -> int:
-        """Return the number of tokens that the batch's loss averages over.
-
-        The trainer weights each batch by this, so a step's loss is the mean over all of its tokens.
-        """
-        return int((loss.next_tokens(batch) != IGNORE_INDEX).sum())
-
-    def training_step(self, batch: Batch) -> Tensor:
-        return self._loss(batch)
-
-    def validation_step(self, batch: Batch) -> None:
-        self.log("val_loss", self._loss(batch))
-
-    def on_validation_end(self) -> None:
-        # This uses the loss over all tokens, because a mean of each batch's perplexity would depend on the batch size.
-        self.log("val_perplexity", torch.tensor(self.trainer.metrics["val_loss"], dtype=torch.float64).exp())
-
-    def _loss(self, batch: Batch) -> Tensor:
-        if not self._has_plain_head or getattr(getattr(self.net, "active_peft_config", 0), "is_prompt_learning", False):
-            return loss.models_own_loss(self.net, batch)
-        # peft puts LoRA's layers into the model that it wraps.
-        return loss.chunked_loss(getattr(self.net, "get_base_model", lambda: self.net)(), batch)
-
-    def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
-        """Write the model, or with LoRA its adapter, and the tokenizer to `folder`, for `from_pretrained`.
-
-        Args:
-            folder: Where to write.
-            checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
-                that FSDP has sharded needs this, since no rank has its weights.
-        """
-        saving.save_net_and_tokenizer(self, Path(folder), checkpoint)
-
-
 class CausalLM(NextTokenModule):
     """Fine-tunes a pretrained causal language model with AdamW.
 
     Args:
-        name: A model on the Hugging Face Hub, or a folder from save_pretrained.
+        name: A model on the Hugging Face Hub, or a folder from save_pretrained. A LoRA adapter is trained further.
         lr: The peak learning rate.
         warmup_steps: The number of steps over which the learning rate rises to its peak. Below 1, a fraction of all.
         weight_decay: AdamW's weight decay. It applies to matrices, and not to biases or norms.
         config: Changes to the model's configuration, such as {"attention_dropout": 0.1}.
         schedule: How the learning rate falls to zero after the warmup. "wsd" does so in the last tenth of the run.
-        tokenizer: The tokenizer to save with the model, if it is not that of name.
+        tokenizer: The tokenizer, if it is neither the data's nor that of name. The model gets rows for new tokens.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save their memory.
         lora_rank: Train LoRA adapters of this rank, and freeze the rest. Checkpoints then leave the rest out.
         lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default it is twice the rank.
         lora_dropout: The dropout on the adapters' inputs.
-        lora_targets: The names of the layers that get an adapter. By default all linear layers but the head.
+        lora_targets: The names of the layers that get an adapter. By default the experts and the linear layers
+            that text passes through, but not the head or a router.
         base_dtype: The dtype of the frozen weights, with LoRA. Trained weights are always float32.
     """
 
@@ -119,96 +65,129 @@ class CausalLM(NextTokenModule):
         base_dtype: Literal["fp32", "bf16"] = "fp32",
     ) -> None:
         super().__init__()
-        self.lr, self.warmup_steps, self.weight_decay, self.schedule = lr, warmup_steps, weight_decay, schedule
+        self.lr = lr
+        self.warmup_steps = warmup_steps
+        self.weight_decay = weight_decay
+        self.schedule = schedule
         self._settings()
-        lora: dict[str, Any] = {"lora_rank": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
-        lora |= {"lora_targets": lora_targets, "base_dtype": base_dtype}
-        _check_lora(**lora)
+        self._lora = lora.LoraSettings(lora_rank, lora_alpha, lora_dropout, lora_targets)
+        name = loading.absolute_if_folder(name)
+        adapter = lora.find_adapter(name)
+        _check_lora(self._lora, base_dtype, uses_lora=bool(lora_rank or adapter))
 
-        name, tokenizer = _absolute_if_folder(name), _absolute_if_folder(tokenizer or name)
-        self.tokenizer = loading.load_tokenizer(tokenizer)
-        self._set_net(loading.load_causal_lm(name, _DTYPES[base_dtype], config or {}), gradient_checkpointing)
-        to_build_again = None
-        if lora_rank:
-            self.net = _add_lora(self.net, lora_rank, lora_alpha or 2 * lora_rank, lora_dropout, lora_targets)
+        base_name = adapter.base_model_name_or_path if adapter else name
+        tokenizer = tokenizer and loading.absolute_if_folder(tokenizer)
+        self._load_tokenizer(tokenizer, name, base_name)
+        self._set_net(loading.load_causal_lm(base_name, _DTYPES[base_dtype], config or {}), gradient_checkpointing)
+
+        self.changed_embeddings: dict[str, Tensor] = {}
+        """The frozen weights that are saved with the adapter, because they are not those of its base."""
+        self._refusal: UsageError | None = None
+        """What is wrong with the LoRA settings. A run of recipe format 1 was not refused for it, and may resume."""
+        self._to_build_again: dict[str, Any] = {}
+        if adapter:
+            self._open_adapter(name, adapter)
+        elif lora_rank:
+            self._add_adapters()
+        if nets.is_adapter(self.net):
             self.save_frozen_weights = False
-            to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, **lora}
-        self.own_callbacks = [SavePretrained(lora=to_build_again)]
+            self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, "base_dtype": base_dtype}
+            self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
+            self._to_build_again["recipe_format"] = 2
+        self.own_callbacks = [SavePretrained(lora=self._to_build_again)]
+
+    def on_data_ready(self) -> None:
+        self._follow_recipe_format(self.trainer.recipe_format)
+        super().on_data_ready()
 
     def configure_optimizers(self) -> list[Any]:
-        # This is the first call that every rank makes with the model on its device and the data known.
-        data = self.trainer.datamodule
-        if isinstance(data, ChatData):
-            loading.check_vocabulary(self.net, data.tokenizer, data._largest_ids)
-        if getattr(data, "packing", False):
-            packing.check_keeps_apart(self, data.batch_size)
+        self._check_attention()  # This is the first call that every rank makes with the model on its device.
         return self._settings().build(self, matrices(self))
 
     def _settings(self) -> AdamWSettings:
         return AdamWSettings(self.lr, self.weight_decay, self.schedule, self.warmup_steps)
 
+    # The tokenizer
 
-def export_lora(arguments: dict[str, Any], checkpoint: str, folder: Path, merge: bool) -> None:
-    """Do the work of `dtrainer export` for a LoRA checkpoint, which has the `arguments` of its `CausalLM`."""
-    if not saving.is_replaceable(folder):
-        raise UsageError(f"{folder} has files that an export did not write. Choose another folder with --output.")
-    # These two would run code that the checkpoint names, and change no weight.
-    config = {
-        k: v for k, v in (arguments["config"] or {}).items() if k not in ("trust_remote_code", "attn_implementation")
-    }
-    with dt.defer_init():  # The adapter alone needs none of the base's values.
-        model = CausalLM(**{**arguments, "config": config})
+    def _load_tokenizer(self, given: str | None, name: str, base_name: str) -> None:
+        own = loading.find_tokenizer(name)
+        if own is None and base_name != name:
+            own = loading.find_tokenizer(base_name)
+        self._known_tokens = None if own is None else own.get_vocab()
+        self._is_tokenizer_given = given is not None
+        self.tokenizer = own if given in (None, name) else loading.load_tokenizer(given)
 
-    def write_merged(partial: Path) -> None:
-        model.load_state_dict(dt.load_weights(checkpoint, base=model))
-        _merge(model.net).save_pretrained(partial)
-        model.tokenizer.save_pretrained(partial)
+    def _adopt_tokenizer(self, tokenizer: Any) -> None:
+        if self.tokenizer is not None and self.tokenizer is not tokenizer and not self._is_format_1:
+            changed = vocabulary.changed_ids(self.tokenizer, tokenizer.get_vocab())
+            if self._is_tokenizer_given and (changed or len(tokenizer) != len(self.tokenizer)):
+                raise UsageError(
+                    f"The model's tokenizer is {self.tokenizer.name_or_path} and the data's is "
+                    f"{tokenizer.name_or_path}, and their vocabularies differ. Set only one of the two."
+                )
+            if changed.difference(self.tokenizer.added_tokens_decoder):
+                raise UsageError(
+                    f"The data's tokenizer, {tokenizer.name_or_path}, has other ids for ordinary tokens than the model "
+                    "was trained with. Leave it out. To replace the vocabulary on purpose, set the model's tokenizer."
+                )
+        self.tokenizer = tokenizer
 
-    try:
-        saving.write_folder(folder, write_merged if merge else lambda to: model.save_pretrained(to, checkpoint))
-    except OSError as error:
-        raise UsageError(f"Cannot write {folder}: {error}. Choose another folder with --output.") from None
+    def _find_new_tokens(self, data: Any) -> set[int]:
+        ids = super()._find_new_tokens(data)
+        has_frozen_head = nets.is_adapter(self.net) and not lora.adapts_token_layers(self.net)
+        if has_frozen_head and isinstance(data, TokenizedData) and not nets.is_sharded(self):
+            ids |= vocabulary.untrained_ids(self.net, self.tokenizer, data.used_ids())
+        return ids
+
+    def _add_tokens(self, ids: Collection[int], rows: int) -> None:
+        if not nets.is_adapter(self.net):
+            super()._add_tokens(ids, rows)
+            return
+        self.net = lora.add_tokens(self.net, ids, rows, self._lora.dropout)
+        self._to_build_again["new_tokens"] = {"ids": sorted({*self._new_tokens, *ids}), "rows": rows}
+        if self.changed_embeddings:
+            self.changed_embeddings = writing.copy_embeddings(self.net)
+
+    # LoRA
+
+    def _add_adapters(self) -> None:
+        try:
+            self._lora.check_targets(self.net)
+        except UsageError as error:
+            self._refusal = error
+        config = self._lora.config_for(self.net, self._trace.idle_layers)
+        if self._trace.idle_layers and not nets.has_layerdrop(self.net.config):
+            self.may_skip_parameters = not self._trace.idle_layers.isdisjoint(config.target_modules)
+        self.net = lora.add_adapters(self.net, config, self._lora.dropout)
+
+    def _open_adapter(self, name: str, config: Any) -> None:
+        try:
+            self._lora.check_continues(config, name)
+        except UsageError as error:
+            self._refusal = error
+        tokens = max((self._known_tokens or {}).values(), default=0) + 1
+        self.net, has_embeddings = lora.open_adapter(self.net, name, config, tokens, self._lora.dropout)
+        self._new_tokens |= lora.trained_tokens(config)
+        if has_embeddings:
+            self.changed_embeddings = writing.copy_embeddings(self.net)
+
+    def _follow_recipe_format(self, recipe_format: int) -> None:
+        """A run of format 1 has the adapters that peft chooses. Its checkpoint is about to be loaded into them."""
+        if recipe_format == 1 and self._lora.rank and self._to_build_again["recipe_format"] != 1:
+            self.net = lora.add_adapters(self.net.unload(), self._lora.config_of_format_1(), self._lora.dropout)
+            self._to_build_again["recipe_format"] = 1
+            self._refusal = None
+        if self._refusal:
+            raise self._refusal
 
 
-def _merge(net: Any) -> Any:
-    """Return the base with the adapters added to its weights. It is float32, since bf16 would round many away."""
-    base = net.float().get_base_model()
-    layers = [base.get_input_embeddings(), base.get_output_embeddings()]
-    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
-    if layers != [embedding, head] and head.weight is embedding.weight:  # An adapter changes only one of the two.
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        base.config.tie_word_embeddings = False
-    return net.merge_and_unload()
-
-
-def _absolute_if_folder(name: str) -> str:
-    """An adapter and a checkpoint record their base, and may be opened from another directory."""
-    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(name)) else name
-
-
-def _check_lora(lora_rank: Any, lora_alpha: Any, lora_dropout: Any, lora_targets: Any, base_dtype: str) -> None:
-    loading.check_at_least(0, lora_rank=lora_rank, lora_alpha=lora_alpha, lora_dropout=lora_dropout)
+def _check_lora(settings: lora.LoraSettings, base_dtype: str, uses_lora: bool) -> None:
     if base_dtype not in _DTYPES:
         raise UsageError(f'base_dtype is {base_dtype!r}; expected "fp32" or "bf16".')
-    if not lora_rank and base_dtype != "fp32":
+    if not uses_lora and base_dtype != "fp32":
         raise UsageError(
             "base_dtype is for the frozen weights, and needs lora_rank. Half precision would round a trained weight's "
             "small updates away. With the trainer's precision bf16, the passes use bf16 weights in any case."
         )
-    if not lora_rank and (lora_alpha or lora_dropout or lora_targets):
+    if not uses_lora and (settings.alpha or settings.dropout or settings.targets):
         raise UsageError("lora_alpha, lora_dropout and lora_targets need lora_rank. Set it, for example to 8.")
-
-
-def _add_lora(net: Any, rank: int, alpha: float, dropout: float, targets: list[str] | None) -> Any:
-    require("peft")
-    import peft
-
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets or "all-linear"
-    )
-    try:
-        return peft.get_peft_model(net, settings).train()
-    except ValueError as error:
-        raise UsageError(
-            f"LoRA cannot be added with lora_targets={targets}. Name other layers. peft says: {error}"
-        ) from None

@@ -7,10 +7,11 @@ dtrainer --model dtrainer.recipes.pretraining.LanguageModel --model.name openai-
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,28 +69,52 @@ class LanguageModel(NextTokenModule):
         super().__init__()
         loading.check_at_least(0, peak_tflops=peak_tflops)
         self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, decay_steps, betas)
-        self.peak_tflops, self.tokenizer = peak_tflops, None
+        self.peak_tflops = peak_tflops
+        self._name = name
+        self._changes = config or {}
+        self._is_pretrained = pretrained
         build = loading.load_causal_lm if pretrained else loading.new_causal_lm
-        self._set_net(build(name, torch.float32, config or {}), gradient_checkpointing)
+        self._set_net(build(name, torch.float32, self._changes), gradient_checkpointing)
         self._counter = CountTokens()
         self.own_callbacks = [SavePretrained(), self._counter]
 
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The data's tokenizer once a call of the trainer has one. Until then, that of `name` or None."""
+        return loading.find_tokenizer(self._name)
+
+    def on_data_ready(self) -> None:
+        if isinstance(corpus := self._data(), Corpus):
+            self._check_length(corpus.sequence_length)
+        if self._is_pretrained and self._known_tokens is None and self.tokenizer is not None:
+            self._known_tokens = self.tokenizer.get_vocab()
+        super().on_data_ready()
+        # A saved configuration has the load-balancing loss off, since it is meant for inference.
+        has_router_loss = bool(getattr(self.net.config.get_text_config(), "router_aux_loss_coef", None))
+        is_chosen = "output_router_logits" in self._changes
+        self._balances_experts = has_router_loss and not is_chosen and not self._is_format_1
+
     def configure_optimizers(self) -> list[Any]:
+        self._check_attention()
         if isinstance(corpus := self.trainer.datamodule, Corpus):
-            self._check_fits(corpus)
-            self.tokenizer, version = corpus.tokenizer, str(self.trainer.data_version)
+            version = str(self.trainer.data_version)
             self._counter.data = {"length": corpus.sequence_length, "mixture": corpus.mixture, "version": version}
         return self.settings.build(self, matrices(self))
 
-    def _check_fits(self, corpus: Corpus) -> None:
-        tokenizer = corpus.tokenizer
-        loading.check_vocabulary(self.net, tokenizer, lambda: [tokenizer.bos_token_id, tokenizer.eos_token_id])
-        limit = getattr(self.net.config.get_text_config(), "max_position_embeddings", None) or math.inf
-        if corpus.sequence_length > limit:
+    def _check_length(self, sequence_length: int) -> None:
+        if sequence_length > (self.max_positions or sequence_length):
             raise UsageError(
-                f"sequence_length is {corpus.sequence_length}, and the model has {limit} positions. Lower it, or raise "
-                "max_position_embeddings in config."
+                f"sequence_length is {sequence_length}, and the model has {self.max_positions} positions. Lower it, or "
+                "raise max_position_embeddings in config."
             )
+
+    def _add_tokens(self, ids: Collection[int], rows: int) -> None:
+        if "vocab_size" in self._changes:
+            raise UsageError(
+                f"The model's vocab_size is {self._changes['vocab_size']}, and the tokenizer needs {rows}. Raise it, "
+                "or leave it out of config."
+            )
+        super()._add_tokens(ids, rows)
 
 
 class CountTokens(dt.Callback):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import dtrainer as dt
 from dtrainer.errors import UsageError, UsageTypeError
-from dtrainer.recipes.hf import IGNORE_INDEX, saving
+from dtrainer.recipes.hf import IGNORE_INDEX, nets, saving, vocabulary, writing
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, all_but_biases_and_norms
 
 import transformers  # isort: skip  # After the recipe's own imports, which say how to install it.
@@ -52,7 +52,7 @@ class TransformersModel(dt.Module):
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         super().__init__()
-        inner: Any = net.get_base_model() if hasattr(net, "get_base_model") else net  # type: ignore[operator]
+        inner = nets.base_of(net)
         if not isinstance(inner, transformers.PreTrainedModel):
             raise UsageTypeError(f"net is a {type(net).__name__}; expected a model of transformers, or of peft.")
         self.net: Any = net.train()  # `from_pretrained` returns a model in eval mode.
@@ -60,6 +60,11 @@ class TransformersModel(dt.Module):
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps)
         self.own_callbacks = [saving.SavePretrained()]
+        self.may_skip_parameters = nets.has_layerdrop(inner.config)
+        self.changed_embeddings: dict[str, Tensor] = {}
+        """The frozen weights that are saved with an adapter, because they are not those of its base."""
+        if nets.is_adapter(net) and _has_resized_embeddings(inner):
+            self.changed_embeddings = writing.copy_embeddings(net)
 
         arguments = inspect.signature(inner.forward).parameters
         self._input_names = {*arguments, "label", "label_ids"}
@@ -85,6 +90,11 @@ class TransformersModel(dt.Module):
             padding = can_pad and transformers.DataCollatorWithPadding(self.tokenizer)
             collate_fn = padding or transformers.default_data_collator
         return DataLoader(dataset, batch_size, collate_fn=_Collate(self._input_names, collate_fn), **options)
+
+    def on_data_ready(self) -> None:
+        tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)  # A processor may have one.
+        if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) and self.trainer.recipe_format > 1:
+            vocabulary.follow_special_ids(nets.base_of(self.net), tokenizer)
 
     def forward(self, **inputs: Any) -> Any:
         return self.net(**inputs)
@@ -132,7 +142,7 @@ class TransformersModel(dt.Module):
             checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
                 that FSDP has sharded needs this, since no rank has its weights.
         """
-        saving.save_net_and_tokenizer(self, Path(folder), checkpoint)
+        writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
 
     def _run(self, batch: Mapping[str, Any]) -> Any:
         output = self(**{**self._options, **batch})
@@ -166,6 +176,18 @@ class _Collate:
         if not kept[0].keys() - {"label", "label_ids", "labels"}:
             raise UsageError(f"The model takes none of the columns {list(samples[0])} as input. Tokenize the dataset.")
         return self.collate(kept)
+
+
+def _has_resized_embeddings(net: Any) -> bool:
+    """Return whether the model has another number of tokens than the saved model that it was loaded from."""
+    size = getattr(net.config.get_text_config(), "vocab_size", None)
+    if not (size and net.name_or_path):
+        return False
+    try:
+        saved = type(net.config).from_pretrained(net.name_or_path)
+    except OSError:  # The base is no longer there to compare with, and saving too much loses nothing.
+        return True
+    return saved.get_text_config().vocab_size != size
 
 
 def _single_or_tuple(values: list[Any]) -> Any:

@@ -1,6 +1,5 @@
 """Chat fine-tuning, in whole and with LoRA, against a plain loop over one conversation at a time."""
 
-import contextlib
 import copy
 import json
 import warnings
@@ -15,7 +14,7 @@ from toys import At, checkpoint, column, interrupt, rows, trainer
 import dtrainer as dt
 from dtrainer.launch import main
 from dtrainer.recipes.causal_lm import CausalLM, ChatData
-from dtrainer.recipes.hf import loss
+from dtrainer.recipes.hf import loss, tracing
 
 PAIRS = list(zip(sentences(16), sentences(16, seed=1), strict=True))
 
@@ -28,15 +27,13 @@ def chat_data(name, tmp_path, **options):
 
 
 @pytest.mark.parametrize("is_in_template", [False, True])
-def test_a_special_token_that_the_model_lacks_is_refused_only_if_the_chats_have_it(llama, tmp_path, is_in_template):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+def test_a_special_token_that_the_model_lacks_gets_a_row_only_if_the_chats_have_it(tmp_path, is_in_template):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name := save_llama(tmp_path / "base"))
     tokenizer.add_tokens("<image>", special_tokens=True)  # As Gemma 3's text-only models have one.
     tokenizer.chat_template = "{{ '<' + 'image>' }}" * is_in_template + tokenizer.chat_template
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
-    run, data = trainer(tmp_path / "run", max_steps=1), chat_data(str(tmp_path / "tokenizer"), tmp_path)
-    with pytest.raises(ValueError, match="the tokenizer needs 259") if is_in_template else contextlib.nullcontext():
-        run.fit(CausalLM(llama), datamodule=data)
-    assert run.step == (not is_in_template)
+    tokenizer.save_pretrained(name)
+    trainer(tmp_path / "run", max_steps=1).fit(model := CausalLM(name), datamodule=chat_data(name, tmp_path))
+    assert len(model.net.get_input_embeddings().weight) == 258 + is_in_template
 
 
 def plain_loss(net, tokenizer, pairs):
@@ -106,7 +103,7 @@ def checkpoint_weights(run_dir):
         ("gpt2", {}, True),
         ("gemma2", {"head_dim": 8, "final_logit_softcapping": 2.0}, False),
         ("granite", {"logits_scaling": 4.0}, False),
-        ("mixtral", {"output_router_logits": True, "num_local_experts": 2}, False),
+        ("mixtral", {"output_router_logits": True, "num_local_experts": 2}, True),
     ],
 )
 def test_the_loss_is_the_models_own_whatever_it_does_to_its_logits(llama, tmp_path, kind, changes, is_plain):
@@ -115,8 +112,9 @@ def test_the_loss_is_the_models_own_whatever_it_does_to_its_logits(llama, tmp_pa
     model, data = CausalLM(str(tmp_path / "model"), tokenizer=llama).eval(), chat_data(llama, tmp_path)
     data.prepare_data(), data.setup()
     batch = next(iter(data.train_dataloader()))
-    assert loss.has_plain_head(model.net) == is_plain
-    expected = model.net(input_ids=batch["input_ids"], labels=batch["labels"]).loss
+    assert tracing.trace(model.net).has_plain_head == is_plain
+    mask = torch.arange(batch["input_ids"].shape[1]) < batch["lengths"][:, None]
+    expected = model.net(input_ids=batch["input_ids"], attention_mask=mask, labels=batch["labels"]).loss
     torch.testing.assert_close(model.training_step(batch), expected)
 
 
@@ -205,7 +203,7 @@ def test_a_decoder_that_does_not_shift_its_labels_still_predicts_the_next_token(
     transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, **sizes)).save_pretrained(tmp_path / "bart")
     model, ids = CausalLM(str(tmp_path / "bart"), tokenizer=llama).eval(), torch.arange(3, 9)[None]
     expected = torch.nn.functional.cross_entropy(model(input_ids=ids).logits[0, :-1], ids[0, 1:])
-    torch.testing.assert_close(loss.models_own_loss(model.net, {"input_ids": ids, "labels": ids}), expected)
+    torch.testing.assert_close(model.training_step({"input_ids": ids, "labels": ids}), expected)
 
 
 @pytest.mark.slow

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from dtrainer.errors import UsageError
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
 
 def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -24,28 +27,30 @@ def load_tokenizer(name: str) -> Any:
     return from_pretrained(transformers.AutoTokenizer, name)
 
 
+def find_tokenizer(name: str) -> Any:
+    """Return the tokenizer that comes with a model, or None if it comes without one."""
+    path = Path(name).expanduser()
+    if path.exists() and not any(file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)):
+        return None
+    try:
+        tokenizer = load_tokenizer(name)
+    except (ValueError, TypeError, ImportError) as error:  # A repository on the Hub may have only weights.
+        warnings.warn(f"{name} has no tokenizer that transformers can load: {error}", stacklevel=2)
+        return None
+    # Without files, transformers builds a tokenizer that has little besides its special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def absolute_if_folder(name: str) -> str:
+    """An adapter and a checkpoint record their base, and may be opened from another directory."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else name
+
+
 def check_max_length(max_length: int, tokenizer: Any) -> None:
     limit, name = tokenizer.model_max_length, tokenizer.name_or_path
     if not 2 <= max_length <= limit:
         raise UsageError(f"max_length is {max_length}; expected from 2 to {limit}, the limit of {name}.")
-
-
-def check_vocabulary(net: Any, tokenizer: Any, get_used_ids: Callable[[], Collection[int | None]]) -> None:
-    """Raise an error if the model has no embedding for a token that it may get.
-
-    A special token counts only if the data uses it, since a text-only model may come with a tokenizer that has one for
-    images. `get_used_ids` may read all the data, so it is called only if the tokenizer is larger than the model.
-    """
-    rows, ids = net.get_input_embeddings().weight.shape[0], set(tokenizer.get_vocab().values())
-    if max(ids) < rows:
-        return
-    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    needed = max(ids - special.difference(get_used_ids())) + 1
-    if rows < needed:
-        raise UsageError(
-            f"The model's vocab_size is {rows}, and the tokenizer needs {needed}. Use the model's own tokenizer or, "
-            "for a new model, set vocab_size in config."
-        )
 
 
 def check_val_share(val_share: float) -> None:

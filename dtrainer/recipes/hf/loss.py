@@ -5,8 +5,8 @@ With a large vocabulary those logits take more memory than anything else, and mo
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dtrainer.recipes.hf import IGNORE_INDEX
 
-_LOSS_KEYS = ("labels", "shift_labels", "loss_positions")
+_LOSS_KEYS = ("labels", "shift_labels", "loss_positions", "lengths")
 _MIN_CHUNK_TOKENS = 256
 
 
@@ -25,17 +25,55 @@ def next_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     return batch["shift_labels"] if "shift_labels" in batch else F.pad(batch["labels"], (-1, 1), value=IGNORE_INDEX)
 
 
-def models_own_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    inputs = {name: value for name, value in batch.items() if name != "loss_positions"}
-    if hasattr(net.config, "decoder_layers"):  # The decoder of a model such as BART does not shift its labels.
-        inputs = {name: inputs[name] for name in inputs if name not in _LOSS_KEYS} | {"labels": next_tokens(batch)}
-    return net(**inputs, use_cache=False).loss
+def cross_entropy(logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+    """Return the mean over the batch's tokens that have a loss."""
+    targets = next_tokens(batch)
+    logits = logits[:, -targets.shape[1] :]  # A learned prompt comes before the batch's tokens.
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE_INDEX)
+
+
+def logits_of(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
+    return net(**_inputs(batch), use_cache=False).logits
+
+
+def has_auxiliary_loss(config: Any) -> bool:
+    """Return whether this configuration has the model add a term to the cross-entropy."""
+    config = config.get_text_config()
+    return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
+
+
+def models_own_output(net: Any, batch: Mapping[str, Tensor], masks_padding: bool, **options: Any) -> Any:
+    """Run the model with labels, so that the `loss` of its output has the auxiliary terms.
+
+    Args:
+        net: A model of transformers.
+        batch: With `lengths`, it has each row's number of tokens before the padding.
+        masks_padding: Give the model an attention mask, which it also applies to the load-balancing loss.
+        options: More arguments for the model.
+    """
+    inputs = _inputs(batch) | {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
+    with ExitStack() as stack:
+        if masks_padding and "lengths" in batch:
+            columns = torch.arange(batch["input_ids"].shape[1], device=batch["lengths"].device)
+            inputs["attention_mask"] = (columns < batch["lengths"][:, None]).long()
+            # Layers that get a mask are slower, and no longer keep packed conversations apart. Only a z-loss needs
+            # them to have it, since that one also counts the padding's logits.
+            if "position_ids" in batch or not getattr(net.config, "z_loss_coefficient", 0):
+                stack.enter_context(net.base_model.register_forward_pre_hook(_drop_mask, with_kwargs=True))
+        return net(**inputs, **options, use_cache=False)
+
+
+def _drop_mask(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return arguments, keywords | {"attention_mask": None}
+
+
+def _inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value for name, value in batch.items() if name not in _LOSS_KEYS}
 
 
 def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    """Return what `models_own_loss` does, for a model that `has_plain_head`."""
-    inputs = {name: value for name, value in batch.items() if name not in _LOSS_KEYS}
-    hidden = net.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+    """Return the cross-entropy, for a model whose logits are just its head's output for its last hidden states."""
+    hidden = net.base_model(**_inputs(batch), use_cache=False).last_hidden_state.flatten(0, 1)
     targets, head = next_tokens(batch).flatten(), net.get_output_embeddings()
     if "loss_positions" in batch:
         hidden, targets = hidden[batch["loss_positions"]], targets[batch["loss_positions"]]
@@ -64,35 +102,3 @@ def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
         return head(hidden)
     finally:
         head.forward = layer
-
-
-def has_plain_head(net: Any) -> bool:
-    """Return whether the model's logits are just a linear layer's output for its last hidden states.
-
-    Some models scale or cap their logits, or add another loss. To find out, this runs a copy on the meta device, puts
-    known values in the place of the hidden states and of the head's output, and sees if they arrive unchanged.
-    """
-    if type(net.get_output_embeddings()) is not nn.Linear or getattr(net.config, "output_router_logits", False):
-        return False
-    head = net.get_output_embeddings()
-    hidden, logits = (torch.linspace(-99, 99, 2 * size).view(1, 2, size) for size in head.weight.shape[::-1])
-    head_inputs = []
-
-    def replace_hidden(module: nn.Module, arguments: Any, output: Any) -> None:
-        output.last_hidden_state = hidden.clone()
-
-    def record_input(module: nn.Module, arguments: Any) -> Tensor:
-        head_inputs.append(arguments[0])
-        return arguments[0].to("meta", module.weight.dtype)
-
-    try:
-        with torch.device("meta"):
-            twin = type(net)(copy.deepcopy(net.config)).eval()
-        twin.base_model.register_forward_hook(replace_hidden)
-        twin.get_output_embeddings().register_forward_pre_hook(record_input)
-        twin.get_output_embeddings().register_forward_hook(lambda *_: logits.clone())
-        # With a cache, transformers does not read the positions' values to look for packed sequences.
-        output = twin(input_ids=torch.zeros(1, 2, dtype=torch.int64, device="meta"), use_cache=True)
-        return torch.equal(head_inputs[0], hidden) and torch.equal(output.logits, logits)
-    except Exception:  # The model needs real values, as a mixture of experts does. Its own loss is always right.
-        return False

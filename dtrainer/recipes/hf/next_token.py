@@ -1,0 +1,203 @@
+"""The module that fine-tuning and pre-training share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dtrainer as dt
+from dtrainer.errors import UsageError
+from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, loss, nets, tracing, vocabulary, writing
+from dtrainer.recipes.hf.tokenized_data import TokenizedData
+
+Batch = dict[str, Tensor]
+
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+class NextTokenModule(dt.Module):
+    """Trains the transformers model `net` to predict the next token, fits it to the data's tokenizer, and saves it."""
+
+    preferred_precision = "bf16"
+    prefers_master_weights = True
+
+    net: Any
+    tokenizer: Any
+
+    _is_pretrained = True
+    _known_tokens: Mapping[str, int] | None = None
+    """The vocabulary that the weights were trained with, if that is known."""
+    _balances_experts = False
+    """Whether to ask for the load-balancing loss, although the model's configuration does not."""
+    _is_format_1 = False
+    """Whether the run keeps the rules of recipe format 1, which `docs/formats.md` lists."""
+    _is_checked = False
+    _trace = tracing.Trace()
+
+    def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
+        self.net = net.train()  # `from_pretrained` returns a model in eval mode.
+        self._trace = tracing.trace(net)
+        self.may_skip_parameters = not self._trace.uses_all_weights or nets.has_layerdrop(net.config)
+        self._new_tokens: set[int] = set()
+        if gradient_checkpointing:
+            # Newer releases of transformers have renamed this method.
+            enable = getattr(net, "activation_checkpointing_enable", None) or net.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+
+    @property
+    def max_positions(self) -> int | None:
+        """The number of tokens in the longest sequence that the model takes, or None if it states no limit."""
+        config = self.net.config.get_text_config()
+        limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+        limit = next((each for each in limits if each and each > 0), None)
+        if limit and vocabulary.positions_follow_padding(self.net):
+            return limit - config.pad_token_id - 1
+        return limit
+
+    # The tokenizer
+
+    def on_data_ready(self) -> None:
+        self._is_format_1 = self.trainer.recipe_format == 1
+        self._is_checked = False
+        data = self._data()
+        if isinstance(data, TokenizedData):
+            self._adopt_tokenizer(data.tokenizer)
+        elif not self._is_pretrained or self.tokenizer is None:
+            return  # Nothing says which tokenizer has made the batches.
+        if not self._is_format_1:
+            self._fit_to_tokenizer(data)
+        stop_ids = data.stop_ids() if isinstance(data, TokenizedData) else ()
+        vocabulary.follow_special_ids(nets.base_of(self.net), self.tokenizer, stop_ids, self._has_own_vocabulary())
+
+    def _has_own_vocabulary(self) -> bool:
+        """Return whether the ids in the model's configurations mean the same tokens in the tokenizer."""
+        if not self._is_pretrained or self._known_tokens is None:
+            return self._is_pretrained
+        moved = vocabulary.changed_ids(self.tokenizer, self._known_tokens) & set(self._known_tokens.values())
+        return not moved.difference(self.tokenizer.added_tokens_decoder)
+
+    def _data(self) -> Any:
+        return self.trainer.datamodule or self.own_datamodule
+
+    def _adopt_tokenizer(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def _fit_to_tokenizer(self, data: Any) -> None:
+        if new_tokens := self._find_new_tokens(data) - self._new_tokens:
+            if nets.is_sharded(self):
+                raise UsageError(
+                    "The tokenizer has new tokens, and FSDP has already sharded the model. Build it again."
+                )
+            rows = vocabulary.count_rows(self.net)
+            self._add_tokens(new_tokens, vocabulary.size_of(self.tokenizer) if max(new_tokens) >= rows else rows)
+            self._new_tokens |= new_tokens
+
+        # The row of `padding_idx` gets no gradient, and in this vocabulary it may be that of an ordinary token.
+        embedding = self.net.get_input_embeddings()
+        padding_idx = getattr(embedding, "padding_idx", None)
+        if not self._is_pretrained and padding_idx not in (None, self.tokenizer.pad_token_id):
+            embedding.padding_idx = None
+            self._initialize_rows(embedding.weight, slice(padding_idx, padding_idx + 1))
+
+    def _find_new_tokens(self, data: Any) -> set[int]:
+        """Return the ids that the model has no row for, or whose rows it has trained for no token or for another."""
+        rows = vocabulary.count_rows(self.net)
+        without_row = {number for number in self.tokenizer.get_vocab().values() if number >= rows}
+        if without_row:  # A model for text alone may come with a tokenizer that has a special token for images.
+            used = data.used_ids() if isinstance(data, TokenizedData) else ()
+            without_row -= vocabulary.special_ids(self.tokenizer).difference(used)
+        if self._known_tokens is None:
+            return without_row
+        return without_row | vocabulary.changed_ids(self.tokenizer, self._known_tokens)
+
+    def _add_tokens(self, ids: Collection[int], rows: int) -> None:
+        """Make the model learn these tokens, and give it so many rows."""
+        before = vocabulary.count_rows(self.net)
+        if rows == before:
+            return
+        vocabulary.add_rows(self.net, rows)
+        for weight in dict.fromkeys(layer.weight for layer in vocabulary.token_layers(self.net)):
+            self._initialize_rows(weight, slice(before, rows))
+
+    @torch.no_grad()
+    def _initialize_rows(self, weight: Tensor, rows: slice) -> None:
+        if self._is_pretrained:
+            weight[rows] = vocabulary.mean_row(weight, rows.start)
+        else:
+            weight[rows].normal_(std=getattr(self.net.config.get_text_config(), "initializer_range", None) or 0.02)
+
+    # The steps
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.net(**inputs)
+
+    def batch_weight(self, batch: Batch) -> int:
+        """Return the number of tokens that the batch's loss averages over.
+
+        The trainer weights each batch by this, so a step's loss is the mean over all of its tokens.
+        """
+        return int((loss.next_tokens(batch) != IGNORE_INDEX).sum())
+
+    def training_step(self, batch: Batch) -> Tensor:
+        return self._loss(batch)
+
+    def on_validation_start(self) -> None:
+        self._check_attention()
+
+    def validation_step(self, batch: Batch) -> None:
+        if self._has_auxiliary_loss() and not self._is_format_1:
+            output = self._run_with_auxiliary_loss(batch)
+            tokens = (loss.next_tokens(batch) != IGNORE_INDEX).sum()
+            self.log("val_loss", output.loss)
+            self.log("val_cross_entropy", loss.cross_entropy(output.logits, batch), weight=tokens)
+        else:
+            self.log("val_loss", self._loss(batch))
+
+    def on_validation_end(self) -> None:
+        # This uses the mean over all tokens, because a mean of each batch's perplexity would depend on the batch size.
+        metrics = self.trainer.metrics
+        has_own_column = self._has_auxiliary_loss() and "val_cross_entropy" in metrics
+        cross_entropy = metrics["val_cross_entropy" if has_own_column else "val_loss"]
+        self.log("val_perplexity", torch.tensor(cross_entropy, dtype=torch.float64).exp())
+
+    def _loss(self, batch: Batch) -> Tensor:
+        if self._has_auxiliary_loss():
+            return self._run_with_auxiliary_loss(batch).loss
+        if self._trace.has_plain_head and not nets.learns_prompt(self.net):
+            return loss.chunked_loss(nets.base_of(self.net), batch)
+        return loss.cross_entropy(loss.logits_of(self.net, batch), batch)
+
+    def _has_auxiliary_loss(self) -> bool:
+        if self._is_format_1:
+            return bool(getattr(self.net.config, "output_router_logits", False))
+        return self._balances_experts or loss.has_auxiliary_loss(self.net.config)
+
+    def _run_with_auxiliary_loss(self, batch: Batch) -> Any:
+        # As an argument it stays out of the saved configuration, where it would slow down generation.
+        options = {"output_router_logits": True} if self._balances_experts else {}
+        net = self.net if nets.learns_prompt(self.net) else nets.base_of(self.net)
+        return loss.models_own_output(net, batch, masks_padding=not self._is_format_1, **options)
+
+    def _check_attention(self) -> None:
+        """Every rank must call this, with the model on its device. It checks once in each call of the trainer."""
+        if self._is_checked or self._is_format_1:
+            return
+        self._is_checked = True
+        attention_checks.check_is_causal(self)
+        data = self._data()
+        if getattr(data, "packing", False):
+            attention_checks.check_keeps_apart(self, data.batch_size, data.max_length)
+
+    def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
+        """Write the model, or with LoRA its adapter, and the tokenizer to `folder`, for `from_pretrained`.
+
+        Args:
+            folder: Where to write.
+            checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
+                that FSDP has sharded needs this, since no rank has its weights.
+        """
+        writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
