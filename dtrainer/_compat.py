@@ -629,6 +629,11 @@ def announcing_metric_syncs(announce: Callable[[], Any]) -> Iterator[None]:
 # Lightning
 
 
+def config_parent(config: Any) -> Any:
+    """Return the OmegaConf config that this one is a part of, or None. pickle writes it too."""
+    return config._get_parent()
+
+
 def logged_hparams(module: Any) -> Any:
     """Return its `hparams`, or None after `save_hyperparameters(logger=False)`, which may be keeping a secret."""
     return module.hparams if getattr(module, "_log_hyperparams", False) else None

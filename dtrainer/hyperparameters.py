@@ -95,7 +95,7 @@ def _flatten(prefix: str, hparams: Any, depth: int) -> dict[str, Any]:
         if items and len(items) <= _MAX_ITEMS and depth < _MAX_DEPTH:
             flat |= _flatten(name, items, depth + 1)
         else:
-            flat[name] = _plain(value, depth)
+            flat[name] = _plain(redact(value, name) if isinstance(value, bytes) else value, depth)
     return flat
 
 

@@ -37,7 +37,7 @@ _MODEL_TOKEN_NAME = re.compile(
     r"|language|task|prompt|query|answer|label|source|src|target|tgt|think|yes|no|true|false|positive|negative"
     r"|control|max|min|num|per|use|add|with)_token$"
 )
-"""Any other name that ends in `_token` is a secret's, as `upload_token` is."""
+"""Any other name that ends in `_token` is a secret's, as `upload_token` is, unless the value is a short word."""
 _NAME_OF_A_PLACE = re.compile(r"_(file|path|dir|env|var|name|column|field|type|url|uri)$")
 """`password_file` says where the secret is."""
 _ARGUMENT_HOLDER = re.compile(r"|model|data|hparams|init_args|dict_kwargs")
@@ -88,7 +88,7 @@ def redact(value: Any, name: str = "") -> Any:
     """Return a copy of a text, a command line or nested settings, with `REDACTED` in place of each secret.
 
     Args:
-        value: Anything but text, dicts, lists and tuples is returned as it is.
+        value: Anything but text, secret bytes, dicts, lists and tuples is returned as it is.
         name: The dotted name of the setting that has this value.
     """
     if isinstance(value, Mapping):
@@ -192,12 +192,18 @@ def _is_secret(name: str, value: Any) -> bool:
     if type(value) is int:  # In a dict, such as {"B-PASSWORD": 1}, it is the number of a label or a word.
         holder, _, own = name.rpartition(".")
         return _snake_case(own).endswith("password") and bool(_ARGUMENT_HOLDER.fullmatch(_last_part(holder)))
+    if isinstance(value, bytes):
+        return _is_secret(name, value.decode("latin-1"))
     if not isinstance(value, str) or value in _NO_VALUE or not name or name.endswith(".class_path"):
         return False
     last = _last_part(name)
     if (last, value) in _remembered:
         return True
+    if any(value == secret for _, secret in tuple(_remembered)) and _looks_like_a_credential(value):
+        return True  # A config has copied it to another name.
     if (last.endswith("token") and _VOCABULARY_ITEM.fullmatch(value)) or (last == "pwd" and value.startswith("/")):
+        return False
+    if last.endswith("_token") and re.fullmatch("[A-Za-z]{2,8}", value) and not _has_secret_part(name):
         return False
     if "webhook" in last and re.match(r"https?:/+[^/]+/.", value):
         return True
@@ -205,10 +211,13 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def _is_secret_name(name: str) -> bool:
+    last = _last_part(name)
+    return bool(re.search("(^|_)token$", last) and not _MODEL_TOKEN_NAME.search(last)) or _has_secret_part(name)
+
+
+def _has_secret_part(name: str) -> bool:
     """Each part of a dotted name counts, so that all the texts under `credentials` are secrets."""
     parts = [_snake_case(part) for part in name.split(".")]
-    if re.search("(^|_)token$", parts[-1]) and not _MODEL_TOKEN_NAME.search(parts[-1]):
-        return True
     return any(_SECRET_NAME.search(p) and not _NAME_OF_A_PLACE.search(p) for p in parts)
 
 

@@ -591,3 +591,9 @@ def test_compiling_to_recompute_weight_casts():
 
     assert saved_dtypes(contextlib.nullcontext()) == [torch.bfloat16]
     assert saved_dtypes(_compat.compiling_to_recompute_weight_casts()) == [torch.float32]
+
+
+def test_config_parent():
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"models": [{"net": {"width": 1}}]})
+    assert _compat.config_parent(config.models[0]) is config.models
+    assert _compat.config_parent(config) is None

@@ -11,6 +11,8 @@ import enum
 import inspect
 import os
 import pickle
+import re
+import sys
 from argparse import Namespace
 from collections.abc import Mapping, MutableSequence
 from types import SimpleNamespace
@@ -19,18 +21,26 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dtrainer import _compat
 from dtrainer.redaction import REDACTED, named_items, redact
 
 _LEFT_OUT: Any = object()
 _WITHOUT_SETTINGS = (int, float, bytes, bytearray, type(None), type, enum.Enum, os.PathLike, Tensor, np.ndarray)
+_REFERENCE = re.compile(r"\$\{[^,]*\}|\?\?\?")
+"""OmegaConf's text for a value that is elsewhere, or missing. After a comma there would be a default value."""
 
 
-def without_secrets(hparams: Any) -> Any:
+def without_secrets(hparams: Any, is_pickled: bool = False) -> Any:
     """Return `hparams` or, if they have secrets, a copy of the same type without those.
 
     A secret is left out of a dict or a namespace, is None in a list or another object, and is cut out of a text.
+
+    Args:
+        hparams: Any object.
+        is_pickled: An OmegaConf config is then written with its parents, and with `${...}` as it is. A logger writes
+            only the config itself, but resolves it.
     """
-    cleaner = _Cleaner()
+    cleaner = _Cleaner(resolves=not is_pickled, with_parents=is_pickled)
     cleaned = cleaner.clean(hparams, "")
     return cleaned if cleaner.has_found_secret else hparams
 
@@ -39,14 +49,21 @@ def required_arguments_with_secrets(owner: Any) -> list[str]:
     """Return the names of the hyperparameters that have a secret in them, and no default in `owner`'s constructor."""
     parameters = inspect.signature(type(owner).__init__).parameters
     required = [name for name, each in parameters.items() if each.default is each.empty and name in owner.hparams]
-    arguments = [{name: owner.hparams[name]} for name in required]
-    return [name for argument in arguments if without_secrets(argument) is not argument for name in argument]
+    return [name for name in required if _has_secret(owner.hparams[name], name)]
+
+
+def _has_secret(value: Any, name: str) -> bool:
+    cleaner = _Cleaner(resolves=False, with_parents=False)
+    cleaner.clean(value, f".{name}")
+    return cleaner.has_found_secret
 
 
 class _Cleaner:
     """Copies only the objects that lead to a secret, or to themselves. The user's objects are never changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, resolves: bool, with_parents: bool) -> None:
+        self._resolves = resolves
+        self._with_parents = with_parents
         self.has_found_secret = False
         self._results: dict[int, tuple[Any, Any]] = {}
         """By the id of each object that is done: that object, so that its id stays in use, and its result."""
@@ -54,7 +71,9 @@ class _Cleaner:
         """By the id of each object that is being cleaned: its copy, if something inside it refers back to it."""
 
     def clean(self, value: Any, name: str) -> Any:
-        if isinstance(value, str | int) and redact(value, name) is REDACTED:
+        if isinstance(value, str) and _REFERENCE.fullmatch(value):
+            return value
+        if isinstance(value, str | bytes | int) and redact(value, name) is REDACTED:
             self.has_found_secret = True
             return _LEFT_OUT
         if isinstance(value, str):
@@ -76,11 +95,25 @@ class _Cleaner:
         return self._results[id(value)][1]
 
     def _clean_object(self, value: Any, name: str) -> Any:
+        if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
+            return self._clean_config(omegaconf.OmegaConf, value, name)
         if isinstance(value, Mapping):
             return self._clean_mapping(value, name)
         if isinstance(value, MutableSequence):
             return self._clean_sequence(value, name)
         return self._clean_attributes(value, name)
+
+    def _clean_config(self, library: Any, config: Any, name: str) -> Any:
+        plain = library.to_container(config, resolve=self._resolves)
+        cleaned = self.clean(plain, name)
+        parent = _compat.config_parent(config) if self._with_parents else None
+        cleaned_parent = self.clean(parent, "")
+        if cleaned is plain and cleaned_parent is parent:
+            return config
+        if cleaned is _LEFT_OUT:
+            return _LEFT_OUT
+        new_parent = None if cleaned_parent is _LEFT_OUT else cleaned_parent
+        return library.create(cleaned, parent=new_parent, flags={"allow_objects": True})
 
     def _cut(self, text: str) -> str:
         """Return "https://me@host" for "https://me:X@host"."""

@@ -12,6 +12,7 @@ from toys import Scalar, numbers, trainer
 import dtrainer as dt
 from dtrainer import hyperparameters, redaction
 from dtrainer.cli import resolved
+from dtrainer.hyperparameters import flatten
 from dtrainer.launch import main
 from dtrainer.launch.report import write_report
 from dtrainer.redaction import REDACTED, redact, redact_saved
@@ -105,10 +106,24 @@ def test_a_secret_is_known_by_its_name():
     names += " gemini_key openrouter_key groq_key mistral_key db_pass db_pwd dbpassword hf_tokens jwt secret_key"
     names += " upload_token pagerdutyToken INFLUX_TOKEN image_service_token"
     assert redact(dict.fromkeys(names.split(), "X")) == dict.fromkeys(names.split(), REDACTED)
+    assert redact({"hf_token": "word", "upload_token": "word1"}) == {"hf_token": REDACTED, "upload_token": REDACTED}
     assert redact({"a": [{"api_keys": ["X"]}], "password": 123, "model.db_password": 123}) == {
         "a": [{"api_keys": [REDACTED]}],
         "password": REDACTED,
         "model.db_password": REDACTED,
+    }
+
+
+def test_a_credential_is_a_secret_under_a_second_name_too():
+    key = "zQ81mKd93LxP27vB"
+    hparams = {"api_key": key, "copy": key, "password": "resnet50", "backbone": "resnet50"}
+    assert list(flatten("model", hparams).values()) == [REDACTED, REDACTED, REDACTED, "resnet50"]
+
+
+def test_a_secret_may_be_bytes():
+    assert flatten("model", {"private_key": b"X", "magic": b"X"}) == {
+        "model.private_key": REDACTED,
+        "model.magic": [88],
     }
 
 
@@ -132,6 +147,7 @@ def test_other_settings_survive():
     settings["texts"] += ["http://localhost:8000?u=a@b.c", "postgresql://h:5432/db?user=a@b", "Say token=YES or NO"]
     settings |= {
         "pool_token": "mean",
+        "readout_token": "cls",
         "unique_token": "sks",
         "choice_token": " Yes",
         "secret_loss": "mse",

@@ -138,3 +138,21 @@ def test_the_warning_of_unused_gpus_quotes_the_command_without_its_secret(monkey
     world = SimpleNamespace(size=1, has_group=False, device=torch.device("cuda"))
     with pytest.warns(UserWarning, match="torchrun .* --api_key '<redacted>'$"):
         arguments.check_ranks("auto", 1, world)
+
+
+def test_an_omegaconf_config_keeps_its_references_and_its_parent_leaks_nothing(tmp_path, monkeypatch):
+    omegaconf = pytest.importorskip("omegaconf")
+    monkeypatch.setenv("SERVICE_KEY", "hunter22")
+    model = {"rate": "${lr}", "later": "???", "api_key": "${oc.env:SERVICE_KEY}"}
+    config = omegaconf.OmegaConf.create({"lr": 0.5, "models": [model], "db": {"password": "hunter22"}})
+    run = make(Trainer, tmp_path, logger=L.pytorch.loggers.CSVLogger(tmp_path), enable_checkpointing=True)
+    run.fit(Configured(config.models[0]), loader(4, 0))
+    assert not [path for path, data in contents(tmp_path).items() if b"hunter22" in data]
+
+    loaded = Configured.load_from_checkpoint(run.checkpoint_callback.best_model_path, weights_only=False).hparams.cfg
+    assert omegaconf.OmegaConf.to_container(loaded) == model
+    assert (loaded.rate, loaded.api_key, config.db.password) == (0.5, "hunter22", "hunter22")
+
+
+def test_a_secret_may_be_bytes():
+    assert without_secrets({"private_key": b"hunter22", "magic": b"\xff"}) == {"magic": b"\xff"}

@@ -217,7 +217,7 @@ def checkpoint_folder(callback: Any, trainer: Any) -> str:
 
 def hparams_entries(owner: Any) -> dict[str, Any]:
     """Return what a .ckpt file has of a module's or a datamodule's `hparams`, for `load_from_checkpoint`."""
-    hparams, entries = without_secrets(owner.hparams), {}
+    hparams, entries = without_secrets(owner.hparams, is_pickled=True), {}
     if hasattr(owner, "_hparams_name"):
         entries[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
     if type(hparams).__module__.startswith("omegaconf"):
