@@ -82,6 +82,34 @@ def test_a_models_own_generator_goes_on_where_it_stopped(two_ranks, tmp_path, pa
         assert launches == [torch.rand((), generator=generator).item() for _ in range(5)]
 
 
+@pytest.mark.parametrize("seed_of_rank_1", [0, 1])
+def test_each_kind_of_generator_resumes_also_on_more_ranks(two_ranks, tmp_path, seed_of_rank_1):
+    class Drawing(Tally):
+        def __init__(self, seed):
+            super().__init__()
+            self.torch = torch.Generator().manual_seed(seed)
+            self.python = random.Random(seed)
+            self.legacy = np.random.RandomState(seed)
+            self.numpy = np.random.default_rng(seed)
+
+        def draw(self):
+            from_torch = torch.rand((), generator=self.torch).item()
+            return from_torch, self.python.gauss(0, 1), self.legacy.randn(), self.numpy.random()
+
+        def training_step(self, batch):
+            self.seen.append(self.draw())
+            return self.weight * 2
+
+    def drawn(steps):
+        run = trainer(tmp_path, max_steps=steps, global_batch_size=4)
+        run.fit(model := Drawing(seed_of_rank_1 * run.world.rank), DataLoader(range(16), 2))
+        return model.seen
+
+    drawn(1)
+    first, second = ([model.draw() for _ in range(3)] for model in (Drawing(0), Drawing(seed_of_rank_1)))
+    assert two_ranks.run(drawn, 2) == [first[2:], second[:1] if seed_of_rank_1 else first[2:]]
+
+
 # Samplers
 
 
