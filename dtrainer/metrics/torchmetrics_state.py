@@ -67,6 +67,11 @@ def restore_merged(model: nn.Module, by_rank: list[States], skip: set[str]) -> N
         restore(metric, {"": _merge(metric, states)})
 
 
+def merge_before(metric: Any, earlier: dict[str, Any]) -> None:
+    """Add a state that `capture` returned for this metric to the one that it has now."""
+    restore(metric, {"": _merge(metric, [earlier, capture(metric, None)[""]])})
+
+
 @contextmanager
 def preserved(owner: nn.Module) -> Iterator[None]:
     """Undo whatever the `with` block does to the metrics inside `owner`."""

@@ -172,6 +172,37 @@ def test_the_end_of_validation_comes_once_for_several_loaders(tmp_path):
     assert metrics == {"index/0": 0, "index/1": 1, "own_0/0": 5, "own_1/1": 6, "own_0": 5, "own_1": 6, "ends": 1}
 
 
+def compute_after_three_loaders(run, adapt):
+    class Several(Plain):
+        def __init__(self):
+            super().__init__()
+            self.each = nn.ModuleList(torchmetrics.SumMetric() for _ in range(3))
+            self.shared = torchmetrics.MetricCollection({"sum": torchmetrics.SumMetric()})
+            self.computed = []
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.each[dataloader_idx].update(len(batch[0]))
+            self.shared.update(len(batch[0]))
+            self.log("own", self.each[dataloader_idx])
+            self.log_dict(self.shared)
+
+        def on_validation_epoch_end(self):
+            self.computed.append([each.compute().item() for each in (*self.each, self.shared["sum"])])
+
+    module = Several()
+    for _ in range(2):
+        metrics = run.validate(adapt(module), [loader(4, 0), loader(9, 1), loader(6, 2)])
+    return module.computed, metrics
+
+
+def test_the_end_hook_computes_a_logged_metric_over_all_loaders(ranks, tmp_path):
+    expected, _ = compute_after_three_loaders(real_trainer(), lambda module: module)
+    assert expected == [[4, 9, 6, 19]] * 2
+    for computed, metrics in ranks.run(lambda: compute_after_three_loaders(trainer_in(tmp_path), adapt)):
+        assert computed == expected
+        assert [metrics[f"sum/{index}"] for index in range(3)] == [4, 9, 6]
+
+
 def fit_full(folder, interrupt_at=None):
     module = Full(dropout=0.3)
     trainer = trainer_in(

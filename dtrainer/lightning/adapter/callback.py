@@ -53,6 +53,7 @@ class LightningHooks(Callback):
         self._hooks.trainer._evaluating = True
         with self._hooks.evaluating():
             yield
+            self._logs.loader_metrics.clear()
         self._hooks.trainer._evaluating = False
 
     def on_validation_end(self, trainer: TrainerView) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dtrainer import _compat
+from dtrainer.lightning.adapter.loader_metrics import LoaderMetrics
 from dtrainer.lightning.log_calls import LogOptions, LogReceiver
 from dtrainer.lightning.proxy import TrainerProxy
 from dtrainer.metrics.rows import ROW_LABELS
@@ -33,6 +34,7 @@ class Logs(LogReceiver):
         self._shared_names: set[str] = set()
         self._shared_values: dict[str, float] = {}
         """What was logged with `add_dataloader_idx=False`."""
+        self.loader_metrics = LoaderMetrics()
 
     def _take(self, name: str, value: Any, options: LogOptions) -> None:
         """The bar and all loggers get the same rows, whatever the options say."""
@@ -50,6 +52,8 @@ class Logs(LogReceiver):
                 self._model.log(f"{name}_epoch", value, weight=weight, reduce=reduce)
             if not options.add_dataloader_idx:
                 self._shared_names.add(name)
+            if is_metric(value) and self.batch is not None:
+                self.loader_metrics.note(value)
 
     def _log_training(
         self, name: str, value: Any, on_step: bool, on_epoch: bool, batch_size: int | None, reduce: Any
@@ -95,11 +99,13 @@ class Logs(LogReceiver):
         metrics = self._model.trainer.metrics
         self._shared_values |= {name: metrics[name] for name in self._shared_names if name in metrics}
         self._shared_names.clear()
+        self.loader_metrics.end_loader()
 
     def end_evaluation(self) -> None:
         """Log those values again, now that names get no suffix."""
         self._model.log_dict(self._shared_values)
         self._shared_values.clear()
+        self.loader_metrics.merge()
 
 
 def _row_name(name: str, suffix: str, is_forked: bool) -> str:
