@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import json
+import random
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +17,14 @@ RUN_ID_TAG = "dtrainer.run_id"
 MAX_KEY_LENGTH = 250
 MAX_VALUE_LENGTH = 6000
 STATUS_NAMES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_MODULES_THAT_DRAW = (
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.telemetry.client",
+    "mlflow.utils.request_utils",
+    "mlflow.utils.rest_utils",
+    "urllib3.util.retry",
+)
+"""They use the global `random` on other threads, mostly for the pause before a retry."""
 
 
 class MLflowLogger(LibraryLogger):
@@ -46,6 +57,15 @@ class MLflowLogger(LibraryLogger):
     def run_id(self) -> str | None:
         """MLflow's id for the run. Like `native`, it waits for the logger to start, and is None if `native` is."""
         return None if self.native is None else self._run_id
+
+    def prepare(self) -> None:
+        """Give MLflow a generator of its own, or a retry would shift the random numbers of a training step."""
+        super().prepare()
+        for name in _MODULES_THAT_DRAW:
+            with contextlib.suppress(ImportError):  # mlflow-skinny has no database store.
+                variables = vars(importlib.import_module(name))
+                if variables.get("random") is random:
+                    variables["random"] = random.Random()
 
     def _open(self, run: RunInfo) -> Any:
         import mlflow

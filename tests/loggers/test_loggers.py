@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import http.server
 import io
 import json
 import math
@@ -535,3 +536,24 @@ def test_a_fit_that_crashes_and_resumes_is_one_run_in_every_library(run_dir):
     assert (run.info.status, run.data.params["trainer.max_epochs"]) == ("FINISHED", "2")
     assert wandb_exit_codes(records) == [1, 0]
     assert len({record.run.run_id for record in records if record.HasField("run")}) == 1
+
+
+def test_mlflows_retries_leave_the_global_generator_alone(monkeypatch):
+    statuses = [503, 503, 200]
+
+    class Busy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+            self.wfile.write(b'{"experiment": {"name": "a"}}')
+
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0.01")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    MLflowLogger().prepare()
+    with http.server.HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        before = random.getstate()
+        sys.modules["mlflow"].MlflowClient(f"http://127.0.0.1:{server.server_port}").get_experiment("1")
+        server.shutdown()
+    assert not statuses and random.getstate() == before
