@@ -29,6 +29,7 @@ _PARTS = 64
 _PARTS_OF_A_ROW = 8
 _ELEMENTS_IN_A_PART = 512
 _MAX_DEPTH = 4
+_MAX_SEARCHED_SAMPLES = 100_000
 _TOLERANCE = 1e-3
 """Floats that were computed on another kind of machine are rounded differently."""
 
@@ -62,13 +63,7 @@ def digests_of_tables(dataset: Any) -> dict[str, Digest]:
 
 def digests_of_samples(dataset: Any) -> dict[str, Digest]:
     """Like `digests_of_tables`, but for a `Subset`, only its own rows count, and their order does not."""
-    indices: Sequence[int] = range(len(dataset))
-    while type(dataset) is Subset and indices:
-        length = length_of(dataset.dataset)
-        if not length or not hasattr(dataset.indices[0], "__index__"):  # Its indices are keys, and not rows.
-            return {}
-        indices = sorted(int(dataset.indices[index]) % length for index in indices)
-        dataset = dataset.dataset
+    dataset, indices = _without_subsets(dataset)
     chosen = [indices[position] for position in _evenly_spaced(len(indices), _PARTS)]
     digests = {}
     for path, table in _tables(dataset, "dataset", len(dataset) or 1, set()):
@@ -77,6 +72,44 @@ def digests_of_samples(dataset: Any) -> dict[str, Digest]:
         else:  # It is not known which rows are the samples'. So it is compared only with a table of its length.
             digests[f"{path} of {len(table)} rows"] = digest(table)
     return digests
+
+
+def checksums_of_samples(dataset: Any, count: int = _PARTS) -> dict[str, list[int]]:
+    """Return, for each table with a row for each sample, the checksums of `count` evenly spaced samples' rows."""
+    dataset, indices = _without_subsets(dataset)
+    chosen = [indices[position] for position in _evenly_spaced(len(indices), count)]
+    return {
+        path: [_checksum_of_row(row) for row in _rows_at(table, chosen)]
+        for path, table in _tables(dataset, "dataset", len(dataset) or 1, set())
+        if len(table) == len(dataset)
+    }
+
+
+def has_samples(dataset: Any, checksums: Mapping[str, list[int]]) -> bool:
+    """Return whether the dataset has these samples anywhere. Rows that repeat, as labels do, identify no sample."""
+    wanted = list(zip(*checksums.values(), strict=True))
+    if len(set(wanted)) < len(wanted) or len(dataset) > _MAX_SEARCHED_SAMPLES:
+        return False
+    now = checksums_of_samples(dataset, len(dataset))
+    columns = [now.get(path, []) for path in checksums]
+    return set(wanted) <= set(zip(*columns, strict=False))
+
+
+def _checksum_of_row(row: Any) -> int:
+    leaves = _leaves(row, _PARTS_OF_A_ROW, _MAX_DEPTH)
+    return zlib.crc32(b"".join(leaf if isinstance(leaf, bytes) else leaf.tobytes() for leaf in leaves))
+
+
+def _without_subsets(dataset: Any) -> tuple[Any, Sequence[int]]:
+    """Return the dataset behind any `Subset`s, and the sorted indices of their samples in it."""
+    indices: Sequence[int] = range(len(dataset))
+    while type(dataset) is Subset and indices:
+        length = length_of(dataset.dataset)
+        if not length or not hasattr(dataset.indices[0], "__index__"):  # Its indices are keys, and not rows.
+            return (), ()
+        indices = sorted(int(dataset.indices[index]) % length for index in indices)
+        dataset = dataset.dataset
+    return dataset, indices
 
 
 def changed_tables(before: Mapping[str, Digest], now: Mapping[str, Digest]) -> list[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.checkpoint.saver import Saver
@@ -16,10 +16,14 @@ from dtrainer.metrics.rows import ROW_LABELS, Row, readable
 from dtrainer.state import TrainingState
 from dtrainer.train.optim.schedulers import Schedulers
 
+T = TypeVar("T")
+_NO_CONTENTS = {"tables": None, "samples": None}
+
 Description = dict[str, dict[str, Any]]
 """What can be seen of each loader's data, by the suffix of its metrics. All ranks have the same.
 
-The key "tables" has digests of the contents, which are compared with a tolerance. The other values must be equal.
+The key "tables" has digests of the contents, which are compared with a tolerance. If they differ, the checksums
+under "samples" tell whether only the order does. The other values must be equal.
 """
 
 
@@ -48,9 +52,13 @@ class ValidationSetup:
             self.state.validation_setup = _describe(self.sources, self.saved_limit)
         self._before = self.state.validation_setup
         self._now = _describe(self.sources, self.limit)
-        for suffix, tables in self._digest_tables().items():
+        self._datasets = {
+            readable(suffix): source.dataset for suffix, source in self.sources.items() if source.reads_whole_dataset
+        }
+        """If a sampler picks some samples, it is not known which rows count."""
+        for suffix, tables in self._read_datasets(contents.digests_of_samples).items():
             self._now[suffix]["tables"] = tables
-        self._unchanged = [each for each in self._now if _is_same((self._before or {}).get(each), self._now[each])]
+        self._unchanged = [each for each in self._now if self._is_unchanged(each)]
         self._has_changed = self._before is not None and {*self._before, *self._now} != set(self._unchanged)
         self._has_validated = False
 
@@ -69,6 +77,9 @@ class ValidationSetup:
             return
         self._has_validated = True
         self._drop_unsteady_tables()
+        for suffix, samples in self._read_datasets(contents.checksums_of_samples).items():
+            steady = self._now[suffix]["tables"]
+            self._now[suffix]["samples"] = {path: each for path, each in samples.items() if path in steady}
         self.state.validation_setup = self._now
         if self._before is not None and self._has_changed:
             before = _as_text(self._before)
@@ -79,31 +90,33 @@ class ValidationSetup:
                 "ReduceLROnPlateau starts afresh. Checkpoints that were kept as the best stay in the folder."
             )
 
-    def _digest_tables(self) -> dict[str, dict[str, contents.Digest]]:
-        """Return rank 0's digests on all ranks. If a sampler picks some samples, it is not known which rows count."""
-        datasets = {
-            readable(suffix): source.dataset for suffix, source in self.sources.items() if source.reads_whole_dataset
-        }
-        if not datasets:
+    def _is_unchanged(self, suffix: str) -> bool:
+        before = (self._before or {}).get(suffix)
+        now = self._now[suffix]
+        if before is None or before | _NO_CONTENTS != now | _NO_CONTENTS:
+            return False
+        changed = contents.changed_tables(before.get("tables", {}), now.get("tables", {}))
+        if not changed:
+            return True
+        samples = before.get("samples", {})
+        if "batches" in now or not samples.keys() >= set(changed):  # With a limit, the order decides what is used.
+            return False
+        return self.world.run_on_main(lambda: contents.has_samples(self._datasets[suffix], samples))
+
+    def _read_datasets(self, read: Callable[[Any], T]) -> dict[str, T]:
+        """Return rank 0's results on all ranks."""
+        if not self._datasets:
             return {}
-        return self.world.run_on_main(
-            lambda: {key: contents.digests_of_samples(each) for key, each in datasets.items()}
-        )
+        return self.world.run_on_main(lambda: {suffix: read(each) for suffix, each in self._datasets.items()})
 
     def _drop_unsteady_tables(self) -> None:
         """A table that changes as the dataset is used, such as a cache, says nothing about the data."""
-        for suffix, after_use in self._digest_tables().items():
+        for suffix, after_use in self._read_datasets(contents.digests_of_samples).items():
             tables = self._now[suffix].get("tables", {})
             steady = tables.keys() - contents.changed_tables(tables, after_use)
             if self._before and suffix in self._unchanged:  # In a second `fit`, a cache is already full.
                 steady.intersection_update(self._before[suffix].get("tables", tables))
             self._now[suffix]["tables"] = {path: digest for path, digest in tables.items() if path in steady}
-
-
-def _is_same(before: dict[str, Any] | None, now: dict[str, Any]) -> bool:
-    if before is None or contents.changed_tables(before.get("tables", {}), now.get("tables", {})):
-        return False
-    return before | {"tables": None} == now | {"tables": None}
 
 
 def _describe(sources: Mapping[str, BatchSource], limit: int | float | None) -> Description:

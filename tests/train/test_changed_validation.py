@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from toys import Scalar, checkpoint, column, fit_until, loader_of, numbers, trainer
 
 import dtrainer as dt
@@ -146,3 +146,18 @@ def test_a_cache_is_not_taken_for_other_data(tmp_path):
     used = Caching()
     for steps, dataset in ((2, used), (3, used), (4, Caching())):
         assert fit(tmp_path, steps, DataLoader(dataset, 2), model=Worsening()) == (steps, 2)
+
+
+@pytest.mark.parametrize(("change", "best_step"), [("order", 2), ("labels", 4), ("inputs", 4), ("limited order", 4)])
+def test_another_order_of_the_same_samples_is_no_change(two_ranks, tmp_path, change, best_step):
+    inputs = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(200) % 2
+    changes = {"labels": (inputs, labels.flip(0)), "inputs": (inputs.flip(0) + 1, labels.flip(0))}
+    changed = changes.get(change, (inputs.flip(0), labels.flip(0)))
+    settings = {"model": Worsening(), "limit_val_batches": 2 if change == "limited order" else None}
+
+    def launches():
+        fit(tmp_path, 2, DataLoader(TensorDataset(inputs, labels), 50), **settings)
+        return fit(tmp_path, 4, DataLoader(TensorDataset(*changed), 50), **settings)
+
+    assert two_ranks.run(launches) == [(4, best_step)] * 2
