@@ -37,6 +37,8 @@ _LOWER_IS_BETTER = {
 }
 _HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "precision", "recall", "auc", "auroc", "auprc", "map", "iou", "miou"}
 _HIGHER_IS_BETTER |= {"bleu", "rouge", "psnr", "ssim", "r2", "mcc", "ndcg", "mrr", "reward"}
+_MAY_BE_ERRORS = {"l1", "l2", "kl", "kld", "ce", "bce", "huber", "dist", "distance", "cost", "penalty"}
+"""These put a score's word in doubt, as in "depth_map_l1"."""
 _CHANGE_THE_MEANING = {"neg", "negative", "minus", "inv", "inverse", "delta", "diff", "gap", "drop", "gain", "ratio"}
 _CHANGE_THE_MEANING |= {"improvement", "reduction", "std", "var", "variance", "scale", "weight"}
 
@@ -61,7 +63,7 @@ def _modes_of(words: set[str]) -> list[Mode]:
     if words & _ERRORS:
         return ["min"]
     modes: list[Mode] = []
-    if words & _LOWER_IS_BETTER:
+    if words & _LOWER_IS_BETTER or (words & _MAY_BE_ERRORS and words & _HIGHER_IS_BETTER):
         modes.append("min")
     if words & _HIGHER_IS_BETTER:
         modes.append("max")

@@ -54,6 +54,7 @@ def saved(run_dir):
         ("min", "val_loss val/loss val_loss/a dice_loss iou_loss val_perplexity MeanAbsoluteError val_WER"),
         ("max", "val_acc val_acc5 top5_accuracy val/mIoU val_BinaryF1Score val_r2 eval_rougeL val_auroc/a"),
         (None, "val_score lr neg_loss acc_drop loss_scale val_acc/loss accumulated glossary val_acc_mse"),
+        (None, "depth_map_l1 val_reward_kl feature_map_distance val_distance"),
     ],
 )
 def test_well_known_names(mode, names):
