@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -29,6 +31,16 @@ def finds_own_rows(module: Any) -> bool:
     return gathers_in_training(module) and bool(_training_names(module) & _RANK_NAMES)
 
 
+def attributes_read(owner: Any, hooks: Iterable[str]) -> set[str]:
+    """Return the attributes that these methods read, other than to update them as in `self.count += 1`."""
+    uses = Counter((each.opname, each.argval) for code in _code_reached(owner, hooks) for each in _attribute_uses(code))
+    return {name for _, name in uses if uses["LOAD_ATTR", name] > uses["STORE_ATTR", name]}
+
+
+def _attribute_uses(code: CodeType) -> Iterator[dis.Instruction]:
+    return (each for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "STORE_ATTR"))
+
+
 def _training_names(module: Any) -> set[str]:
     one_of_each_class = {type(each): each for each in module.modules()}.values()
     return _names_reached(module, ["training_step"]).union(
@@ -37,16 +49,21 @@ def _training_names(module: Any) -> set[str]:
 
 
 def _names_reached(owner: Any, hooks: Iterable[str]) -> set[str]:
+    return {name for code in _code_reached(owner, hooks) for name in code.co_names}
+
+
+def _code_reached(owner: Any, hooks: Iterable[str]) -> list[CodeType]:
     waiting = [each for hook in hooks for each in _members(owner, hook)]
     seen = set()
-    found: set[str] = set()
+    found: list[CodeType] = []
     while waiting:
         function = _as_function(waiting.pop())
         if function is None or function in seen:
             continue
         seen.add(function)
-        names = set(_names_in(function.__code__))
-        found |= names
+        codes = list(_with_inner_code(function.__code__))
+        found += codes
+        names = {name for code in codes for name in code.co_names}
         waiting += [each for name in names for each in (*_members(owner, name), function.__globals__.get(name))]
     return found
 
@@ -71,8 +88,8 @@ def _as_function(member: Any) -> Any:
     return None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _with_inner_code(constant)

@@ -6,10 +6,12 @@ count or anneal in each step must stay, or the ranks would no longer act alike. 
     self.losses.append(loss)    differs between the ranks: it is undone
     self.steps += 1             is equal on all ranks: it stays
     self.seen += len(batch)     may be equal too, but grows by the batch's size: it is undone
+    lr = self.seen / 1000       the steps read that count, and no total of the rank's own is beside it: it stays
 """
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,12 +24,22 @@ from torch import Tensor, nn
 from dtrainer import _compat, fingerprints
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
 from dtrainer.distributed import World
+from dtrainer.lightning.code_names import attributes_read
 from dtrainer.lightning.log_calls import batch_size_of
 
 Field = tuple[str, ...]
 """The name of an object, that of its attribute and, in a dict, a key. It is the same on all ranks."""
 
 _NOT_THE_USERS = {*vars(nn.Module()), "_hparams", "_hparams_initial"}
+_STEP_HOOKS = (
+    "on_train_batch_start",
+    "training_step",
+    "forward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "optimizer_step",
+    "on_train_batch_end",
+)
 _MAX_ELEMENTS = 2**14
 """A larger tensor is taken to hold weights, and not a running total."""
 _COMPARED_ITEMS = 32
@@ -141,9 +153,16 @@ class Repeats:
             own |= {
                 field for field in numbers if self._repeats < (changed[field].added() or 0) <= self._repeated_samples
             }
+        steering = {field for field in sample_counters & equal if field[1] in self._read_by_steps}
+        if own & numbers <= steering:
+            own -= steering
         counts_batches = any(changed[field].added() == self._repeats for field in numbers - own)
         # A sum is divided by the count beside it. So if that count stays, the sum must too.
         return own & lists if counts_batches and not sample_counters else own
+
+    @functools.cached_property
+    def _read_by_steps(self) -> set[str]:
+        return {name for owner in self._owners() for name in attributes_read(owner, _STEP_HOOKS)}
 
     def _equal_on_all_ranks(self, changed: dict[Field, _Saved]) -> set[Field]:
         starts = {

@@ -496,6 +496,23 @@ def test_a_repeated_batch_leaves_the_counters_of_one_process(pools, tmp_path, si
     torch.testing.assert_close(sum(found[2] for found in by_rank), sums)
 
 
+def test_a_count_of_samples_that_sets_the_rate_stays_equal_on_all_ranks(two_ranks):
+    class WarmingUp(Plain):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen += len(batch[0])
+            self.rates.append(0.01 * self.seen)
+            self.trainer.optimizers[0].param_groups[0]["lr"] = self.rates[-1]
+
+    def fit():
+        module = WarmingUp()
+        module.seen = 0
+        module.rates = []
+        make(Trainer, max_epochs=2).fit(module, loader(12, 0))
+        return module.rates
+
+    assert two_ranks.run(fit) == [[0.04, 0.08, 0.12, 0.16]] * 2
+
+
 def test_a_sum_over_a_count_of_batches_is_still_a_mean_after_repeats(two_ranks):
     class Averaging(L.Callback):
         def __init__(self):
