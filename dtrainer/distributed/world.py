@@ -56,6 +56,8 @@ class World:
         self._is_watching = self._runs_filler = False
         self.gather_count = 0
         """How often `gather` and `all_gather` have been called."""
+        self.gathered: list[Any] | None = None
+        """While this is a list, those two append their results to it."""
         self._watchdog: Watchdog | None = None
         self._begin_call(TrainingState())
 
@@ -80,7 +82,7 @@ class World:
         self.gather_count += 1
         with self.watch():
             by_rank = self.broadcast(self.gather_to_main([] if self._runs_filler else [obj]))
-        return [item for items in by_rank for item in items]
+        return self._noted([item for items in by_rank for item in items])
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Concatenate all ranks' `tensor` along the first dimension, whose length may differ between the ranks.
@@ -96,7 +98,7 @@ class World:
             own_length = [len(tensor) if rank == self.rank else 0 for rank in range(self.size)]
             must_match = {"the tensor's type and later dimensions": (tensor.dtype, tuple(tensor.shape[1:]))}
             lengths = [int(length) for length in self.sync.point("all_gather()", own_length, must_match)]
-            return AllGather.apply(tensor, lengths, self.rank)
+            return self._noted(AllGather.apply(tensor, lengths, self.rank))
 
     # The rest is for the trainer's own use.
 
@@ -216,6 +218,11 @@ class World:
             self._is_watching, self._watchdog = False, None
             if watchdog:
                 watchdog.close()
+
+    def _noted(self, result: T) -> T:
+        if self.gathered is not None:
+            self.gathered.append(result)
+        return result
 
     def _begin_call(self, state: TrainingState) -> None:
         """Forget the signals and requests of the previous call."""

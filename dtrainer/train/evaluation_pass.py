@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dtrainer.batches import copy_containers, move
+from dtrainer.batches import arrays, copy_containers, move
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch, StepInfo, describe_batch
@@ -23,7 +23,8 @@ from dtrainer.hosting import hooks_of, state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
 from dtrainer.seeding import reseed
-from dtrainer.train.filler_round import FillerRound
+from dtrainer.train.filler_round import FillerRound, LastBatch
+from dtrainer.train.filler_totals import added_since, read_totals
 from dtrainer.train.filler_traces import discarding_metrics, leaving_no_trace
 from dtrainer.train.step_method import StepMethod
 
@@ -63,6 +64,7 @@ class EvaluationPass:
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._filler_error: Exception | None = None
+        self._last_batch: LastBatch | None = None
         self._has_idle_ranks = False
         self._is_interrupted = False
 
@@ -122,14 +124,22 @@ class EvaluationPass:
     @contextmanager
     def _sorting_out_fillers(self, micro_batch: MicroBatch) -> Iterator[None]:
         """With `needs_all_ranks`, let a rank that runs a filler keep only what it has gathered."""
-        if not (self._model.needs_all_ranks and self._has_idle_ranks):
+        if not self._model.needs_all_ranks or self._world.size == 1:
             yield
             return
+        owner = state_owner(self._model)
         is_filler = micro_batch.batch_idx is None
-        filler_round = FillerRound(state_owner(self._model), self._world, is_filler, self._batches)
+        totals = read_totals(owner)
+        filler_round = None
+        if self._has_idle_ranks:
+            filler_round = FillerRound(owner, self._world, is_filler, self._batches, self._last_batch)
         self._filler_error = None
         yield
-        filler_round.finish(self._filler_error)
+        if filler_round:
+            filler_round.finish(self._filler_error)
+        if not is_filler:
+            samples = next((len(array) for array in arrays(self._filler) if array.ndim), 1)
+            self._last_batch = LastBatch(samples, added_since(totals, owner))
 
     def _run_own_batch(self, micro_batch: MicroBatch) -> Any:
         assert micro_batch.batch_idx is not None

@@ -6,9 +6,10 @@ ranks compare what they have stored:
 
     self.mine.append(x)                           differs from the other ranks': it is undone
     self.everyones.append(world.all_gather(x))    the same on all ranks, and has new rows: it stays
+    self.count += len(world.all_gather(x))        the same on all ranks, and not what this batch added before: it stays
     self.count += 4                               the same on all ranks, whether it was gathered or not: an error
 
-If the step has gathered nothing, the last kind is undone too.
+If the step has gathered nothing, the last kind is undone too. A count of steps stays if all totals beside it do.
 """
 
 from __future__ import annotations
@@ -19,14 +20,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
-from dtrainer.train.filler_traces import SavedAttributes, users_attributes
+from dtrainer.train.filler_totals import Totals, added_since, is_dense, is_same_amount, read_totals
+from dtrainer.train.filler_traces import Field, SavedAttributes, stored_values
 
-Field = tuple[str, ...]
-"""An attribute's name and the keys below it. A list's items share their fields: `("outputs", "loss")` is all losses."""
 Rows = dict[Field, list[int]]
 """A checksum of each number, text or tensor's row that a field has, in order."""
 
@@ -40,6 +40,13 @@ class _Change(NamedTuple):
     after: int
 
 
+class LastBatch(NamedTuple):
+    """This rank's last batch, which its fillers repeat."""
+
+    samples: int
+    added: Totals
+
+
 class FillerRound:
     """Every rank makes one before it calls the step method, and calls `finish` afterwards.
 
@@ -48,20 +55,26 @@ class FillerRound:
         world: The ranks.
         is_filler: This rank runs a filler.
         own_batches: How many batches this rank has had. A filler repeats the last or, if there is none, another rank's.
+        last_batch: None if this rank has had no batch.
     """
 
-    def __init__(self, module: nn.Module, world: World, is_filler: bool, own_batches: int) -> None:
+    def __init__(
+        self, module: nn.Module, world: World, is_filler: bool, own_batches: int, last_batch: LastBatch | None
+    ) -> None:
+        self._last_batch = last_batch
+        self._totals = read_totals(module)
+        world.gathered = []
         self._module = module
         self._world = world
         self._own_batches = own_batches
-        self._gather_count = world.gather_count
         self._before = _read_rows(module)
         self._saved = SavedAttributes(module) if is_filler else None
         self._buffers = {name: each.clone() for name, each in module.named_buffers(recurse=False) if is_filler}
 
     def finish(self, error: Exception | None) -> None:
         """Undo what a filler has stored of its own. `error` is what has cut the filler's step short, if anything."""
-        has_gathered = self._world.gather_count > self._gather_count
+        results = self._world.gathered
+        self._world.gathered = None
         after = _read_rows(self._module)
         changes = {
             field: _Change(_checksum(self._before.get(field, [])), _checksum(rows))
@@ -79,8 +92,11 @@ class FillerRound:
             if error:
                 self._refuse_missed_results({field: alike[field] for field in alike.keys() - common}, error)
             gathered = {field for field in common if self._has_new_rows(field, after[field], len(real))}
+            if results:
+                gathered |= common & _fields_that_hold(results, self._module)
+                gathered |= self._gathered_totals(set(changes), common)
             own = _names(changes.keys() - gathered)
-            if has_gathered and (unclear := own & _names(common)):
+            if results and (unclear := own & _names(common)):
                 raise UsageError(
                     f"Rank {self._world.rank} had no batch left and ran a filler, whose own results must not count. "
                     f"The trainer cannot tell them from gathered ones in {listing(sorted(unclear))}. Log such results, "
@@ -105,6 +121,17 @@ class FillerRound:
         repeats_last_batch = len(before) == self._own_batches * len(added) and before[-len(added) :] == added
         return len(set(after)) > 1 and not repeats_last_batch
 
+    def _gathered_totals(self, changed: set[Field], common: set[Field]) -> set[Field]:
+        """To a total of the rank's own, the repeated batch adds what it added the first time."""
+        if self._last_batch is None:
+            return set()
+        added = {field: each for field, each in added_since(self._totals, self._module).items() if field in changed}
+        first_time = {field: self._last_batch.added.get(field, torch.zeros_like(added[field])) for field in added}
+        gathered = {field for field in common & added.keys() if not is_same_amount(added[field], first_time[field])}
+        others = added.keys() - gathered
+        count_steps = self._last_batch.samples > 1 and all(added[field].tolist() == 1 for field in others)
+        return gathered | (others & common) if gathered and count_steps else gathered
+
     def _refuse_missed_results(self, missed: dict[Field, _Change], error: Exception) -> None:
         was_equal = [field for field in missed if missed[field].before == _checksum(self._before.get(field, []))]
         if was_equal:
@@ -124,28 +151,51 @@ def _checksum(rows: list[int]) -> int:
     return zlib.crc32(np.array(rows, np.uint32).tobytes())
 
 
+def _fields_that_hold(results: list[Any], module: nn.Module) -> set[Field]:
+    """Return the fields whose last value is one of the objects in `results`, or a view of one."""
+    identities = {_identity(leaf) for _, leaf in _leaves(results, (), 2 * _MAX_DEPTH)} - {None}
+    return {field for field, leaf in dict(_stored_leaves(module)).items() if _identity(leaf) in identities}
+
+
+def _identity(leaf: Any) -> int | None:
+    """Equal integers or texts may be one object, wherever they come from."""
+    if is_dense(leaf):
+        return leaf.untyped_storage().data_ptr() or None
+    return id(leaf) if isinstance(leaf, float | np.ndarray) or (isinstance(leaf, str) and len(leaf) > 1) else None
+
+
 def _read_rows(module: nn.Module) -> Rows:
     rows: Rows = {}
-    for name, value in (*users_attributes(module).items(), *module.named_buffers(recurse=False)):
-        for field, row in _rows_of(value, (name,), _MAX_DEPTH):
+    for field, leaf in _stored_leaves(module):
+        for row in _rows_of(leaf):
             rows.setdefault(field, []).append(zlib.crc32(row))
     return rows
 
 
-def _rows_of(value: Any, field: Field, depth: int) -> Iterator[tuple[Field, bytes]]:
-    """An object of an unknown kind is one empty row."""
+def _stored_leaves(module: nn.Module) -> Iterator[tuple[Field, Any]]:
+    for name, value in stored_values(module).items():
+        yield from _leaves(value, (name,), _MAX_DEPTH)
+
+
+def _leaves(value: Any, field: Field, depth: int) -> Iterator[tuple[Field, Any]]:
     if depth and isinstance(value, list | set):
         for item in value if isinstance(value, list) else sorted(value, key=repr):
-            yield from _rows_of(item, field, depth - 1)
+            yield from _leaves(item, field, depth - 1)
     elif depth and isinstance(value, dict | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _rows_of(item, (*field, str(key)), depth - 1)
-    elif type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        copy = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
+            yield from _leaves(item, (*field, str(key)), depth - 1)
+    else:
+        yield field, value
+
+
+def _rows_of(leaf: Any) -> Iterator[bytes]:
+    """An object of an unknown kind is one empty row."""
+    if is_dense(leaf):
+        copy = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
         if copy.numel():
             row_count = len(copy) if copy.ndim else 1
-            yield from _rows_of(copy.view(row_count, -1).view(torch.uint8).numpy(), field, depth)
-    elif isinstance(value, np.ndarray | np.generic):
-        yield from ((field, row.tobytes()) for row in np.atleast_1d(np.asarray(value))[:, None])
+            yield from _rows_of(copy.view(row_count, -1).view(torch.uint8).numpy())
+    elif isinstance(leaf, np.ndarray | np.generic):
+        yield from (row.tobytes() for row in np.atleast_1d(np.asarray(leaf))[:, None])
     else:
-        yield field, repr(value).encode() if isinstance(value, int | float | str | bytes) else b""
+        yield repr(leaf).encode() if isinstance(leaf, int | float | str | bytes) else b""

@@ -15,6 +15,9 @@ from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import Module
 from dtrainer.parallel.buffers import copy_buffers, using_buffers
 
+Field = tuple[str, ...]
+"""An attribute's name and the keys below it. A list's items share their fields: `("outputs", "loss")` is all losses."""
+
 _NOT_THE_USERS = {*vars(nn.Module()), "_log_entries"}
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict, Counter)
 _MAX_COPIED_ELEMENTS = 2**20
@@ -65,6 +68,11 @@ class SavedAttributes:
 
 def users_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _NOT_THE_USERS}
+
+
+def stored_values(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own attributes and buffers."""
+    return users_attributes(module) | dict(module.named_buffers(recurse=False))
 
 
 def _remember(value: Any, depth: int) -> Iterator[Callable[[], None]]:

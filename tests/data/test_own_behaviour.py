@@ -489,3 +489,31 @@ def test_gathered_results_stay_whole_on_every_rank(pools, tmp_path, samples):
 
     expected = [each > 2 for each in range(samples)], samples * (samples > 8), list(range(samples))
     assert pools[3].run(validate) == [expected] * 3
+
+
+@pytest.mark.parametrize("samples", [12, 19])
+def test_gathered_counts_and_totals_stay_on_every_rank(two_ranks, tmp_path, samples):
+    def store(module, own, rows):
+        module.number += len(rows)
+        module.tensor += rows.sum()
+        module.by_key["squares"] = module.by_key.get("squares", 0.0) + rows.square().sum().item()
+        module.buffer += 1
+
+    def validate():
+        trainer(tmp_path).validate(model := Storing(store, gathers=True), numbers(samples, 4))
+        return model.number, model.tensor.item(), model.by_key["squares"], model.buffer.item()
+
+    expected = samples, sum(range(samples)), sum(each**2 for each in range(samples)), -(-samples // 8)
+    assert two_ranks.run(validate) == [expected] * 2
+
+
+def test_the_gathered_results_of_a_single_batch_stay_on_every_rank(two_ranks, tmp_path):
+    def store(module, own, rows):
+        module.items.append({"rows": rows.detach().flatten()})
+        module.validated += module.trainer.world.gather(own.sum().item())
+
+    def validate():
+        trainer(tmp_path).validate(model := Storing(store, gathers=True), numbers(3, 4))
+        return [each["rows"].tolist() for each in model.items], model.validated
+
+    assert two_ranks.run(validate) == [([[0, 1, 2]], [3])] * 2

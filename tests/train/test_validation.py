@@ -156,17 +156,15 @@ def test_ranks_get_fillers_for_steps_that_run_collectives(ranks, tmp_path):
         needs_all_ranks = True
 
         def validation_step(self, batch):
-            gathered = self.trainer.world.gather(batch[0].sum().item())
-            self.validated += gathered if len(batch[0]) < 3 else []
+            self.validated += self.trainer.world.gather(batch[0].sum().item())
             self.log("total", batch[0].sum(), reduce="sum")
 
     def validate():
         run, model = trainer(tmp_path), Together()
-        loaders = loader_of([1, 2, 3, 4, 5, 6, 7], 2), loader_of([2, 3, 4], 3)
-        totals = [run.validate(model, each)["total"] for each in loaders]
+        totals = [run.validate(model, loader_of(values, 2))["total"] for values in ([1, 2, 3, 4, 5, 6, 7], [9])]
         return totals, model.validated
 
-    assert ranks.run(validate) == [([28, 9], [3, 7, 11, 7])] * ranks.size
+    assert ranks.run(validate) == [([28, 9], [3, 7, 11, 7, 9])] * ranks.size
 
 
 def test_predictions_come_in_the_loaders_order(ranks, tmp_path):
