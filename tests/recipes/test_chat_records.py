@@ -86,7 +86,10 @@ PARTS = [{"role": "USER", "content": [{"type": "text", "text": "q"}]}, {"role": 
         {"messages": json.dumps([SYSTEM, *chat("q", "a")])},
         {"prompt": "q", "completion": "a", "system_prompt": "s"},
         {"prompt": [SYSTEM, *chat("q")], "completion": chat("q", "a")[1:]},
+        {"prompt": json.dumps([SYSTEM, *chat("q")]), "completion": json.dumps(chat("q", "a")[1:])},
         {"instruction": "q", "input": "", "output": "a", "system": "s", "history": []},
+        {"instruction": "q", "context": "", "response": "a", "system": "s", "reasoning": "off"},
+        {"messages": [SYSTEM, *chat("q", "a")], "instruction": "q", "response": "a draft", "reasoning": "off"},
     ],
 )
 def test_each_layout_gives_the_same_sequence_and_hash(fields):
@@ -101,7 +104,7 @@ def test_alpacas_input_and_history_are_used():
     assert found == "^user\nq$\n^assistant\n«a$»\n^user\nadd\n\n2 3$\n^assistant\n«5$»"
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"loss": False}])
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"loss_mask": 0}, {"loss_scale": 0.0}])
 def test_a_prompts_answers_and_those_switched_off_have_no_loss(switch):
     messages = chat("q", "a", "r", "b")
     expected = "^user\nq$\n^assistant\na$\n^user\nr$\n^assistant\n«b$»"
@@ -165,6 +168,40 @@ def test_tool_calls_have_a_loss_and_their_results_have_none(fields):
     )
 
 
+def test_items_that_are_only_calls_belong_to_the_answer_before_them():
+    call = {"role": "tool_call", "content": json.dumps({"name": "f", "arguments": {}})}
+    messages = [*chat("q", "<think>why</think>"), call, call]
+    expected = '«<think>why</think>{"name": "f", "arguments": {}}{"name": "f", "arguments": {}}$»'
+    assert marked({"messages": messages}, WITH_TOOLS) == f"^user\nq$\n^assistant\n{expected}"
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        ([{"text": "rain", "url": "u"}], '[{"text": "rain", "url": "u"}]'),
+        ([{"type": "text", "text": "rain", "page": 3}], '[{"type": "text", "text": "rain", "page": 3}]'),
+        ([{"type": "text", "text": "rain", "image": None}], "rain"),
+        ([], "[]"),
+    ],
+)
+def test_a_tools_result_loses_no_key(result, shown):
+    messages = [*chat("q"), {"role": "assistant", "tool_calls": [FUNCTION]}, {"role": "tool", "content": result}]
+    assert f"^tool\n{shown}$" in marked({"messages": [*messages, *chat("q", "a")[1:]]}, WITH_TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"messages": chat([{"type": "image", "text": ""}, {"type": "text", "text": "q"}], "a")}, "expected text"),
+        ({"instruction": "q", "input": ["one", "two"], "output": "a"}, "under 'input'; expected text"),
+        ({"prompt": repr(chat("q")), "completion": repr(chat("q", "a")[1:])}, "under 'prompt', which is not JSON"),
+    ],
+)
+def test_no_image_is_dropped_and_no_python_list_is_learned_as_text(fields, reason):
+    with pytest.raises(Untrainable, match=reason):
+        marked(fields)
+
+
 def test_a_template_that_prints_the_arguments_as_they_are_gets_json():
     template = CHAT_ML.replace(
         "{{ m.content }}",
@@ -204,6 +241,11 @@ def test_what_a_template_would_leave_out_is_refused(fields, what):
         {"weight": 0},
         {"images": ["a.png"]},
         {"context": "unseen"},
+        {"context": ["q", "unseen"]},
+        {"instruction": "unseen"},
+        {"completion": chat("q", "unseen")[1:]},
+        {"response": "unseen", "messages": chat("q", "a", "r")},
+        {"messages": [*chat("q"), {"role": "assistant", "content": "a", "mask": 0}]},
         {"system": "other"},
         {"history": [["q", "a"]]},
     ],
@@ -233,6 +275,17 @@ def test_reasoning_has_a_loss_in_each_form_and_turns_the_templates_reasoning_on(
     assert marked(fields, HYBRID) == "^user\nq$\n^assistant\n<think>«\nwhy\n</think>\n\na$»"
     with pytest.raises(Untrainable, match="Turn reasoning on in chat_template_kwargs"):
         marked(fields, HYBRID, enable_thinking=False)
+
+
+@pytest.mark.parametrize("answer", ["End it with `</think>`.", "Write </think> last.", "Use <think>x</think> first."])
+def test_an_answer_that_speaks_of_the_tags_of_reasoning_stays_as_it_is(answer):
+    assert marked({"messages": chat("q", answer)}).endswith(f"«{answer}$»")
+
+
+def test_an_answer_keeps_its_indentation_after_the_reasoning():
+    template = CHAT_ML.replace("{{ m.content }}", "{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content }}")
+    answer = "<think>\nno <think> here\n</think>\n\n    return 1"
+    assert marked({"messages": chat("q", answer)}, template).endswith("«(no <think> here)    return 1$»")
 
 
 def test_a_records_arguments_for_the_template_replace_the_options():

@@ -177,3 +177,22 @@ def test_a_template_keeps_the_rules_for_all_that_it_can_show(name):
         marked = tokenizer.decode(list(itertools.compress(theirs["input_ids"], theirs["assistant_masks"])))
         ((_, ours),) = trained_spans(encoder.encode(Record({"messages": FIRST}, "It")).sequences)
         assert tokenizer.decode(ours[:-1]).partition("zqtwo")[2] in marked.partition("zqtwo")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "in_the_record", "at_inference"),
+    [
+        ("gptoss", {"sky": "grey"}, {"sky": "grey"}),
+        ("llama3_1", [{"text": "grey"}], [{"text": "grey"}]),
+        ("llama3_1", "grey", "grey"),
+        ("qwen3", {"sky": "grey"}, '{"sky": "grey"}'),
+        ("qwen3", "<tool_response>\ngrey\n</tool_response>\n", "grey"),
+    ],
+)
+def test_a_tools_result_is_not_quoted_or_tagged_twice(name, in_the_record, at_inference):
+    tokenizer = tokenizer_for(name)
+    fields = {"messages": [FIRST[0], call("zqoslo"), result(in_the_record), FIRST[1]], "tools": TOOLS}
+    encoded = ChatEncoder(tokenizer, {}, datetime.date.today()).encode(Record(fields, "It"))
+    *_, (before, _) = trained_spans(encoded.sequences)
+    prompt = Inference(tokenizer, {"tools": TOOLS}).text([FIRST[0], call("zqoslo"), result(at_inference)], True)
+    assert tokenizer.decode(before) == prompt

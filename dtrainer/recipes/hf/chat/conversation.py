@@ -25,6 +25,8 @@ class Message:
     tagged_reasoning: str = ""
     """If the record had the reasoning in the content: that part as it was written, with its tags."""
     calls: tuple[ToolCall, ...] = ()
+    result: Any = None
+    """If a tool's result is not text: its value. `content` then has it as JSON."""
     is_trained: bool = False
     other: dict[str, Any] = field(default_factory=dict)
     """More keys for the template, such as `name` and `tool_call_id`."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ TOOL = {
     },
 }
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
+_TAGGED_RESULT = re.compile("<tool_response>(.*)</tool_response>", re.DOTALL)
 _ID_LENGTH = 9
 """The templates that demand ids for calls take only this length."""
 
@@ -38,6 +40,10 @@ class Dialect:
     content_as_parts: bool = False
     arguments_as_text: bool = False
     needs_ids: bool = False
+    results_as_values: bool = False
+    """The template writes a tool's result as JSON, so it would put JSON text into quotes."""
+    tags_results: bool = False
+    """The template writes the tags that a result in Hermes's layout already has."""
     knows_developer: bool = True
     reasoning_key: str | None = None
     """The message's key for the reasoning. Without one, the reasoning begins the content."""
@@ -51,11 +57,15 @@ class Dialect:
         is_unknown = message.role == "developer" and not self.knows_developer
         written: dict[str, Any] = {**message.other, "role": "system" if is_unknown else message.role}
         content = message.content
+        if message.role == "tool" and self.tags_results and (tagged := _TAGGED_RESULT.fullmatch(content.strip())):
+            content = tagged[1].strip()
         if not self.reasoning_key:
             content = self.frame_reasoning(message) + content
         elif message.reasoning:
             written[self.reasoning_key] = message.reasoning
         written["content"] = [{"type": "text", "text": content}] if self.content_as_parts else content
+        if message.result is not None and self.results_as_values:
+            written["content"] = message.result
         if message.calls:
             written["tool_calls"] = [self._write_call(call) for call in message.calls]
         return written
@@ -112,12 +122,21 @@ def find_dialect(template: Template) -> Dialect:
         text = render(dialect, QUESTION, Message("assistant", calls=(ToolCall(MARK, CALL.arguments),)), result)
         return MARK in text and OTHER_MARK in text and repr(CALL.arguments) not in text
 
+    def render_result(dialect: Dialect, result: Message) -> str:
+        return render(dialect, QUESTION, Message("assistant", calls=(CALL,)), result)
+
+    def shows_json(dialect: Dialect) -> bool:
+        as_text = json.dumps([OTHER_MARK], ensure_ascii=False)
+        return as_text in render_result(dialect, Message("tool", as_text, result=[OTHER_MARK]))
+
     result = Message("tool", OTHER_MARK)
     dialect = _first(Dialect(), shows_text, [{"content_as_parts": True}])
     dialect = _first(dialect, shows_developer, [{"knows_developer": False}])
     forms_of_calls = [{"arguments_as_text": True}, {"needs_ids": True}, {"arguments_as_text": True, "needs_ids": True}]
     dialect = _first(dialect, shows_calls, forms_of_calls)
-    return _with_form_of_reasoning(dialect, template)
+    dialect = _first(dialect, shows_json, [{"results_as_values": True}])
+    tags_results = render_result(dialect, result).partition(OTHER_MARK)[0].rstrip().endswith("<tool_response>")
+    return _with_form_of_reasoning(dataclasses.replace(dialect, tags_results=tags_results), template)
 
 
 def _first(dialect: Dialect, works: Callable[[Dialect], bool], changes: Iterable[dict[str, Any]]) -> Dialect:

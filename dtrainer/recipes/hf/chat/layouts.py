@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
-from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, read_message
+from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, read_message, read_messages
 from dtrainer.recipes.hf.records import Record, show
 
 _LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _INPUT_KEYS = ("input", "context")
-_TEXT_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *REASONING_KEYS, "completion")
+_TEXT_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *REASONING_KEYS, "instruction", "completion")
 """Their text must be in the conversation. Many datasets repeat it beside the messages."""
+_ANSWER_KEYS = ("completion", "output", "response")
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _VERDICT_KEYS = ("label", "kto_tag")
 
@@ -21,17 +24,20 @@ _VERDICT_KEYS = ("label", "kto_tag")
 def read_conversation(record: Record) -> Conversation:
     """Raises `Untrainable` for a record to leave out, and `UsageError` for a key that cannot be honoured."""
     fields = {key: value for key, value in record.fields.items() if value is not None}
+    if fields.get("reasoning") in ("on", "off"):  # It only says whether the answers have any.
+        del fields["reasoning"]
     _refuse_other_meanings(fields, record.place)
     is_plain_pair = False
     if key := next((key for key in _LISTS_OF_MESSAGES if fields.get(key)), None):
         messages = _read_list(parse_if_text(fields[key], f"under {key!r}"), key, record.place, may_train=True)
     elif "prompt" in fields and "completion" in fields:
+        if all(isinstance(fields[key], str) and _LIST_AS_TEXT.match(fields[key]) for key in ("prompt", "completion")):
+            fields |= {key: parse_if_text(fields[key], f"under {key!r}") for key in ("prompt", "completion")}
         messages = _read_pair(fields, fields["prompt"], "completion", record.place)
         is_plain_pair = isinstance(fields["prompt"], str) and isinstance(fields["completion"], str)
     elif "instruction" in fields and ("output" in fields or "response" in fields):
-        parts = [fields["instruction"], *(fields.get(key, "") for key in _INPUT_KEYS)]
-        question = "\n\n".join(str(part) for part in parts if str(part).strip())
-        messages = _read_pair(fields, question, "output" if "output" in fields else "response", record.place)
+        answer_key = "output" if "output" in fields else "response"
+        messages = _read_pair(fields, _read_instruction(fields), answer_key, record.place)
     else:
         raise Untrainable(
             f"has the keys {list(fields)}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
@@ -47,7 +53,15 @@ def read_conversation(record: Record) -> Conversation:
 def _read_list(value: Any, key: str, place: str, may_train: bool) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise Untrainable(f"has {show(value)} under {key!r}; expected a list of messages")
-    return [read_message(each, place, f"item {number} of {key!r}", may_train) for number, each in enumerate(value, 1)]
+    return read_messages(value, place, key, may_train)
+
+
+def _read_instruction(fields: dict[str, Any]) -> str:
+    parts = {key: fields.get(key, "") for key in ("instruction", *_INPUT_KEYS)}
+    for key, part in parts.items():
+        if not isinstance(part, str | int | float):
+            raise Untrainable(f"has {show(part)} under {key!r}; expected text")
+    return "\n\n".join(str(part) for part in parts.values() if str(part).strip())
 
 
 def _read_pair(fields: dict[str, Any], prompt: Any, answer_key: str, place: str) -> list[Message]:
@@ -124,12 +138,19 @@ def _refuse_other_meanings(fields: dict[str, Any], place: str) -> None:
 
 
 def _refuse_unused_text(fields: dict[str, Any], messages: list[Message], place: str) -> None:
-    for key in _TEXT_KEYS:
-        text = fields.get(key)
-        if not isinstance(text, str) or not (text := text.strip()):
-            continue
+    # After a last question, a key such as "response" is the answer to it.
+    lacks_answer = messages[-1].role != "assistant"
+    for key in (*_TEXT_KEYS, *_ANSWER_KEYS) if lacks_answer else _TEXT_KEYS:
+        value = fields.get(key)
+        items = value if isinstance(value, list) else [value]
+        texts = [item.get("content") if isinstance(item, dict) else item for item in items]
         # The answer's own text was taken apart into its reasoning and its content.
-        parts = [part.strip() for part in text.removeprefix("<think>").split("</think>", 1)]
+        parts = [
+            part.strip()
+            for text in texts
+            if isinstance(text, str)
+            for part in text.strip().removeprefix("<think>").split("</think>", 1)
+        ]
         if not all(any(part in each.content or part in each.reasoning for each in messages) for part in parts):
             raise UsageError(
                 f"{place} has text under {key!r} that is in none of its messages, so the model would not see it. Put "

@@ -91,4 +91,5 @@ def check_shows_every_message(turns: Turns, messages: Sequence[Message], passage
 
 def _marked(message: Message, mark: str) -> Message:
     calls = tuple(dataclasses.replace(call, name=call.name + mark) for call in message.calls)
-    return dataclasses.replace(message, content=message.content if calls else message.content + mark, calls=calls)
+    content = message.content if calls else message.content + mark
+    return dataclasses.replace(message, content=content, calls=calls, result=None)

@@ -79,7 +79,7 @@ class Turns:
         if earlier:
             # The template may show earlier messages in another way once an answer follows. Only what comes after the
             # last of them is compared.
-            marked = [*earlier[:-1], _ending_with(earlier[-1], OTHER_MARK)]
+            marked = [*earlier[:-1], _ending_with(earlier[-1], OTHER_MARK, self.dialect)]
             prompt = self.template.render(marked, as_prompt=True).rpartition(OTHER_MARK)[2]
             text = self.template.render([*marked, written]).rpartition(OTHER_MARK)[2]
         shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
@@ -104,11 +104,11 @@ def _with_marked_reasoning(message: Message) -> Message:
     return dataclasses.replace(message, reasoning=marked, tagged_reasoning=tagged)
 
 
-def _ending_with(written: dict[str, Any], mark: str) -> dict[str, Any]:
+def _ending_with(written: dict[str, Any], mark: str, dialect: Dialect) -> dict[str, Any]:
     content = written["content"]
-    if isinstance(content, str):
-        return {**written, "content": content + mark}
-    return {**written, "content": [{**content[0], "text": content[0]["text"] + mark}]}
+    if dialect.content_as_parts:
+        return {**written, "content": [{**content[0], "text": content[0]["text"] + mark}]}
+    return {**written, "content": f"{content}{mark}"}
 
 
 def _check_is_whole(text: str, message: Message, number: int) -> None:
