@@ -52,6 +52,7 @@ CONVERSATIONS = {
     "two turns": FIRST + SECOND,
     "system prompt": [say("system", "zqsystem"), *FIRST, *SECOND],
     "reasoning": [FIRST[0], FIRST[1] | {"reasoning": "zqwhy"}, SECOND[0], SECOND[1] | {"reasoning": "zqbecause"}],
+    "some reasoning": [FIRST[0], FIRST[1] | {"reasoning": "zqwhy"}, *SECOND],
     "tool call": [FIRST[0], call("zqoslo"), result("zqrain"), FIRST[1], *SECOND],
     "two tool calls": [FIRST[0], call("zqoslo", "zqrome"), result("zqrain"), result("zqsun", 1), FIRST[1]],
 }

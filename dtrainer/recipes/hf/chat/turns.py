@@ -48,7 +48,8 @@ class Turns:
         """Return None unless the template's text continues the prompt, and has the reasoning."""
         if not message.reasoning:
             opening, text = self._compare(earlier, prompt, message)
-            if not opening.strip():
+            stays_open = prompt.rstrip().endswith("<think>") and "</think>" not in text
+            if not (opening.strip() or stays_open):
                 return text
             if not self.dialect.reasoning_key:
                 return None
