@@ -12,6 +12,7 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes.hf.chat.conversation import Untrainable
 from dtrainer.recipes.hf.chat.encoder import ChatEncoder
 from dtrainer.recipes.hf.chat.showing import mark_trained
+from dtrainer.recipes.hf.chat.tokenizing import Tokenizing
 from dtrainer.recipes.hf.records import Record
 
 DAY = datetime.date(2020, 2, 3)
@@ -26,7 +27,9 @@ def chat(*texts):
 
 
 def encode(fields, tokenizer, **options):
-    return ChatEncoder(tokenizer, options, DAY).encode(Record(fields, "Line 1"))
+    encoded = ChatEncoder(tokenizer, options, DAY).encode(Record(fields, "Line 1"))
+    encoded.sequences = [(list(ids), list(has_loss)) for ids, has_loss in encoded.sequences]
+    return encoded
 
 
 def marked(fields, template=CHAT_ML, **options):
@@ -322,6 +325,14 @@ def test_no_token_spans_the_prompt_and_the_answer_and_none_gains_a_space(ending)
     assert tokenizer.convert_ids_to_tokens(ids[has_loss.index(True) :]) == ["b", "</s>"]
 
 
+def test_a_tokens_name_stays_text_where_the_vocabulary_has_it_as_a_word():
+    words = [("<unk>", 0), ("</s>", 0), *((letter, -5) for letter in "qa</s>")]
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram(words, unk_id=0))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    ((ids, _),) = encode({"prompt": "q", "completion": "a</s>a"}, tokenizer).sequences
+    assert tokenizer.convert_ids_to_tokens(ids) == [*"qa</s>a", "</s>"]
+
+
 NUMBERED = CHAT_ML.replace("{{ m.content }}", "{{ loop.index if m.role == 'user' }}{{ m.content }}")
 
 
@@ -347,3 +358,19 @@ def test_the_work_grows_linearly_with_the_turns(monkeypatch):
         return sum(counts)
 
     assert rendered_messages(400) < 4.4 * rendered_messages(100)
+
+
+def test_a_split_conversation_is_not_rendered_past_max_length(monkeypatch):
+    tokenizer = byte_tokenizer(TEMPLATES["more in the last turn"][0])
+    record = Record({"messages": chat(*(f"text {number}" for number in range(200)))}, "Line 1")
+    uncut = Tokenizing(tokenizer, {}, DAY, None, 2).outcome(record).encoded
+    sizes = []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(
+        tokenizer, "apply_chat_template", lambda batch, **more: sizes.append(len(batch[0])) or render(batch, **more)
+    )
+    outcome = Tokenizing(tokenizer, {}, DAY, 200, 2).outcome(record)
+    expected = [(ids[:200], has_loss[:200]) for ids, has_loss in uncut.sequences if any(has_loss[:200])]
+    assert outcome.encoded.sequences == expected and len(expected) > 3
+    assert outcome.is_truncated and outcome.encoded.hash == uncut.hash
+    assert max(sizes) < 40

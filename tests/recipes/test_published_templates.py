@@ -121,7 +121,7 @@ def trained_spans(sequences):
         for is_trained, run in itertools.groupby(has_loss):
             end = start + len(list(run))
             if is_trained:
-                yield ids[:start], ids[start:end]
+                yield list(ids[:start]), list(ids[start:end])
             start = end
 
 

@@ -73,11 +73,15 @@ def _hash_of_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def rules_of(tokenizer: Any) -> str:
-    """Return the tokenizer's vocabulary and rules as JSON. That is slow, so it is kept until the tokenizer changes."""
+def backend_of(tokenizer: Any) -> Any:
     if not tokenizer.is_fast:
         raise UsageError(f"{tokenizer.name_or_path} has a tokenizer in Python; expected one with a tokenizer.json.")
-    backend = tokenizer.backend_tokenizer
+    return tokenizer.backend_tokenizer
+
+
+def rules_of(tokenizer: Any) -> str:
+    """Return the tokenizer's vocabulary and rules as JSON. That is slow, so it is kept until the tokenizer changes."""
+    backend = backend_of(tokenizer)
     added_tokens = sorted(backend.get_added_tokens_decoder().items())
     changeable = repr([added_tokens, backend.normalizer, backend.pre_tokenizer, backend.post_processor])
     if tokenizer not in _RULES or _RULES[tokenizer][0] != changeable:

@@ -8,16 +8,18 @@ could end its turn, or begin another. Such a name is replaced by its number whil
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import datetime
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dtrainer.recipes import held_out
+from dtrainer.recipes.hf import cache
 from dtrainer.recipes.hf.chat.conversation import Conversation, Untrainable
 from dtrainer.recipes.hf.chat.layouts import read_conversation
 from dtrainer.recipes.hf.chat.passages import Passage
@@ -32,8 +34,14 @@ _CONTEXT_CHARACTERS = 64
 
 
 class TokenSequence(NamedTuple):
-    ids: list[int]
-    has_loss: list[bool]
+    """Lists would take ten times the memory, and a split conversation may have many millions of tokens."""
+
+    ids: array.array[int]
+    has_loss: array.array[int]
+
+    @classmethod
+    def of(cls, ids: Iterable[int] = (), has_loss: Iterable[bool] = ()) -> TokenSequence:
+        return cls(array.array("i", ids), array.array("b", has_loss))
 
 
 @dataclass
@@ -44,6 +52,8 @@ class EncodedRecord:
     stop_ids: frozenset[int] = frozenset()
     switch: str = ""
     """The name of the template's argument that was set, to turn reasoning on."""
+    lost_messages: bool = False
+    """The last messages were not tokenized, since they lie past `max_length`."""
 
 
 class _Piece(NamedTuple):
@@ -61,10 +71,11 @@ class ChatEncoder:
         self._renderer = None if tokenizer.chat_template is None else Renderer(tokenizer, options, date)
         self._named_tokens = framing_tokens(tokenizer, ())
 
-    def encode(self, record: Record) -> EncodedRecord:
-        """Raises `Untrainable` for a record to leave out."""
-        conversation = read_conversation(record)
-        habits = self._renderer and self._renderer.habits_for(conversation)
+    def encode(self, record: Record, max_length: int | None = None) -> EncodedRecord:
+        """Raises `Untrainable` for a record to leave out. The caller cuts the sequences to `max_length`."""
+        whole = read_conversation(record)
+        conversation = self._without_far_messages(whole, max_length) if max_length else whole
+        habits = self._renderer and self._renderer.habits_for(whole)
         protected = _map_text(
             conversation, functools.partial(self._protect, habits.framing if habits else self._named_tokens)
         )
@@ -75,10 +86,28 @@ class ChatEncoder:
         stops = {turn.stop for passage in passages for turn in passage.turns}
         return EncodedRecord(
             sequences=[self._tokenize(passage) for passage in passages],
-            hash=_hash_of(conversation),
+            hash=_hash_of(whole),
             stop_ids=frozenset(self._tokenizer.convert_tokens_to_ids(list(stops))),
             switch="".join(habits.switch) if habits else "",
+            lost_messages=conversation is not whole,
         )
+
+    def _without_far_messages(self, conversation: Conversation, max_length: int) -> Conversation:
+        """End the conversation with the first answer that brings its text past `max_length` tokens.
+
+        No later answer would fit, and where the template rewrites earlier turns, each would cost a whole sequence.
+        Reasoning and the text beside calls do not count, since later prompts may leave them out.
+        """
+        messages = conversation.messages
+        answers = [index for index, message in enumerate(messages) if message.is_trained]
+        texts = ["" if message.calls else message.content.strip() for message in messages]
+        if len(answers) <= 2 or sum(map(len, texts)) <= max_length:
+            return conversation
+        encoded = self._encode([_NOT_TEXT.sub("", text) for text in texts])
+        lengths = list(itertools.accumulate(map(len, encoded)))
+        # The first answer may be a greeting, which is not enough to train on.
+        last = next((index for index in answers[1:-1] if lengths[index] > max_length), None)
+        return conversation if last is None else dataclasses.replace(conversation, messages=messages[: last + 1])
 
     def _protect(self, framing: re.Pattern[str], text: str) -> str:
         if character := _NOT_TEXT.search(text):
@@ -89,14 +118,28 @@ class ChatEncoder:
         pieces = list(self._pieces(passage))
         texts = [text for piece in pieces for text in (piece.before, piece.before + piece.text)]
         encoded = iter(self._encode(texts))
-        sequence = TokenSequence([], [])
+        sequence = TokenSequence.of()
         for piece, before, both in zip(pieces, encoded, encoded, strict=True):
-            if piece.is_name or both[: len(before)] != before:
-                # A token would span the two texts. Nothing merges with the mark.
-                before, both = self._encode([MARK, MARK + piece.text], split_special_tokens=piece.is_name)
-            sequence.ids.extend(both[len(before) :])
-            sequence.has_loss.extend([piece.has_loss] * (len(both) - len(before)))
+            if piece.is_name:
+                ids = self._encode_name(piece.text)
+            elif both[: len(before)] == before:
+                ids = both[len(before) :]
+            else:  # A token would span the two texts.
+                ids = self._encode_apart(piece.text)
+            sequence.ids.fromlist(ids)
+            sequence.has_loss.frombytes(bytes([piece.has_loss]) * len(ids))
         return sequence
+
+    def _encode_name(self, name: str) -> list[int]:
+        ids = self._encode_apart(name, names_as_text=True)
+        if self._tokenizer.convert_tokens_to_ids(name) in ids:  # A SentencePiece vocabulary has it as a word too.
+            return [each for part in (name[0], name[1:]) for each in self._encode_apart(part, names_as_text=True)]
+        return ids
+
+    def _encode_apart(self, text: str, names_as_text: bool = False) -> list[int]:
+        """After the mark, the text gets no space before it. Only a few bytes of other scripts merge with the mark."""
+        mark, both, alone = self._encode([MARK, MARK + text, text], names_as_text)
+        return both[len(mark) :] if both[: len(mark)] == mark else alone
 
     def _pieces(self, passage: Passage) -> Iterator[_Piece]:
         before = ""
@@ -107,9 +150,13 @@ class ChatEncoder:
                     yield _Piece(before, text, has_loss, is_name)
                     before = MARK if is_name else (before + text[-_CONTEXT_CHARACTERS:])[-_CONTEXT_CHARACTERS:]
 
-    def _encode(self, texts: list[str], **options: Any) -> list[list[int]]:
-        options |= {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self._tokenizer(texts, **options)["input_ids"]
+    def _encode(self, texts: list[str], names_as_text: bool = False) -> list[list[int]]:
+        """Calling the tokenizer itself would also find each token's place in the text, which takes longer."""
+        backend = cache.backend_of(self._tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = names_as_text
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def _hash_of(conversation: Conversation) -> float:

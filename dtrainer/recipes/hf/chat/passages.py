@@ -82,11 +82,14 @@ def check_shows_every_message(turns: Turns, messages: Sequence[Message], passage
     marked = turns.dialect.write_all(
         [_marked(message, f"{MARK}{index}{MARK}") for index, message in enumerate(messages)]
     )
-    prompts = "".join(turns.template.render(marked[: each.last], as_prompt=True) for each in passages)
-    shown = set(map(int, re.findall(f"{MARK}([0-9]+){MARK}", prompts)))
-    for index, message in enumerate(messages[: passages[-1].last]):
-        if index not in shown and not message.is_trained:
-            raise left_out(f"message {index + 1}, whose role is {message.role}")
+    unseen = {index for index in range(passages[-1].last) if not messages[index].is_trained}
+    for passage in reversed(passages):
+        prompt = turns.template.render(marked[: passage.last], as_prompt=True)
+        unseen -= set(map(int, re.findall(f"{MARK}([0-9]+){MARK}", prompt)))
+        if not unseen:
+            return
+    index = min(unseen)
+    raise left_out(f"message {index + 1}, whose role is {messages[index].role}")
 
 
 def _marked(message: Message, mark: str) -> Message:

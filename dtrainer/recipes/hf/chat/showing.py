@@ -12,7 +12,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def mark_trained(
-    tokenizer: Any, ids: Sequence[int], has_loss: Sequence[bool], most_characters: int | None = None
+    tokenizer: Any, ids: Sequence[int], has_loss: Sequence[int], most_characters: int | None = None
 ) -> str:
     """A part that is longer than `most_characters` loses its middle."""
     parts = []

@@ -56,7 +56,8 @@ class Tokenizing:
                 f"its first {self.max_length:,} tokens. Shorten it, or raise max_length" if self.max_length else "it"
             )
             return Outcome(None, f"{record.place} has no answer in {limit}.")
-        return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=cut != encoded.sequences)
+        is_truncated = encoded.lost_messages or cut != encoded.sequences
+        return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=is_truncated)
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker makes its own encoder."""
@@ -69,5 +70,5 @@ class Tokenizing:
     def _encode(self) -> Callable[[Record], EncodedRecord]:
         if self.recipe_format == 1:
             encoder = format_1.ChatEncoder(self.tokenizer)
-            return lambda record: EncodedRecord([TokenSequence(*encoder.encode(record))])
-        return ChatEncoder(self.tokenizer, self.options, self.date).encode
+            return lambda record: EncodedRecord([TokenSequence.of(*encoder.encode(record))])
+        return functools.partial(ChatEncoder(self.tokenizer, self.options, self.date).encode, max_length=self.max_length)
