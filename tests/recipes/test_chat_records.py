@@ -88,6 +88,7 @@ PARTS = [{"role": "USER", "content": [{"type": "text", "text": "q"}]}, {"role": 
         {"messages": [SYSTEM, *PARTS], "system": "s", "prompt": "q", "label": True, "tools": None},
         {"messages": json.dumps([SYSTEM, *chat("q", "a")])},
         {"prompt": "q", "completion": "a", "system_prompt": "s"},
+        {"prompt": "q", "COMPLETION": "a", "System": "s"},
         {"prompt": [SYSTEM, *chat("q")], "completion": chat("q", "a")[1:]},
         {"prompt": json.dumps([SYSTEM, *chat("q")]), "completion": json.dumps(chat("q", "a")[1:])},
         {"instruction": "q", "input": "", "output": "a", "system": "s", "history": []},

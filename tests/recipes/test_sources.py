@@ -66,6 +66,8 @@ def test_brackets_are_a_name_or_else_a_pattern():
     assert find("data/b[12].jsonl") == ["b[12].jsonl"]
     assert find("data/v[1]/*.jsonl") == ["v[1]/c.jsonl"]
     assert find("data/?1.jsonl") == ["a1.jsonl", "b1.jsonl"]
+    with pytest.raises(ValueError, match=r"matches no file\. A part of a dataset's split cannot"):
+        find("org/name:train[:100]")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_a_folder_with_several_splits_is_refused(names):
 
 @pytest.mark.parametrize(
     "names",
-    ["a-test-of-time.md testing.md training.md", "test-0.jsonl test-1.jsonl", "contest.jsonl more.jsonl train.jsonl"],
+    ["a-test-of-time.md testing.md training.md", "test-0.jsonl test-1.jsonl", "contest.jsonl state.json train.jsonl"],
 )
 def test_other_names_are_no_splits(names):
     make(*names.split())

@@ -18,7 +18,7 @@ _DESCRIPTION = re.compile(
     r"([_-][A-Z][A-Za-z\d-]*)?(?i:\.(txt|md|rst|cff|bib))?|.*\.(md5|sha\d+|crc)"
 )
 """The names of files that tell about the data, such as README.md, LICENSE-MIT and shard.jsonl.sha256."""
-_BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow|_SUCCESS|_(common_)?metadata")
+_BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict)\.json|cache-.*\.arrow|_SUCCESS|_(common_)?metadata")
 """The names of files that `datasets` and Spark keep beside the data."""
 _TEXT_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(_?set|_?data)?[\d_.-]*\.(txt|md)")
 """A title may have such a word too, so in a text file's name it means a split only at the end."""
@@ -57,7 +57,10 @@ def _data_files(source: str) -> list[Path]:
         return [path]
     if re.search(r"[*?[]", source):
         found = _matches(str(path))
-        if found and all(_DESCRIPTION.fullmatch(file.name) for file in found):  # As with "**/README.md".
+        if not found:
+            remedy = " A part of a dataset's split cannot be chosen: save it as a file." if "[:" in source else ""
+            raise UsageError(f"The pattern {source} matches no file.{remedy}")
+        if all(_DESCRIPTION.fullmatch(file.name) for file in found):  # As with "**/README.md".
             return found
         return _choose(source, found)
     if hub_datasets.is_name(source):
@@ -79,7 +82,7 @@ def _choose(source: str, found: list[Path]) -> list[Path]:
     chosen: dict[tuple[int, int], Path] = {}
     left_out = []
     for file in found:
-        if _BOOKKEEPING.fullmatch(file.name):
+        if _is_bookkeeping(file):
             continue
         identity = folders.identity(file)
         if _DESCRIPTION.fullmatch(file.name) or identity in chosen or not folders.stat(file).st_size:
@@ -100,6 +103,12 @@ def _choose(source: str, found: list[Path]) -> list[Path]:
             stacklevel=1,
         )
     return list(chosen.values())
+
+
+def _is_bookkeeping(file: Path) -> bool:
+    if file.name == "state.json":  # Data may have this name too.
+        return file.with_name("dataset_info.json").exists()
+    return bool(_BOOKKEEPING.fullmatch(file.name))
 
 
 def _splits_of(path: Path) -> tuple[str, ...]:

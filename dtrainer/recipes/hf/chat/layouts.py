@@ -24,6 +24,7 @@ _VERDICT_KEYS = ("label", "kto_tag")
 def read_conversation(record: Record) -> Conversation:
     """Raises `Untrainable` for a record to leave out, and `UsageError` for a key that cannot be honoured."""
     fields = {key: value for key, value in record.fields.items() if value is not None}
+    fields = {key.lower(): value for key, value in fields.items()} | fields  # A spreadsheet may have "Input".
     if fields.get("reasoning") in ("on", "off"):  # It only says whether the answers have any.
         del fields["reasoning"]
     _refuse_other_meanings(fields, record.place)
@@ -39,8 +40,9 @@ def read_conversation(record: Record) -> Conversation:
         answer_key = "output" if "output" in fields else "response"
         messages = _read_pair(fields, _read_instruction(fields), answer_key, record.place)
     else:
+        given = [key for key in record.fields if key in fields]
         raise Untrainable(
-            f"has the keys {list(fields)}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
+            f"has the keys {given}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
             "'instruction' and 'output'"
         )
     messages = _with_system_prompt(fields, messages, record.place)
