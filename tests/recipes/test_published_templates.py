@@ -197,3 +197,14 @@ def test_a_tools_result_is_not_quoted_or_tagged_twice(name, in_the_record, at_in
     *_, (before, _) = trained_spans(encoded.sequences)
     prompt = Inference(tokenizer, {"tools": TOOLS}).text([FIRST[0], call("zqoslo"), result(at_inference)], True)
     assert tokenizer.decode(before) == prompt
+
+
+def test_a_call_that_is_written_out_in_an_answer_gets_the_tokens_of_a_call():
+    tokenizer = tokenizer_for("qwen2_5")
+    encoder = ChatEncoder(tokenizer, {}, datetime.date.today())
+    written_out = say("assistant", '<tool_call>\n{"name": "weather", "arguments": {"city": "zqoslo"}}\n</tool_call>')
+    found, expected = (
+        encoder.encode(Record({"messages": [FIRST[0], answer], "tools": TOOLS}, "It")).sequences
+        for answer in (written_out, call("zqoslo"))
+    )
+    assert found == expected

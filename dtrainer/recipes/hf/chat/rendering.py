@@ -78,7 +78,9 @@ class Renderer:
             dialect = find_dialect(template)
         endings = find_endings(template, dialect)
         turns = [QUESTION, Message("assistant", "!"), QUESTION]
-        texts = [template.try_render(dialect.write_all(each)) for each in (turns, [Message("system", "."), *turns])]
+        samples = map(dialect.write_all, (turns, [Message("system", "."), *turns]))
+        # The description of the tools may name tokens such as <tool_call>, which an answer's text must be able to use.
+        texts = [without_tools.try_render(each) or template.try_render(each) for each in samples]
         framing = framing_tokens(template.tokenizer, [*texts, endings.of_text.stop, endings.of_calls.stop])
         return Habits(template, dialect, endings, switch, shows_tools, framing)
 
