@@ -172,6 +172,16 @@ def test_tool_calls_have_a_loss_and_their_results_have_none(fields):
     )
 
 
+def test_nulls_that_a_table_added_to_tools_and_calls_are_removed_and_others_stay():
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": None, "y": None}}]}
+    tool = {"name": "f", "parameters": {"properties": {"x": {"default": None, "enum": None}, "y": None}}}
+    from_a_table = {"messages": [*chat("q"), call], "tools": [tool]}
+    assert marked(from_a_table, WITH_TOOLS) == (
+        '[{"name": "f", "parameters": {"properties": {"x": {"default": null}}}}]^user\nq$\n^assistant\n'
+        '«{"name": "f", "arguments": {"x": null}}$»'
+    )
+
+
 def test_items_that_are_only_calls_belong_to_the_answer_before_them():
     call = {"role": "tool_call", "content": json.dumps({"name": "f", "arguments": {}})}
     messages = [*chat("q", "<think>why</think>"), call, call]

@@ -161,7 +161,8 @@ def _csv_rows(path: Path, max_characters: int) -> Iterator[tuple[list[str], str]
 
 def show(value: Any) -> str:
     """Return the beginning of a value as JSON, for an error message."""
-    return f"{json.dumps(value, default=repr):.40}"
+    text = json.dumps(value, default=repr)
+    return text if len(text) <= 40 else f"{text[:40]}..."
 
 
 def check_unicode(text: str, place: str) -> str:

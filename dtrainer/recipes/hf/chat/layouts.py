@@ -8,6 +8,7 @@ from typing import Any
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
 from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, read_message, read_messages
+from dtrainer.recipes.hf.chat.tools import read_tools, without_foreign_nulls
 from dtrainer.recipes.hf.records import Record, show
 
 _LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
@@ -49,7 +50,9 @@ def read_conversation(record: Record) -> Conversation:
     if not any(message.is_trained for message in messages):
         raise Untrainable("has no message of the assistant to learn from")
     _refuse_unused_text(fields, messages, record.place)
-    return Conversation(messages, _read_tools(fields), _read_options(fields), is_plain_pair)
+    tools = read_tools(fields)
+    messages = [without_foreign_nulls(message, tools) for message in messages]
+    return Conversation(messages, tools or None, _read_options(fields), is_plain_pair)
 
 
 def _read_list(value: Any, key: str, place: str, may_train: bool) -> list[Message]:
@@ -97,18 +100,6 @@ def _with_system_prompt(fields: dict[str, Any], messages: list[Message], place: 
     if key is None or any(message.role in ("system", "developer") for message in messages):
         return messages
     return [read_message({"role": "system", "content": fields[key]}, place, repr(key), may_train=False), *messages]
-
-
-def _read_tools(fields: dict[str, Any]) -> list[Any] | None:
-    key = "tools" if fields.get("tools") else "functions"
-    tools = parse_if_text(fields.get(key) or [], f"under {key!r}") or []
-    if isinstance(tools, list):
-        tools = [parse_if_text(tool, f"under {key!r}") for tool in tools]
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise Untrainable(f"has {show(fields[key])} under {key!r}; expected a list of JSON schemas")
-    if key == "functions" or "conversations" in fields:  # These layouts list the bare functions.
-        tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return tools or None
 
 
 def _read_options(fields: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from dtrainer.recipes.hf.chat.dialect import QUESTION, TOOL, Dialect, find_diale
 from dtrainer.recipes.hf.chat.endings import Endings, find_endings
 from dtrainer.recipes.hf.chat.passages import Passage, check_shows_every_message, find_passages
 from dtrainer.recipes.hf.chat.template import Template, any_of, left_out
+from dtrainer.recipes.hf.chat.tools import function_of
 from dtrainer.recipes.hf.chat.turns import Turn, Turns
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -100,7 +101,7 @@ def _check_shows_arguments(conversation: Conversation, habits: Habits) -> None:
         raise left_out("the documents")
     if conversation.tools and not habits.shows_tools:
         described = "".join(each.content for each in conversation.messages if each.role in ("system", "developer"))
-        if not all(str(tool.get("function", tool).get("name")) in described for tool in conversation.tools):
+        if not all(str(function_of(tool).get("name")) in described for tool in conversation.tools):
             raise Untrainable(
                 "does not fit the chat template: it leaves out the tools. Describe them in the system prompt, or set "
                 "chat_template to a template that shows them"
