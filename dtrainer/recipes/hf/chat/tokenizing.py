@@ -69,6 +69,7 @@ class Tokenizing:
     @functools.cached_property
     def _encode(self) -> Callable[[Record], EncodedRecord]:
         if self.recipe_format == 1:
-            encoder = format_1.ChatEncoder(self.tokenizer)
-            return lambda record: EncodedRecord([TokenSequence.of(*encoder.encode(record))])
-        return functools.partial(ChatEncoder(self.tokenizer, self.options, self.date).encode, max_length=self.max_length)
+            old_encoder = format_1.ChatEncoder(self.tokenizer)
+            return lambda record: EncodedRecord([TokenSequence.of(*old_encoder.encode(record))])
+        encoder = ChatEncoder(self.tokenizer, self.options, self.date)
+        return functools.partial(encoder.encode, max_length=self.max_length)

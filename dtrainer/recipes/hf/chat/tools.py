@@ -41,7 +41,7 @@ def without_foreign_nulls(message: Message, tools: list[Any]) -> Message:
 
 
 def _clean_call(call: ToolCall, tools: list[Any]) -> ToolCall:
-    function = next((each for each in map(function_of, tools) if each.get("name") == call.name), {})
+    function: dict[str, Any] = next((each for each in map(function_of, tools) if each.get("name") == call.name), {})
     schema = function.get("parameters")
     if not (isinstance(schema, dict) and isinstance(call.arguments, dict)):
         return call
