@@ -52,6 +52,7 @@ CONVERSATIONS = {
     "two turns": FIRST + SECOND,
     "system prompt": [say("system", "zqsystem"), *FIRST, *SECOND],
     "reasoning": [FIRST[0], FIRST[1] | {"reasoning": "zqwhy"}, SECOND[0], SECOND[1] | {"reasoning": "zqbecause"}],
+    "some reasoning": [FIRST[0], FIRST[1] | {"reasoning": "zqwhy"}, *SECOND],
     "tool call": [FIRST[0], call("zqoslo"), result("zqrain"), FIRST[1], *SECOND],
     "two tool calls": [FIRST[0], call("zqoslo", "zqrome"), result("zqrain"), result("zqsun", 1), FIRST[1]],
 }
@@ -120,7 +121,7 @@ def trained_spans(sequences):
         for is_trained, run in itertools.groupby(has_loss):
             end = start + len(list(run))
             if is_trained:
-                yield ids[:start], ids[start:end]
+                yield list(ids[:start]), list(ids[start:end])
             start = end
 
 
@@ -177,3 +178,33 @@ def test_a_template_keeps_the_rules_for_all_that_it_can_show(name):
         marked = tokenizer.decode(list(itertools.compress(theirs["input_ids"], theirs["assistant_masks"])))
         ((_, ours),) = trained_spans(encoder.encode(Record({"messages": FIRST}, "It")).sequences)
         assert tokenizer.decode(ours[:-1]).partition("zqtwo")[2] in marked.partition("zqtwo")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "in_the_record", "at_inference"),
+    [
+        ("gptoss", {"sky": "grey"}, {"sky": "grey"}),
+        ("llama3_1", [{"text": "grey"}], [{"text": "grey"}]),
+        ("llama3_1", "grey", "grey"),
+        ("qwen3", {"sky": "grey"}, '{"sky": "grey"}'),
+        ("qwen3", "<tool_response>\ngrey\n</tool_response>\n", "grey"),
+    ],
+)
+def test_a_tools_result_is_not_quoted_or_tagged_twice(name, in_the_record, at_inference):
+    tokenizer = tokenizer_for(name)
+    fields = {"messages": [FIRST[0], call("zqoslo"), result(in_the_record), FIRST[1]], "tools": TOOLS}
+    encoded = ChatEncoder(tokenizer, {}, datetime.date.today()).encode(Record(fields, "It"))
+    *_, (before, _) = trained_spans(encoded.sequences)
+    prompt = Inference(tokenizer, {"tools": TOOLS}).text([FIRST[0], call("zqoslo"), result(at_inference)], True)
+    assert tokenizer.decode(before) == prompt
+
+
+def test_a_call_that_is_written_out_in_an_answer_gets_the_tokens_of_a_call():
+    tokenizer = tokenizer_for("qwen2_5")
+    encoder = ChatEncoder(tokenizer, {}, datetime.date.today())
+    written_out = say("assistant", '<tool_call>\n{"name": "weather", "arguments": {"city": "zqoslo"}}\n</tool_call>')
+    found, expected = (
+        encoder.encode(Record({"messages": [FIRST[0], answer], "tools": TOOLS}, "It")).sequences
+        for answer in (written_out, call("zqoslo"))
+    )
+    assert found == expected

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
-from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, read_message
+from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, read_message, read_messages
+from dtrainer.recipes.hf.chat.tools import read_tools, without_foreign_nulls
 from dtrainer.recipes.hf.records import Record, show
 
 _LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _INPUT_KEYS = ("input", "context")
-_TEXT_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *REASONING_KEYS, "completion")
+_TEXT_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *REASONING_KEYS, "instruction", "completion")
 """Their text must be in the conversation. Many datasets repeat it beside the messages."""
+_ANSWER_KEYS = ("completion", "output", "response")
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _VERDICT_KEYS = ("label", "kto_tag")
 
@@ -21,33 +25,48 @@ _VERDICT_KEYS = ("label", "kto_tag")
 def read_conversation(record: Record) -> Conversation:
     """Raises `Untrainable` for a record to leave out, and `UsageError` for a key that cannot be honoured."""
     fields = {key: value for key, value in record.fields.items() if value is not None}
+    fields = {key.lower(): value for key, value in fields.items()} | fields  # A spreadsheet may have "Input".
+    if fields.get("reasoning") in ("on", "off"):  # It only says whether the answers have any.
+        del fields["reasoning"]
     _refuse_other_meanings(fields, record.place)
     is_plain_pair = False
     if key := next((key for key in _LISTS_OF_MESSAGES if fields.get(key)), None):
         messages = _read_list(parse_if_text(fields[key], f"under {key!r}"), key, record.place, may_train=True)
     elif "prompt" in fields and "completion" in fields:
+        if all(isinstance(fields[key], str) and _LIST_AS_TEXT.match(fields[key]) for key in ("prompt", "completion")):
+            fields |= {key: parse_if_text(fields[key], f"under {key!r}") for key in ("prompt", "completion")}
         messages = _read_pair(fields, fields["prompt"], "completion", record.place)
         is_plain_pair = isinstance(fields["prompt"], str) and isinstance(fields["completion"], str)
     elif "instruction" in fields and ("output" in fields or "response" in fields):
-        parts = [fields["instruction"], *(fields.get(key, "") for key in _INPUT_KEYS)]
-        question = "\n\n".join(str(part) for part in parts if str(part).strip())
-        messages = _read_pair(fields, question, "output" if "output" in fields else "response", record.place)
+        answer_key = "output" if "output" in fields else "response"
+        messages = _read_pair(fields, _read_instruction(fields), answer_key, record.place)
     else:
+        given = [key for key in record.fields if key in fields]
         raise Untrainable(
-            f"has the keys {list(fields)}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
+            f"has the keys {given}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
             "'instruction' and 'output'"
         )
     messages = _with_system_prompt(fields, messages, record.place)
     if not any(message.is_trained for message in messages):
         raise Untrainable("has no message of the assistant to learn from")
     _refuse_unused_text(fields, messages, record.place)
-    return Conversation(messages, _read_tools(fields), _read_options(fields), is_plain_pair)
+    tools = read_tools(fields)
+    messages = [without_foreign_nulls(message, tools) for message in messages]
+    return Conversation(messages, tools or None, _read_options(fields), is_plain_pair)
 
 
 def _read_list(value: Any, key: str, place: str, may_train: bool) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise Untrainable(f"has {show(value)} under {key!r}; expected a list of messages")
-    return [read_message(each, place, f"item {number} of {key!r}", may_train) for number, each in enumerate(value, 1)]
+    return read_messages(value, place, key, may_train)
+
+
+def _read_instruction(fields: dict[str, Any]) -> str:
+    parts = {key: fields.get(key, "") for key in ("instruction", *_INPUT_KEYS)}
+    for key, part in parts.items():
+        if not isinstance(part, str | int | float):
+            raise Untrainable(f"has {show(part)} under {key!r}; expected text")
+    return "\n\n".join(str(part) for part in parts.values() if str(part).strip())
 
 
 def _read_pair(fields: dict[str, Any], prompt: Any, answer_key: str, place: str) -> list[Message]:
@@ -83,18 +102,6 @@ def _with_system_prompt(fields: dict[str, Any], messages: list[Message], place: 
     return [read_message({"role": "system", "content": fields[key]}, place, repr(key), may_train=False), *messages]
 
 
-def _read_tools(fields: dict[str, Any]) -> list[Any] | None:
-    key = "tools" if fields.get("tools") else "functions"
-    tools = parse_if_text(fields.get(key) or [], f"under {key!r}") or []
-    if isinstance(tools, list):
-        tools = [parse_if_text(tool, f"under {key!r}") for tool in tools]
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise Untrainable(f"has {show(fields[key])} under {key!r}; expected a list of JSON schemas")
-    if key == "functions" or "conversations" in fields:  # These layouts list the bare functions.
-        tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return tools or None
-
-
 def _read_options(fields: dict[str, Any]) -> dict[str, Any]:
     options = parse_if_text(fields.get("chat_template_kwargs") or {}, "under 'chat_template_kwargs'")
     if not isinstance(options, dict):
@@ -124,12 +131,19 @@ def _refuse_other_meanings(fields: dict[str, Any], place: str) -> None:
 
 
 def _refuse_unused_text(fields: dict[str, Any], messages: list[Message], place: str) -> None:
-    for key in _TEXT_KEYS:
-        text = fields.get(key)
-        if not isinstance(text, str) or not (text := text.strip()):
-            continue
+    # After a last question, a key such as "response" is the answer to it.
+    lacks_answer = messages[-1].role != "assistant"
+    for key in (*_TEXT_KEYS, *_ANSWER_KEYS) if lacks_answer else _TEXT_KEYS:
+        value = fields.get(key)
+        items = value if isinstance(value, list) else [value]
+        texts = [item.get("content") if isinstance(item, dict) else item for item in items]
         # The answer's own text was taken apart into its reasoning and its content.
-        parts = [part.strip() for part in text.removeprefix("<think>").split("</think>", 1)]
+        parts = [
+            part.strip()
+            for text in texts
+            if isinstance(text, str)
+            for part in text.strip().removeprefix("<think>").split("</think>", 1)
+        ]
         if not all(any(part in each.content or part in each.reasoning for each in messages) for part in parts):
             raise UsageError(
                 f"{place} has text under {key!r} that is in none of its messages, so the model would not see it. Put "

@@ -56,7 +56,8 @@ class Tokenizing:
                 f"its first {self.max_length:,} tokens. Shorten it, or raise max_length" if self.max_length else "it"
             )
             return Outcome(None, f"{record.place} has no answer in {limit}.")
-        return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=cut != encoded.sequences)
+        is_truncated = encoded.lost_messages or cut != encoded.sequences
+        return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=is_truncated)
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker makes its own encoder."""
@@ -68,6 +69,7 @@ class Tokenizing:
     @functools.cached_property
     def _encode(self) -> Callable[[Record], EncodedRecord]:
         if self.recipe_format == 1:
-            encoder = format_1.ChatEncoder(self.tokenizer)
-            return lambda record: EncodedRecord([TokenSequence(*encoder.encode(record))])
-        return ChatEncoder(self.tokenizer, self.options, self.date).encode
+            old_encoder = format_1.ChatEncoder(self.tokenizer)
+            return lambda record: EncodedRecord([TokenSequence.of(*old_encoder.encode(record))])
+        encoder = ChatEncoder(self.tokenizer, self.options, self.date)
+        return functools.partial(encoder.encode, max_length=self.max_length)
