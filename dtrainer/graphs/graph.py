@@ -1,0 +1,179 @@
+"""One CUDA graph: its capture, its comparison with eager runs, and its replay."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrainer import devices
+from dtrainer.errors import UsageError
+from dtrainer.graphs import trees
+from dtrainer.graphs.gradients import KeptGradients
+from dtrainer.graphs.later import make_calls
+from dtrainer.graphs.rehearsal import Rehearsal
+from dtrainer.graphs.step import Result, Step, copy_batch, keeping_values, setting_gradients
+from dtrainer.graphs.unsafe import Unsafe, best_line
+from dtrainer.seeding import fork_rng
+
+_TIMES_THE_NOISE = 10
+"""If eager runs differ from each other, a replay may differ from them by this multiple. Otherwise it may not differ."""
+
+
+class Graph:
+    """Making it leaves no trace in the gradients, the buffers, the metrics or the random generators.
+
+    Args:
+        step: What to capture.
+        batch: Its values are used for the comparison.
+        batch_idx: The step does not depend on it.
+        loss_weight: None in an evaluation.
+        rehearsal: Of this step, on this batch.
+        gradients: Gets room for the parameters that this graph trains.
+        pool: The memory that all graphs share. A replay overwrites the outputs of the others.
+
+    Attributes:
+        saved_s: How much less time the replay took than an eager run.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        batch: Any,
+        batch_idx: int,
+        loss_weight: Tensor | None,
+        rehearsal: Rehearsal,
+        gradients: KeptGradients,
+        pool: Any,
+    ) -> None:
+        self.rehearsal = rehearsal
+        self.replays = 0
+        self._device = step.device
+        self._parameters = list(step.model.parameters())
+        self._gradients = gradients
+        self._loss_weight = None if loss_weight is None else loss_weight.clone()
+        self._last_loss_weight = loss_weight
+
+        def run_eagerly() -> list[Tensor]:
+            with setting_gradients(self._parameters, {}):
+                return self._values_after(step.run(copy_batch(batch), batch_idx, loss_weight))
+
+        with self._leaving_no_trace():
+            expected = [each.clone() if each in set(rehearsal.changed) else each for each in run_eagerly()]
+        with self._leaving_no_trace(), _refusing_waits():
+            again = run_eagerly()
+            noise = _relative_differences(again, expected)
+        del again
+
+        gradients.make_room_for(rehearsal.trained)
+        static_batch = copy_batch(batch)
+        self._inputs = trees.tensors_in(static_batch)
+        self._capture(lambda: step.run(static_batch, batch_idx, self._loss_weight), pool)
+        with self._leaving_no_trace(), self._lending_gradients():
+            self.graph.replay()
+            errors = _relative_differences(self._values_after(self._result), expected)
+            replay_s = self._time(self.graph.replay)
+        # This run comes last, to show that an eager pass still fits into the memory that the graph has left.
+        with self._leaving_no_trace():
+            last: list[Tensor] = []
+            self.saved_s = self._time(lambda: last.extend(run_eagerly())) - replay_s
+            noise = torch.cat([noise, _relative_differences(last, expected)])
+        if not float(errors.max()) <= _TIMES_THE_NOISE * float(noise.max()):
+            raise Unsafe(f"gives another result in a graph, by {float(errors.max()):.1e} of its size")
+
+    def replay(self, tensors: Sequence[Tensor], loss_weight: Tensor | None) -> Any:
+        """Take the batch's tensors. Add to the gradients, make the step's later calls, and return its output."""
+        if loss_weight is not None:
+            assert self._loss_weight is not None
+            self._gradients.take_over(self.rehearsal.trained)
+            if loss_weight is not self._last_loss_weight:
+                self._loss_weight.copy_(loss_weight)
+                self._last_loss_weight = loss_weight
+        for static, tensor in zip(self._inputs, tensors, strict=True):
+            static.copy_(tensor)
+        self.graph.replay()
+        self.replays += 1
+        return make_calls(self._result.calls, self._result.output, self._device)
+
+    def _capture(self, run: Callable[[], Result], pool: Any) -> None:
+        self.graph = devices.new_graph()
+        kept = {each: self._gradients.by_parameter[each] for each in self.rehearsal.trained}
+        with fork_rng(self._device), setting_gradients(self._parameters, kept):
+            try:
+                with devices.capturing(self.graph, pool, self._device):
+                    self._result = run()
+            except (Exception, Unsafe) as error:
+                _recover(self._device, error)
+                first = error.__context__ or error  # Ending a capture that has failed is an error too.
+                raise Unsafe(f"could not be captured: {type(first).__name__}: {str(first):.200}") from None
+            if any(each.grad is not kept.get(each) for each in self._parameters):
+                raise Unsafe("gives its gradients in another way during a capture")
+
+    def _values_after(self, result: Result) -> list[Tensor]:
+        gradients = [each.grad for each in self.rehearsal.trained if each.grad is not None]
+        return [*(each for each in result.tensors() if not each.is_cpu), *gradients, *self.rehearsal.changed]
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        with fork_rng(self._device), keeping_values(self.rehearsal.changed):
+            yield
+
+    @contextmanager
+    def _lending_gradients(self) -> Iterator[None]:
+        """The kept tensors may hold the gradients of this step's earlier batches."""
+        kept = {each: self._gradients.by_parameter[each] for each in self.rehearsal.trained}
+        in_use = [gradient for parameter, gradient in kept.items() if parameter.grad is gradient]
+        with keeping_values(in_use), setting_gradients(self._parameters, kept):
+            for gradient in kept.values():
+                gradient.zero_()
+            yield
+
+    def _time(self, function: Callable[[], Any]) -> float:
+        devices.synchronize(self._device)
+        start_s = time.perf_counter()
+        function()
+        devices.synchronize(self._device)
+        return time.perf_counter() - start_s
+
+
+def _relative_differences(values: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """Return one number for each tensor. With fp16's first loss scales, both may have the same infinities."""
+    if [each.shape for each in values] != [each.shape for each in expected]:
+        raise Unsafe("gives results of other shapes from one run to the next")
+    differences = [torch.zeros((), device=expected[0].device if expected else "cpu")]
+    for value, wanted in zip(values, expected, strict=True):
+        dtype = torch.promote_types(wanted.dtype, torch.float32)
+        value, wanted = (each.detach().to(dtype).nan_to_num(0.0, 1.0, -1.0) for each in (value, wanted))
+        size = torch.maximum(torch.linalg.vector_norm(value), torch.linalg.vector_norm(wanted)).clamp(min=1e-30)
+        differences.append((torch.linalg.vector_norm(value - wanted) / size).nan_to_num().float())
+    return torch.stack(differences)
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Some kernels read from the device without an operation that says so. In a capture, that would break it."""
+    with warnings.catch_warnings(record=True) as caught, devices.warning_of_waits():
+        warnings.simplefilter("always")
+        yield
+    if waits := [(each.filename, each.lineno) for each in caught if devices.WAIT_WARNING in str(each.message)]:
+        raise Unsafe("makes the host wait for the GPU", best_line(waits))
+
+
+def _recover(device: torch.device, error: BaseException) -> None:
+    """After a capture that failed, CUDA's generator still expects one. A capture that succeeds ends that."""
+    try:
+        counter = torch.zeros((), device=device)
+        with devices.capturing(devices.new_graph(), devices.new_graph_pool(), device):
+            counter.add_(1)
+        with fork_rng(device):
+            torch.rand((), device=device).item()
+    except RuntimeError:
+        raise UsageError(
+            f"Capturing a CUDA graph failed, and has left the GPU unusable: {str(error):.200} Pass cuda_graphs=False, "
+            "and run again to resume from the last checkpoint."
+        ) from error

@@ -1,0 +1,169 @@
+"""Watches the Python functions that a rehearsal runs, through the interpreter's profiling hook.
+
+The hook is called before a function's first line. So what the function names is saved before it can be changed, and a
+call such as `print` is stopped before it has an effect.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import io
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from dtrainer.graphs.python_state import PythonState
+from dtrainer.graphs.unsafe import Line, Unsafe, best_line, is_model_code, line_of, owner_of
+
+_COUNTERS = (
+    *("step", "epoch", "completed_epochs", "samples_seen", "metrics"),
+    *("global_step", "current_epoch", "is_last_batch", "callback_metrics"),
+)
+"""The properties of dt.Trainer, and then of Lightning's, that change as a run goes on."""
+_BY_MODULE = {"time": "reads the clock", "posix": "calls the operating system", "_io": "opens a file", "io": "opens a file"}
+_HARMLESS = ("fspath", "getpid")
+_COMPUTES_NAMES = {"getattr", "setattr", "vars", "__dict__"}
+_VARIABLE_OPERATIONS = {*dis.haslocal, *dis.hasfree}
+
+
+class BatchIndex(int):
+    """Unlike a small int, it is an object of its own, and so can be followed from one function into the next."""
+
+
+class PythonCalls:
+    """`outermost` is the frame that runs the rehearsal."""
+
+    def __init__(self, state: PythonState, batch_idx: BatchIndex, outermost: FrameType) -> None:
+        self._state = state
+        self._batch_idx = batch_idx
+        self._outermost = outermost
+        self._codes: dict[CodeType, None] = {}
+        self._index_names: dict[CodeType, set[str]] = collections.defaultdict(set)
+        """For each function that got the batch's index: the arguments that had it."""
+        self._passed_on_at: dict[CodeType, set[int]] = collections.defaultdict(set)
+        """For each function: the instructions at which it gave the index to another."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(before if callable(before) else None)
+
+    def line_naming(self, name: str) -> Line | None:
+        """Return a line that has run, and that has this attribute or global. An assignment to it comes first."""
+        found = [
+            (not instruction.opname.startswith("STORE"), code.co_filename, line)
+            for code in self._codes
+            if name in code.co_names + code.co_freevars and is_model_code(code.co_filename)
+            for instruction, line in _instructions(code)
+            if instruction.argval == name and instruction.opname != "LOAD_CONST"
+        ]
+        return best_line((file, line) for _, file, line in sorted(found, key=lambda each: each[0]))
+
+    def check_batch_index(self) -> None:
+        """A function may pass the index on to one that ignores it. Any other mention counts, even in an unused branch."""
+        for code, names in self._index_names.items():
+            lines = [line for instruction, line in _instructions(code) if names & _variables_loaded_by(instruction)]
+            if len(lines) > len(self._passed_on_at[code]):
+                raise Unsafe("uses batch_idx", (code.co_filename, lines[0]))
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            self._on_call(frame)
+        elif event == "c_call" and (reason := _effect_of(function)):
+            caller: Any = frame
+            while owner_of(caller.f_code.co_filename) == "python":
+                caller = caller.f_back
+            if is_model_code(caller.f_code.co_filename) or function.__name__ == "manual_seed":
+                raise Unsafe(reason, line_of(frame, self._outermost))
+
+    def _on_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        is_models = is_model_code(code.co_filename)
+        if is_models or code.co_name == "_wrapped_call_impl":
+            self._follow_batch_index(frame, is_models)
+        if code in self._codes:
+            return
+        self._codes[code] = None
+        if owner_of(code.co_filename) == "dtrainer":
+            self._check_use_of_trainer(frame)
+        try:
+            if not _is_machinery(code.co_filename):
+                self._state.add_names(code.co_names)
+            if is_models:
+                self._add_what_model_code_may_read(frame)
+        except Unsafe as unsafe:
+            name = str(unsafe).removeprefix("uses ").partition(",")[0].rpartition(".")[2]
+            raise Unsafe(str(unsafe), self.line_naming(name)) from None
+
+    def _add_what_model_code_may_read(self, frame: FrameType) -> None:
+        code = frame.f_code
+        self._state.add_globals(frame.f_globals, code.co_names)
+        if _COMPUTES_NAMES.intersection(code.co_names) or "hasattr" in code.co_names:
+            self._state.add_names(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
+        if _COMPUTES_NAMES.intersection(code.co_names) and owner_of(code.co_filename) == "user":
+            self._state.add_all_names()
+
+    def _follow_batch_index(self, frame: FrameType, is_models: bool) -> None:
+        names = {name for name, value in frame.f_locals.items() if self._has_batch_index(value)}
+        names -= set(frame.f_code.co_freevars)
+        if names and frame.f_back is not None:
+            self._passed_on_at[frame.f_back.f_code].add(frame.f_back.f_lasti)
+            if is_models:
+                self._index_names[frame.f_code] |= names
+
+    def _has_batch_index(self, value: Any) -> bool:
+        """`*args` and `**kwargs` hold it too."""
+        items = value if type(value) is tuple else value.values() if type(value) is dict else (value,)
+        return len(items) < 16 and any(item is self._batch_idx for item in items)
+
+    def _check_use_of_trainer(self, frame: FrameType) -> None:
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        for name in _COUNTERS:
+            getter = getattr(getattr(type(owner), name, None), "fget", None)
+            if getattr(getter, "__code__", None) is code:
+                raise Unsafe(f"reads trainer.{name}", line_of(frame, self._outermost))
+        is_property = isinstance(getattr(type(owner), code.co_name, None), property)
+        if type(owner).__module__.startswith("dtrainer.distributed.") and not is_property:
+            raise Unsafe("communicates with other ranks", line_of(frame, self._outermost))
+
+
+def _effect_of(function: Any) -> str | None:
+    """Say what a built-in function does that a replay would not do again."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, random.Random):
+        return "uses Python's random numbers"
+    if function.__name__ == "manual_seed":
+        return "sets a seed"
+    if function is print or isinstance(owner, io.IOBase):
+        return "prints, or writes to a file"
+    if function.__name__ in ("now", "today"):
+        return "reads the clock"
+    return None if function.__name__ in _HARMLESS else _BY_MODULE.get(getattr(function, "__module__", ""))
+
+
+def _is_machinery(file: str) -> bool:
+    """The names in these files are those of no model's attributes."""
+    return owner_of(file) == "python" or any(part in file for part in ("_dynamo", "_python_dispatch", "dtrainer/graphs"))
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
+    starts = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        yield instruction, line
+
+
+def _variables_loaded_by(instruction: dis.Instruction) -> set[str]:
+    if instruction.opcode not in _VARIABLE_OPERATIONS or "LOAD" not in instruction.opname:
+        return set()
+    return set(instruction.argval) if isinstance(instruction.argval, tuple) else {instruction.argval}

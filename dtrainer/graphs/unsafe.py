@@ -1,0 +1,66 @@
+"""Why a step cannot be replayed, and which line of the user's code causes that."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+from typing import Literal
+
+import numpy as np
+import torch
+
+from dtrainer import devices
+
+Line = tuple[str, int]
+"""A file, and the number of a line in it."""
+Owner = Literal["python", "torch", "dtrainer", "library", "user"]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN_MODELS = tuple(os.path.join(_PACKAGE, name) for name in ("recipes", "cli"))
+
+
+class Unsafe(BaseException):  # noqa: N818
+    """It is raised through the user's code, so it is no `Exception`, which that code might catch.
+
+    Args:
+        reason: Continues a sentence that begins with the step method's name.
+    """
+
+    def __init__(self, reason: str, line: Line | None = None) -> None:
+        super().__init__(reason if line is None else f"{reason} ({os.path.basename(line[0])}, line {line[1]})")
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    def is_in(*folders: str) -> bool:
+        return file.startswith(tuple(folder + os.sep for folder in folders))
+
+    if is_in(*torch.__path__, *np.__path__) or file == devices.gpu_module_file():
+        return "torch"
+    if is_in(_PACKAGE):
+        return "library" if is_in(*_OWN_MODELS) else "dtrainer"
+    if "site-packages" in file or "dist-packages" in file:
+        return "library"
+    return "python" if file.startswith("<frozen") or is_in(sysconfig.get_path("stdlib")) else "user"
+
+
+def is_model_code(file: str) -> bool:
+    return owner_of(file) in ("library", "user")
+
+
+def best_line(lines: Iterable[Line]) -> Line | None:
+    """Return the first that is the user's own or, without one, the first that is a library's."""
+    lines = [line for line in lines if is_model_code(line[0])]
+    return next((line for line in lines if owner_of(line[0]) == "user"), lines[0] if lines else None)
+
+
+def line_of(frame: FrameType | None, outermost: FrameType) -> Line | None:
+    """Return the line that has led to `frame`. What called `outermost` is not part of the step."""
+    lines = []
+    while frame is not None and frame is not outermost:
+        lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return best_line(lines)
