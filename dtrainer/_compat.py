@@ -8,6 +8,8 @@ such a change fails one test with a clear name.
 from __future__ import annotations
 
 import functools
+import operator
+import re
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -235,6 +237,24 @@ def share_accumulation_hooks(source: Any, target: Any) -> None:
     """The same for `register_post_accumulate_grad_hook`."""
     if source._post_accumulate_grad_hooks is not None:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+gradient_settings = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+"""Returns a tensor's `requires_grad`, and what holds its hooks. That is None until it gets its first."""
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return any(gradient_settings(tensor)[1:])
+
+
+def global_module_hooks() -> list[Any]:
+    """Return the dicts with the hooks that run for every module, as `register_module_forward_hook` adds them."""
+    return [value for name, value in vars(nn.modules.module).items() if re.fullmatch(r"_global_\w+_hooks", name)]
+
+
+def count_tensors_sharing(tensor: Tensor) -> int:
+    """Return a number that grows with each view of the tensor that is alive."""
+    return torch._C._storage_Use_Count(storage_id(tensor))
 
 
 def tensor_version(tensor: Tensor) -> int:

@@ -25,14 +25,14 @@ def map_movable(batch: Any, change: Callable[[Any], Any]) -> Any:
         return [change(item) if type(item) is Tensor else map_movable(item, change) for item in batch]
     if _can_move_itself(batch):
         # The `to` of a tokenizer's output works in place, and `batch_weight` still needs the batch on the CPU.
-        movable = _copy_mapping(batch) if isinstance(batch, MutableMapping) else batch
+        movable = copy_mapping(batch) if isinstance(batch, MutableMapping) else batch
         moved = change(movable)
         return movable if moved is None else moved
     if isinstance(batch, list | tuple):
         items = [map_movable(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
-        changed = _copy_mapping(batch) if isinstance(batch, MutableMapping) else {}
+        changed = copy_mapping(batch) if isinstance(batch, MutableMapping) else {}
         for key, item in batch.items():
             changed[key] = map_movable(item, change)
         return changed
@@ -53,7 +53,7 @@ def _can_move_itself(batch: Any) -> bool:
         return False
 
 
-def _copy_mapping(batch: MutableMapping[Any, Any]) -> Any:
+def copy_mapping(batch: MutableMapping[Any, Any]) -> Any:
     try:
         return copy.copy(batch)
     except KeyError:  # `copy` has looked for an optional method, such as `__setstate__`, in such a dict.

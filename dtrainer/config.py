@@ -45,6 +45,7 @@ class TrainerConfig:
     """True is for all weights, and "half" for those that arrive in half precision. See `parallel/master_weights.py`."""
     channels_last: bool | str
     cudnn_benchmark: bool
+    cuda_graphs: bool | str
     gradient_clip_norm: float | None
     on_nonfinite: str
     seed: int | None
@@ -81,6 +82,7 @@ class TrainerConfig:
             master_weights=check_choice("master_weights", given.master_weights, ("auto", True, False)),
             channels_last=check_choice("channels_last", given.channels_last, ("auto", True, False)),
             cudnn_benchmark=bool(check_choice("cudnn_benchmark", given.cudnn_benchmark, (False, True))),
+            cuda_graphs=check_choice("cuda_graphs", given.cuda_graphs, ("auto", True, False)),
             gradient_clip_norm=_check_clip_norm(given.gradient_clip_norm),
             on_nonfinite=check_choice("on_nonfinite", given.on_nonfinite, ("raise", "skip")),
             seed=_check_optional_count("seed", given.seed, 0),

@@ -213,3 +213,53 @@ def synchronize(device: torch.device) -> None:
     """Wait until all of the device's streams have finished their work."""
     if is_gpu(device):
         _gpu().synchronize(device)
+
+
+# Graphs
+
+WAIT_WARNING = "synchronizing"
+"""A word in the warnings of `warning_of_waits`."""
+
+
+def gpu_module_file() -> str:
+    return _gpu().__file__
+
+
+@functools.cache
+def _stream_for_graphs(gpu: torch.device) -> torch.Stream:
+    return _gpu().Stream(gpu)
+
+
+@contextmanager
+def using_stream_for_graphs(gpu: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured. And autograd ties a parameter to the stream on which DDP first saw it."""
+    outer, stream = current_stream(gpu), _stream_for_graphs(gpu)
+    stream.wait_stream(outer)
+    try:
+        with using_stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
+
+
+def new_graph() -> Any:
+    return _gpu().CUDAGraph()
+
+
+def new_graph_pool() -> Any:
+    return _gpu().graph_pool_handle()
+
+
+def capturing(graph: Any, pool: Any, gpu: torch.device) -> AbstractContextManager[None]:
+    """Other threads may go on using CUDA meanwhile, as a loader's does to pin its batches."""
+    return _gpu().graph(graph, pool, _stream_for_graphs(gpu), capture_error_mode="thread_local")
+
+
+@contextmanager
+def warning_of_waits() -> Iterator[None]:
+    before = _gpu().get_sync_debug_mode()
+    _gpu().set_sync_debug_mode("warn")
+    try:
+        yield
+    finally:
+        _gpu().set_sync_debug_mode(before)

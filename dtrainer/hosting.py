@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +17,13 @@ from torch import nn
 from dtrainer.batches import count_samples
 from dtrainer.state import TrainingState
 from dtrainer.trainer_view import TrainerView
+
+
+@dataclass(frozen=True)
+class Pending:
+    """While a CUDA graph is captured: the result of a call that will be made after each replay. See `graphs/`."""
+
+    index: int
 
 
 class AdapterHooks:
@@ -32,6 +39,8 @@ class AdapterHooks:
     """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
     once_dropped_batches = False
     """Release f67f80f dropped uneven batches in place of repeating one. A run that it began keeps that data order."""
+    graphs: Callable[..., Any] | None = None
+    """During a step method: a `StepGraphs`, through which an adapter calls the other library's method."""
 
     def around_call(self, trainer: TrainerView, call: str, datamodule: Any) -> AbstractContextManager[None]:
         """Return a context for all of "fit", "validate", "test" or "predict". A datamodule may have this hook too."""
@@ -44,6 +53,14 @@ class AdapterHooks:
     def count_samples(self, batch: Any) -> int:
         """Return the default `batch_weight` of a batch that has no dataset indices."""
         return count_samples(batch)
+
+    def why_no_graphs(self, method: str) -> str | None:
+        """Return why this step method cannot be replayed, in words that follow "it", or None."""
+        return None if self.adapted_module() is None else "runs through adapt"
+
+    def putting_off_logs(self, put_off: Callable[..., Pending]) -> AbstractContextManager[None]:
+        """Return a context in which the other library's log calls go to `put_off(function, *arguments)`."""
+        return nullcontext()
 
     def after_backward(self) -> None:
         """Called after each training batch's backward pass. After a step's last one, the gradients are reduced."""

@@ -64,6 +64,9 @@ class Module(nn.Module):
     prefers_channels_last: bool = False
     """Set this to True if the model's convolutions should use that memory format on a GPU."""
 
+    prefers_cuda_graphs: bool = False
+    """Set this to True if the step methods are safe to replay as CUDA graphs. The trainer still checks that."""
+
     own_callbacks: Sequence[Any] = ()
     """`dt.Callback` objects that come with the model. They run before the trainer's, and their state is saved too."""
 

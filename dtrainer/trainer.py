@@ -75,6 +75,8 @@ class Trainer:
         channels_last: Give the weights of convolutions that memory format. "auto" does so on a GPU, if the module
             prefers it. FSDP ignores this.
         cudnn_benchmark: Let cuDNN choose its kernels by timing them. It is faster, but runs may round differently.
+        cuda_graphs: On a GPU, replay the step methods and the backward pass as CUDA graphs, wherever that gives the same
+            results. "auto" does so if the module prefers it.
         gradient_clip_norm: Clip each step's gradient to this norm.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.
@@ -121,6 +123,7 @@ class Trainer:
         master_weights: bool | Literal["auto"] = "auto",
         channels_last: bool | Literal["auto"] = "auto",
         cudnn_benchmark: bool = False,
+        cuda_graphs: bool | Literal["auto"] = "auto",
         gradient_clip_norm: float | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         seed: int | None = None,
@@ -155,6 +158,7 @@ class Trainer:
         self.master_weights = master_weights
         self.channels_last = channels_last
         self.cudnn_benchmark = cudnn_benchmark
+        self.cuda_graphs = cuda_graphs
         self.gradient_clip_norm = gradient_clip_norm
         self.on_nonfinite = on_nonfinite
         self.seed = seed
@@ -419,6 +423,11 @@ class Trainer:
             raise UsageError(
                 "deterministic=True does not work with dt.FSDP, where some optimizers, such as fused AdamW, round an "
                 "element according to where its shard ends. Use dt.DDP, or leave deterministic out."
+            )
+        if config.cuda_graphs is True and isinstance(self.parallel, FSDP):
+            raise UsageError(
+                "cuda_graphs=True does not work with FSDP, which communicates inside the passes. Use DDP, or leave "
+                "cuda_graphs out."
             )
         return config
 

@@ -32,6 +32,25 @@ def test_every_member_of_compat_is_tested_here():
     assert len(members) > 20 and [name for name in members if f"_compat.{name}" not in source] == []
 
 
+def test_gradient_settings_and_hooks():
+    for register in ("register_hook", "register_post_accumulate_grad_hook"):
+        weight = nn.Parameter(torch.ones(2))
+        assert _compat.gradient_settings(weight) == (True, None, None) and not _compat.has_gradient_hooks(weight)
+        getattr(weight, register)(print)
+        assert _compat.has_gradient_hooks(weight)
+
+
+def test_global_module_hooks():
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(print in hooks.values() for hooks in _compat.global_module_hooks())
+
+
+def test_count_tensors_sharing():
+    before = _compat.count_tensors_sharing(tensor := torch.ones(2))
+    view = tensor.detach()
+    assert _compat.count_tensors_sharing(view) == before + 1
+
+
 def test_default_store(two_ranks):
     def exchange():
         rank, store = join(), _compat.default_store()

@@ -50,6 +50,11 @@ def _choose_channels_last(situation: Situation) -> bool:
     return bool(situation.model.prefers_channels_last) and situation.is_gpu
 
 
+def _choose_cuda_graphs(situation: Situation) -> bool:
+    """They change no bit by themselves, but transformers takes another attention kernel for a batch without padding."""
+    return bool(situation.model.prefers_cuda_graphs) and situation.is_gpu and not situation.is_fsdp
+
+
 def _choose_compile(situation: Situation) -> bool | str:
     """Tracing a transformers model's whole step gives its attention a dense mask, and takes minutes."""
     prefers_blocks = situation.is_fsdp or transformers_models(situation.model)
@@ -70,6 +75,7 @@ _RULES = {
     "precision": _Rule("auto", _choose_precision, "fp32"),
     "master_weights": _Rule("auto", _choose_master_weights, False),
     "channels_last": _Rule("auto", _choose_channels_last, False),
+    "cuda_graphs": _Rule("auto", _choose_cuda_graphs, False),
     "compile": _Rule(True, _choose_compile, True),
 }
 NAMES = tuple(_RULES)

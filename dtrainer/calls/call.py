@@ -17,6 +17,7 @@ from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.calls import automatic, determinism
 from dtrainer.calls.attributes import TrainerAttributes
+from dtrainer.calls.graphs import CallGraphs
 from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.folder import CheckpointFolder
@@ -41,6 +42,7 @@ from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
 from dtrainer.train import lazy_modules, run_length
 from dtrainer.train.evaluate import Evaluation
+from dtrainer.train.step_method import EVALUATION_METHODS
 from dtrainer.trainer_view import TrainerView
 
 
@@ -77,6 +79,7 @@ class Call:
         self.checkpoints = CheckpointFolder(self.storage, self.world.heartbeat)
         self.run_folder = RunFolder(self.storage, self.world.heartbeat)
         self.row_writer = RowWriter(self.state, self.world, self.progress)
+        self.graphs: CallGraphs | None = None
         self._last_compiled: tuple[int, bool] | None = None
 
     def check_ranks_agree(self, call: str) -> None:
@@ -123,6 +126,14 @@ class Call:
             self.cleanup.enter_context(devices.allowing_tf32())
         if self.config.cudnn_benchmark:
             self.cleanup.enter_context(devices.autotuning_cudnn())
+
+    def start_graphs(self) -> None:
+        """After `choose_settings`. A run that began with graphs may go on under FSDP, which has none."""
+        if self.config.cuda_graphs and devices.is_gpu(self.world.device) and not isinstance(self.parallel, FSDP):
+            is_default = "cuda_graphs" in self.attributes.automatic
+            self.graphs = CallGraphs(
+                self.model, self.config, self.parallel, self.strategy, self.world, self.cleanup, is_default, self.progress.info
+            )
 
     def reseed(self, purpose: str) -> None:
         """Seed a piece of the user's set-up code, so that it does the same on every rank and in every launch."""
@@ -223,6 +234,7 @@ class Call:
             config=self.config,
             state=self.state,
             world=self.world,
+            graphs=self.graphs.for_evaluation(EVALUATION_METHODS[phase]) if self.graphs else None,
             warns_of_empty_row=self.host is None,
         )
 

@@ -81,6 +81,8 @@ class EvaluateCall:
                 call.attributes.origin = recipe_format.origin_in(loader.peek("settings"))
             sources = self._open_sources(phase, loaders)
             call.choose_settings(automatic.choices_in(loader.peek("settings")) if saved else call.attributes.automatic)
+            if phase != "predict":
+                call.start_graphs()
             if not saved:
                 call.initialize_lazy_modules(EVALUATION_METHODS[phase], next(iter(sources.values())))
             call.prepare_model(trains=False, peek=loader.peek)

@@ -6,8 +6,9 @@ import torch
 from tqdm import tqdm
 
 from dtrainer.calls.call import Call
-from dtrainer.devices import describe_arithmetic, device_name
+from dtrainer.devices import describe_arithmetic, device_name, is_gpu
 from dtrainer.metrics.timer import TimeSummary
+from dtrainer.parallel import FSDP
 from dtrainer.train.data import TrainingData
 
 DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -34,11 +35,24 @@ def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> 
         "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": call.strategy.describe(),
+        "CUDA graphs": _describe_graphs(call),
         "Global batch": global_batch,
         "Steps": "not known in advance" if steps is None else f"{steps:,}",
         "Run folder": run_dir,
     }
     return "\n".join(f"{name:<13} {value}" for name, value in lines.items() if value)
+
+
+def _describe_graphs(call: Call) -> str | None:
+    if not is_gpu(call.world.device):
+        return None
+    if isinstance(call.parallel, FSDP):
+        return "off, since FSDP communicates inside the passes"
+    if call.graphs is None:
+        return "off; cuda_graphs=True may make a small model's steps several times as fast"
+    if call.graphs.training_refusal:
+        return f"off, because training_step {call.graphs.training_refusal}"
+    return "on, if the first steps show that they are safe"
 
 
 def describe_precision(call: Call) -> str:

@@ -43,6 +43,7 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     else:
         attributes.origin = world.broadcast(recipe_format.Origin())
         call.choose_settings(earlier={})
+    call.start_graphs()
     settings = resume.SavedSettings(
         config=call.config,
         automatic=attributes.automatic,
@@ -123,8 +124,11 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
     idle_ranks = IdleRanks(model, data, strategy, objectives[0].reducer, world)
 
     def train_for(objective: Objective) -> Train:
-        compute_loss = idle_ranks.compute_loss(training_step, objective)
-        passes: RunPasses = Passes(model=model, strategy=strategy, reducer=objective.reducer, compute_loss=compute_loss)
+        graphs = call.graphs and call.graphs.for_training(objective, not alternates, data.batches_per_step, state)
+        compute_loss = idle_ranks.compute_loss(training_step, objective, graphs)
+        passes: RunPasses = Passes(
+            model=model, strategy=strategy, reducer=objective.reducer, compute_loss=compute_loss, graphs=graphs
+        )
         if training_step.uses_cuda_graphs:
             passes = CopyingGradients(passes, model)
         ordinary = ObjectiveStep(

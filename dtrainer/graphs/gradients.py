@@ -8,6 +8,7 @@ the gradients are cleared. So an optimizer still skips the parameters that a ste
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,29 +29,36 @@ class KeptGradients:
     def __init__(self) -> None:
         self.by_parameter: dict[Tensor, Tensor] = {}
         self._flat: list[Tensor] = []
-        self._uses: list[int] = []
+        # What `_check_that_nobody_else_has_them` expects.
         self._addresses: list[int] = []
+        self._references: list[int] = []
+        self._sharers: list[int] = []
 
     def make_room_for(self, parameters: Sequence[Tensor]) -> None:
         by_dtype = defaultdict(list)
         for parameter in parameters:
             if parameter not in self.by_parameter:
                 by_dtype[parameter.dtype].append(parameter)
-        for dtype, group in by_dtype.items():
-            unit = _ALIGNMENT_BYTES // dtype.itemsize
-            sizes = [math.ceil(each.numel() / unit) * unit for each in group]
-            self._flat.append(torch.zeros(sum(sizes), dtype=dtype, device=group[0].device))
-            for parameter, part in zip(group, self._flat[-1].split(sizes), strict=True):
-                strides = torch.empty_like(parameter, device="meta").stride()
-                self.by_parameter[parameter] = part.as_strided(parameter.shape, strides).detach()
-        if by_dtype:
-            del part
-            self._addresses = list(map(Tensor.data_ptr, self.by_parameter.values()))
+        for group in by_dtype.values():
+            self._add(group)
+            self._addresses += [self.by_parameter[each].data_ptr() for each in group]
+            self._references += list(map(sys.getrefcount, self.by_parameter.values()))[-len(group) :]
+            self._sharers.append(_compat.count_tensors_sharing(self._flat[-1]))
+
+    def _add(self, group: list[Tensor]) -> None:
+        unit = _ALIGNMENT_BYTES // group[0].itemsize
+        sizes = [math.ceil(each.numel() / unit) * unit for each in group]
+        self._flat.append(torch.zeros(sum(sizes), dtype=group[0].dtype, device=group[0].device))
+        for parameter, part in zip(group, self._flat[-1].split(sizes), strict=True):
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self.by_parameter[parameter] = part.as_strided(parameter.shape, strides).detach()
 
     def take_over(self, parameters: Sequence[Tensor]) -> None:
         """Before a replay: give these parameters their kept tensors, with the gradients that they have so far."""
-        if not any(each.grad is not None for each in self.by_parameter):
+        gradients = [each.grad for each in self.by_parameter]
+        if not any(map(operator.is_, gradients, self.by_parameter.values())):
             self._check_that_nobody_else_has_them()
+        if all(each is None for each in gradients):
             for flat in self._flat:
                 flat.zero_()
             for parameter in parameters:
@@ -61,14 +69,12 @@ class KeptGradients:
             if parameter.grad is not kept:
                 parameter.grad = kept.zero_() if parameter.grad is None else kept.copy_(parameter.grad)
 
-    def note_own_uses(self) -> None:
-        """Call this while no parameter has a kept tensor, and nothing else refers to one."""
-        self._uses = self._count_uses()
-
-    def _count_uses(self) -> list[int]:
-        return [*map(sys.getrefcount, self.by_parameter.values()), *map(_compat.count_tensors_sharing, self._flat)]
-
     def _check_that_nobody_else_has_them(self) -> None:
         """An optimizer or a callback may count on getting a new tensor in each step, as it does without graphs."""
-        if self._count_uses() != self._uses or list(map(Tensor.data_ptr, self.by_parameter.values())) != self._addresses:
+        kept = self.by_parameter.values()
+        if (
+            list(map(sys.getrefcount, kept)) != self._references
+            or list(map(_compat.count_tensors_sharing, self._flat)) != self._sharers
+            or list(map(Tensor.data_ptr, kept)) != self._addresses
+        ):
             raise Unsafe("has gradients that a callback or an optimizer keeps, and that a replay would overwrite")

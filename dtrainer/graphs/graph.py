@@ -64,7 +64,8 @@ class Graph:
                 return self._values_after(step.run(copy_batch(batch), batch_idx, loss_weight))
 
         with self._leaving_no_trace():
-            expected = [each.clone() if each in set(rehearsal.changed) else each for each in run_eagerly()]
+            changed = set(rehearsal.changed)
+            expected = [each.detach().clone() if each in changed else each for each in run_eagerly()]
         with self._leaving_no_trace(), _refusing_waits():
             again = run_eagerly()
             noise = _relative_differences(again, expected)
@@ -97,6 +98,7 @@ class Graph:
         for static, tensor in zip(self._inputs, tensors, strict=True):
             static.copy_(tensor)
         self.graph.replay()
+        torch.autograd.graph.increment_version(self.rehearsal.changed)
         self.replays += 1
         return make_calls(self._result.calls, self._result.output, self._device)
 

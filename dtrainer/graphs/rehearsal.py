@@ -6,8 +6,8 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,16 +60,19 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
     batch_before = trees.leaves(batch)
     index = BatchIndex(batch_idx)
     calls = PythonCalls(state, index, sys._getframe())
-    operations = Operations(_changing_tensors(step, parameters), parameters, sys._getframe())
+    # The step must not use the gradients, whether or not this batch is the first of its step.
+    decoys = {each: each.new_zeros(()).expand(each.shape) for each in parameters if each.requires_grad}
+    operations = Operations(_changing_tensors(step, decoys.values()), parameters, sys._getframe())
     operations.batch = set(map(memory_of, trees.tensors_in(batch)))
 
     @contextmanager
     def watching(part: str) -> Iterator[None]:
         operations.is_in_backward = part == "backward"
-        if operations.is_in_backward and any(each.grad is not None for each in parameters):
-            raise Unsafe("runs a backward pass of its own", calls.line_naming("backward"))
-        with calls.watching():
-            yield
+        with setting_gradients(parameters, decoys) if part == "forward" else nullcontext():
+            with calls.watching():
+                yield
+            if part == "forward" and any(each.grad is not decoys.get(each) for each in parameters):
+                raise Unsafe("changes the gradients", calls.line_naming("zero_grad") or calls.line_naming("grad"))
 
     with _undoing(step, state, operations, parameters):
         generators = _host_generators()
@@ -117,8 +120,8 @@ def _undoing(step: Step, state: PythonState, operations: Operations, parameters:
             state.restore()
 
 
-def _changing_tensors(step: Step, parameters: list[Tensor]) -> dict[int, str]:
-    found = {memory_of(each.grad): "a gradient" for each in parameters if each.grad is not None}
+def _changing_tensors(step: Step, gradients: Iterable[Tensor]) -> dict[int, str]:
+    found = dict.fromkeys(map(memory_of, gradients), "the gradients")
     for metric in metrics_in(step.model).values():
         if next(metric.parameters(), None) is not None:
             raise Unsafe(f"may use {type(metric).__name__}, a torchmetrics object that has weights")

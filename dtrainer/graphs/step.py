@@ -38,8 +38,6 @@ class Step:
     """The user's own method."""
     call: Callable[[Any, int], Any]
     """Calls it with a batch and its index: under autocast, and compiled if the settings ask for that."""
-    variant: Hashable
-    """Its other arguments."""
     using_working_weights: Callable[[], AbstractContextManager[None]]
 
     def run(

@@ -16,7 +16,7 @@ from dtrainer.graphs import trees
 from dtrainer.graphs.gradients import KeptGradients
 from dtrainer.graphs.graph import Graph
 from dtrainer.graphs.rehearsal import Rehearsal, rehearse
-from dtrainer.graphs.step import Step, seeming_to_capture
+from dtrainer.graphs.step import Step, loss_in, seeming_to_capture
 from dtrainer.graphs.unsafe import Unsafe
 from dtrainer.module import Module
 
@@ -59,9 +59,7 @@ class StepGraphs:
         may_change_batch: Nothing uses a batch after the step.
         may_capture: Whether the run's other large tensors, such as the optimizer's state, exist by now.
         cost_s: Given the bytes of the gradients, returns the time that a replay must save to be worth it.
-
-    Attributes:
-        trained: After a replay: the parameters to which it has added gradients. After an eager run, None.
+        stand_in: In training, the reducer's `stand_in_for`.
     """
 
     name: str
@@ -70,9 +68,9 @@ class StepGraphs:
     may_change_batch: bool = True
     may_capture: Callable[[], bool] = lambda: True
     cost_s: Callable[[int], float] | None = None
+    stand_in: Callable[[Tensor, list[Tensor]], Tensor] | None = None
 
     def __post_init__(self) -> None:
-        self.trained: list[Tensor] | None = None
         self.graphs: dict[Hashable, Graph] = {}
         self._waiting: dict[Hashable, Rehearsal | None] = {}
         """The shapes that have run eagerly, each with its first rehearsal."""
@@ -82,29 +80,25 @@ class StepGraphs:
         self._has_announced = False
         self._stack: ExitStack | None = None
         self._loss_weight: Tensor | None = None
-        self._is_eager = False
 
     @contextmanager
-    def one_pass(self, loss_weight: Tensor | None = None, is_eager: bool = False) -> Iterator[None]:
+    def one_pass(self, loss_weight: Tensor | None = None) -> Iterator[None]:
         """The context of a step method and, if that runs eagerly, of its backward pass."""
-        self.trained = None
         self._loss_weight = loss_weight
-        self._is_eager = is_eager
         with seeming_to_capture(), ExitStack() as self._stack:
             yield
 
     def __call__(
         self, method: Callable[..., Any], call: Callable[[Any, int], Any], batch: Any, batch_idx: int, variant: Hashable
     ) -> Any:
-        """Return the step's output. See `Step` for the arguments."""
+        """Return the step's output. `variant` is its other arguments, and `Step` explains `method` and `call`."""
         assert self._stack is not None
-        if not (self.refusal or self._is_eager):
+        drops_loss = self.stand_in is not None and self._loss_weight is None
+        if not (self.refusal or drops_loss):
             tensors: list[Tensor] = []
             try:
                 if graph := self._find_graph(method, call, batch, batch_idx, variant, tensors):
-                    output = graph.replay(tensors, self._loss_weight)
-                    self.trained = graph.rehearsal.trained
-                    return output
+                    return self._replay(graph, tensors)
             except Unsafe as unsafe:
                 self._refuse(str(unsafe))
         self._stack.enter_context(self.shared.using_working_weights())
@@ -116,6 +110,13 @@ class StepGraphs:
         self.graphs.clear()
         self._waiting.clear()
         self._gradients = KeptGradients()
+
+    def _replay(self, graph: Graph, tensors: list[Tensor]) -> Any:
+        output = graph.replay(tensors, self._loss_weight)
+        if self.stand_in is None:
+            return output
+        loss = self.stand_in(loss_in(output), graph.rehearsal.trained)
+        return loss if isinstance(output, Tensor) else {**output, "loss": loss}
 
     def _find_graph(
         self, method: Any, call: Any, batch: Any, batch_idx: int, variant: Hashable, tensors: list[Tensor]
@@ -144,7 +145,6 @@ class StepGraphs:
             device=shared.device,
             method=method,
             call=call,
-            variant=variant,
             using_working_weights=shared.using_working_weights,
         )
         latest = rehearse(step, batch, batch_idx, self._loss_weight, self.may_change_batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dtrainer.batches import arrays
 from dtrainer.errors import UsageError
-from dtrainer.hosting import state_owner
+from dtrainer.hosting import Pending, state_owner
 from dtrainer.lightning.modes import ModeCheck
 from dtrainer.lightning.support import base_class
 from dtrainer.metrics import torchmetrics_state
@@ -57,7 +57,18 @@ class LogReceiver(ABC):
         self.epoch = Recorder(model, self.world)
         """What training has logged with `on_epoch`."""
         self.modes = ModeCheck(self.world)
+        self.put_off: Callable[..., Any] | None = None
+        """While a CUDA graph is captured: takes the calls that are to be made after each replay."""
         self._aside = ExitStack()
+
+    def receive(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        if self.put_off:
+            self.put_off(self.receive, name, value, *arguments, **options)
+        elif name == "" and isinstance(value, dict):  # `log_dict` has got what a `MetricCollection` returns.
+            for member, result in value.items():
+                self.log(member, result, *arguments, **options)
+        else:
+            self.log(name, value, *arguments, **options)
 
     def log(
         self,
@@ -178,7 +189,7 @@ def _redirected(own_log: Any, own_log_dict: Any) -> tuple[Any, Any]:
     @functools.wraps(own_log_dict)
     def log_dict(module: Any, dictionary: Any, *args: Any, **kwargs: Any) -> None:
         # A MetricCollection is logged as one object, since its members may share their state.
-        if id(module) in _logs_by_module and torchmetrics_state.is_metric(dictionary):
+        if id(module) in _logs_by_module and (torchmetrics_state.is_metric(dictionary) or type(dictionary) is Pending):
             _logs_by_module[id(module)]("", dictionary, *args, **kwargs)
         else:
             own_log_dict(module, dictionary, *args, **kwargs)

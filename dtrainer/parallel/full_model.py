@@ -23,12 +23,18 @@ class LocalReducer(GradientReducer):
     """Plain forward and backward passes, with nothing to reduce."""
 
     stats_dtype = torch.float64
+    _has_gradients = False
 
     def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
+        self._has_gradients = False
         return compute_loss()
 
+    def stand_in_for(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+        self._has_gradients = True
+        return loss.requires_grad_()
+
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
-        if loss is not None:
+        if loss is not None and not self._has_gradients:
             loss.backward(loss_weight)
 
     def finish_step(self, stats: StepStats) -> StepStats:

@@ -38,6 +38,22 @@ class StepStats(NamedTuple):
     """The number of batches in the next step, likewise. A stream's epoch ends when this is 0."""
 
 
+class RunHooks(torch.autograd.Function):
+    """Returns its first argument. Its backward pass also runs the hooks of the others, for which a reducer waits.
+
+    It gives each of those the gradient None. With zeros, an optimizer would decay parameters that no rank used.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *(None,) * ctx.count
+
+
 class GradientReducer(ABC):
     """Runs the forward and backward passes of a step's micro-batches, and reduces the gradients over the ranks.
 
@@ -72,6 +88,10 @@ class GradientReducer(ABC):
     @abstractmethod
     def backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
         """Add the gradient of `loss_weight * loss` to this rank's gradients."""
+
+    def stand_in_for(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+        """Inside `forward`: a CUDA graph has already added this loss's gradients. Return a loss for `backward`."""
+        return RunHooks.apply(loss, *parameters)
 
     @abstractmethod
     def finish_step(self, stats: StepStats) -> StepStats:

@@ -41,6 +41,7 @@ class GPT(dt.Module):
 
     preferred_precision = "bf16"
     prefers_master_weights = True
+    prefers_cuda_graphs = True
 
     def __init__(
         self,

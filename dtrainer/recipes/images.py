@@ -52,6 +52,7 @@ class ImageClassifier(dt.Module):
 
     preferred_precision = "bf16"
     prefers_channels_last = True
+    prefers_cuda_graphs = True
 
     def __init__(self, num_classes: int = 10, width: int = 16, lr: float = 1e-2, weight_decay: float = 1e-2) -> None:
         super().__init__()

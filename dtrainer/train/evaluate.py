@@ -16,6 +16,7 @@ from dtrainer.data.batch_weights import choose_batch_weight, weigh
 from dtrainer.data.sharding import EpochShard
 from dtrainer.data.source import BatchSource
 from dtrainer.distributed import World
+from dtrainer.graphs.step_graphs import StepGraphs
 from dtrainer.hosting import hooks_of
 from dtrainer.loggers.progress import EvaluationProgress, Progress
 from dtrainer.loggers.row_writer import RowWriter
@@ -50,6 +51,7 @@ class Evaluation:
     config: TrainerConfig
     state: TrainingState
     world: World
+    graphs: StepGraphs | None = None
     warns_of_empty_row: bool = True
 
     def __post_init__(self) -> None:
@@ -173,7 +175,7 @@ class Evaluation:
         self._call_hook(self.model.on_validation_start, "on_validation_start")
         recorder.flush()
         batches_before = progress.batches
-        one_pass = EvaluationPass(self.model, self._method, source, shard, index, self.strategy, self.world)
+        one_pass = EvaluationPass(self.model, self._method, source, shard, index, self.strategy, self.world, self.graphs)
         batch_weight = choose_batch_weight(self.model, source)
         for micro_batch, output in one_pass.outputs():
             if micro_batch.batch_idx is not None:

@@ -19,6 +19,7 @@ from dtrainer.data.source import BatchSource
 from dtrainer.data.transfer import DeviceTransfer
 from dtrainer.distributed import World
 from dtrainer.errors import Mistake, RankError, add_note
+from dtrainer.graphs.step_graphs import StepGraphs
 from dtrainer.hosting import hooks_of, state_owner
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
@@ -55,7 +56,9 @@ class EvaluationPass:
         dataloader_idx: int,
         strategy: Strategy,
         world: World,
+        graphs: StepGraphs | None = None,
     ) -> None:
+        self._graphs = graphs
         self._model, self._method, self._source, self._shard = model, method, source, shard
         self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
         self._needs_all_ranks = strategy.evaluation_needs_all_ranks
@@ -138,16 +141,19 @@ class EvaluationPass:
     def _run_own_batch(self, micro_batch: MicroBatch) -> Any:
         assert micro_batch.batch_idx is not None
         try:
-            return self._strategy.run_step_method(
-                functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx, micro_batch)
-            )
+            run = functools.partial(self._run, micro_batch.batch, micro_batch.batch_idx, micro_batch)
+            if self._graphs is None:
+                return self._strategy.run_step_method(run)
+            with self._graphs.one_pass():
+                return run()
         except Exception as error:
             batch = describe_batch(micro_batch.batch_idx, micro_batch.indices)
             add_note(error, f"This happened in {batch} of {self._source.name}.")
             raise
 
     def _run(self, batch: Any, batch_idx: int, micro_batch: MicroBatch | None = None) -> Any:
-        return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx, 0, micro_batch)
+        graphs = self._graphs if micro_batch else None
+        return self._method(self._transfer.start(batch)(), batch_idx, self._dataloader_idx, 0, micro_batch, graphs)
 
     def _run_filler(self) -> None:
         # With `needs_all_ranks`, `FillerRound` restores the attributes.

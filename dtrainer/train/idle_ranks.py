@@ -23,6 +23,7 @@ from dtrainer.batches import copy_containers, move
 from dtrainer.data.micro_batch import MicroBatch, StepInfo
 from dtrainer.devices import Number
 from dtrainer.distributed import World
+from dtrainer.graphs.step_graphs import StepGraphs
 from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel.strategy import GradientReducer, LockstepReducer, Strategy
@@ -59,12 +60,12 @@ class IdleRanks:
         else:
             self.fill = _unchanged
 
-    def compute_loss(self, training_step: StepMethod, objective: Objective) -> ComputeLoss:
+    def compute_loss(self, training_step: StepMethod, objective: Objective, graphs: StepGraphs | None) -> ComputeLoss:
         """Return what calls `training_step` for this objective, with fillers if the strategy needs them."""
         reducer = objective.reducer
         if isinstance(reducer, LockstepReducer) and reducer.has_blocks and self._world.size > 1:
             return Fillers(self._model, training_step, objective, reducer, self._world)
-        return TrainingStepCall(training_step, objective.index)
+        return TrainingStepCall(training_step, objective.index, graphs)
 
     def needs_backward(self, micro_batch: MicroBatch) -> bool:
         """A batch of weight 0 may have a NaN loss. So its backward pass is skipped, unless other ranks wait for it."""

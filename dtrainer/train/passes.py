@@ -1,8 +1,8 @@
 """The device's part of a step: one micro-batch's forward and backward pass.
 
 It takes a batch and its loss weight, adds to the gradients, and returns the loss and what was logged. It sets no seed,
-reads no value from the device, and keeps no count. `step.py` does all of that around it. So on one device, a CUDA graph
-could hold a call, and be replayed after the batch and the weight have been copied into its tensors.
+reads no value from the device, and keeps no count. `step.py` does all of that around it. So a CUDA graph can take its
+place: `training_step` is then a replay that has added the gradients already, and the reducer only reduces them.
 
 There are two exceptions. A launch's first pass with master weights compares them with the working weights. And under
 FSDP, `compute_loss` is `Fillers`, which must talk to the other ranks between the forward pass's collectives.
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.graphs.step_graphs import StepGraphs
 from dtrainer.metrics.recorder import logging_into
 from dtrainer.module import LogEntry, Module
 from dtrainer.parallel.strategy import GradientReducer, Strategy
@@ -43,11 +44,12 @@ class Passes:
     strategy: Strategy
     reducer: GradientReducer
     compute_loss: ComputeLoss
+    graphs: StepGraphs | None
 
     def __call__(self, micro_batch: MicroBatch, loss_weight: Tensor | None) -> PassResult:
         """Add the gradient of `loss_weight * loss` to the parameters'. With None, the loss is dropped."""
         logged: list[LogEntry] = []
-        with self.strategy.using_working_weights():
+        with self.graphs.one_pass(loss_weight) if self.graphs else self.strategy.using_working_weights():
             with logging_into(logged, self.model):
                 loss = self.reducer.forward(functools.partial(self.compute_loss, micro_batch, loss_weight is not None))
             self.reducer.backward(loss, loss_weight)
@@ -60,11 +62,12 @@ class TrainingStepCall:
 
     training_step: StepMethod
     optimizer_idx: int
+    graphs: StepGraphs | None = None
 
     def __call__(self, micro_batch: MicroBatch, needs_loss: bool) -> Tensor | None:
         if micro_batch.batch_idx is None:
             return None
-        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch)
+        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch, self.graphs)
         return _check_loss(loss) if needs_loss and loss is not None else None
 
 

@@ -27,6 +27,7 @@ _NEWER_SETTINGS = {
     "master_weights": False,
     "channels_last": False,
     "cudnn_benchmark": False,
+    "cuda_graphs": False,
 }
 """What a checkpoint that lacks one of these settings was made with."""
 _AFFECT_WEIGHTS = frozenset(

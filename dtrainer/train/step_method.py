@@ -11,6 +11,7 @@ from torch import nn
 from dtrainer.config import TrainerConfig
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageTypeError
+from dtrainer.graphs.step_graphs import StepGraphs
 from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 
@@ -42,7 +43,8 @@ class StepMethod:
     """
 
     def __init__(self, model: Module, name: str, config: TrainerConfig, device: torch.device) -> None:
-        method = require_method(model, name)
+        method = self._users_method = require_method(model, name)
+        self._hooks = hooks_of(model)
         offered = ["batch_idx", "dataloader_idx"] + (["optimizer_idx"] if name == "training_step" else [])
         signature = inspect.signature(method)
         self.keywords = [keyword for keyword in (*offered, "_micro_batch") if keyword in signature.parameters]
@@ -70,6 +72,21 @@ class StepMethod:
         dataloader_idx: int = 0,
         optimizer_idx: int = 0,
         micro_batch: MicroBatch | None = None,
+        graphs: StepGraphs | None = None,
+    ) -> Any:
+        others = dataloader_idx, optimizer_idx, micro_batch
+        if graphs is None:
+            return self._call(batch, batch_idx, *others)
+        if self._hooks.adapted_module() is None or graphs.refusal:
+            return graphs(self._users_method, lambda *given: self._call(given[0], given[1], *others), batch, batch_idx, dataloader_idx)
+        self._hooks.graphs = graphs  # The adapter's hooks around the step stay in Python.
+        try:
+            return self._call(batch, batch_idx, *others)
+        finally:
+            self._hooks.graphs = None
+
+    def _call(
+        self, batch: Any, batch_idx: int, dataloader_idx: int, optimizer_idx: int, micro_batch: MicroBatch | None
     ) -> Any:
         keywords = {}
         if self.keywords:

@@ -4,7 +4,10 @@ Its tensors are real tensors on the device "simgpu", and the CPU's kernels compu
 
 - refuses an operation on tensors of different devices;
 - finishes a non-blocking copy only when something waits for its stream, so that code which does not wait sees garbage;
-- lets the host run ahead of work that `keep_busy` has queued.
+- lets the host run ahead of work that `keep_busy` has queued;
+- has graphs. A capture changes no tensor, and fails if the host waits. A replay runs the same kernels on the same
+  memory with the same scalars, and draws from the generator as it is then. It spoils the results of the other graphs in
+  its pool.
 
 `set_sync_debug_mode` makes it an error for the host to wait for it.
 """
@@ -12,7 +15,9 @@ Its tensors are real tensors on the device "simgpu", and the CPU's kernels compu
 import contextlib
 import sys
 import time
+import traceback
 import warnings
+import weakref
 
 import torch
 from torch import Tensor
@@ -91,11 +96,14 @@ def manual_seed_all(seed):
 
 
 def get_rng_state(device):
-    return default_generators[0].get_state()
+    state = default_generators[0].get_state()
+    if _capture:  # Activation checkpointing rewinds the generator, and a graph repeats that.
+        _capture.record(lambda: state.copy_(default_generators[0].get_state()) is None, [])
+    return state
 
 
 def set_rng_state(state, device):
-    default_generators[0].set_state(state)
+    _launch(lambda: default_generators[0].set_state(state) is None, [])
 
 
 class Stream:
@@ -127,8 +135,7 @@ class Event:
         return time.perf_counter() >= self.time_s
 
     def synchronize(self):
-        if _forbids_waits:
-            raise RuntimeError("The host waited for the simulated GPU.")
+        _before_wait()
         time.sleep(max(0.0, self.time_s - time.perf_counter()))
         _finish(self.copies)
 
@@ -137,7 +144,7 @@ class Event:
         return 1000 * (end.time_s - self.time_s)
 
 
-_streams, _forbids_waits = [Stream()], False
+_streams, _sync_debug_mode = [Stream()], "default"
 
 
 def current_stream(device=None):
@@ -158,13 +165,122 @@ def synchronize(device=None):
 
 
 def set_sync_debug_mode(mode):
-    global _forbids_waits
-    _forbids_waits = mode == "error"
+    global _sync_debug_mode
+    _sync_debug_mode = mode
+
+
+def get_sync_debug_mode():
+    return _sync_debug_mode
+
+
+def _before_wait():
+    if _capture:
+        _capture.has_failed = True
+        raise RuntimeError("The host cannot wait for the simulated GPU during a capture.")
+    if _sync_debug_mode == "error":
+        raise RuntimeError("The host waited for the simulated GPU.")
+    if _sync_debug_mode == "warn":
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename != __file__)
+        frame = next(frames)
+        warnings.warn_explicit("called a synchronizing operation", UserWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 def keep_busy(seconds):
     """Queue work of this length, and return at once."""
     current_stream().busy_until_s = current_stream().record_event().time_s + seconds
+
+
+# Graphs
+
+_capture = None
+_generator_is_broken = False
+"""As in CUDA, a capture that fails leaves the generator unusable until one succeeds."""
+replays = 0
+graph_pool_handle = weakref.WeakSet
+
+
+def is_current_stream_capturing():
+    return _capture is not None
+
+
+def _bytes_of(host):
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(host.untyped_storage())
+
+
+class CUDAGraph:
+    def __init__(self):
+        self.has_failed, self.pool, self._kernels = False, (), []
+        self._earlier, self._own = {}, {}
+        """By their addresses: the memory that was there before the capture, with a copy, and that which it allocated."""
+
+    def record(self, run, hosts):
+        """`run` gives the results for the CPU's views `hosts`. It runs now too, since later kernels need the shapes."""
+        for host in hosts:
+            address = host.untyped_storage().data_ptr()
+            if address not in self._own and address not in self._earlier:
+                self._earlier[address] = _bytes_of(host), _bytes_of(host).clone()
+        results = run()
+        given = {host.untyped_storage().data_ptr() for host in hosts}
+        new = [
+            (index, each)
+            for index, each in enumerate(tree_leaves(results))
+            if isinstance(each, Tensor) and each.untyped_storage().data_ptr() not in given
+        ]
+        self._own.update({each.untyped_storage().data_ptr(): _bytes_of(each) for _, each in new})
+        self._kernels.append((run, new))
+        return results
+
+    def end_capture(self):
+        for memory, values in self._earlier.values():
+            memory.copy_(values)
+        self._earlier = {}
+        self.spoil()
+
+    def spoil(self):
+        for memory in self._own.values():
+            memory.fill_(77)
+
+    def replay(self):
+        global replays
+        replays += 1
+        _finish_own_copies()
+        for other in self.pool:
+            other.spoil()
+        with torch.inference_mode(), torch.autocast(NAME, enabled=False):
+            for run, new in self._kernels:
+                results = tree_leaves(run())
+                for index, target in new:
+                    target.copy_(results[index])
+
+
+@contextlib.contextmanager
+def graph(cuda_graph, pool, capture_stream, capture_error_mode):
+    global _capture, _generator_is_broken
+    assert capture_stream is not _streams[0], "The default stream cannot be captured."
+    _finish_own_copies()
+    pool.add(cuda_graph)
+    cuda_graph.pool, state = pool, default_generators[0].get_state()
+    _capture, _generator_is_broken = cuda_graph, False
+    try:
+        with stream(capture_stream):
+            yield
+    finally:
+        _capture, _generator_is_broken = None, cuda_graph.has_failed
+        default_generators[0].set_state(state)
+        cuda_graph.end_capture()
+    if cuda_graph.has_failed:
+        raise RuntimeError("The capture has failed.")
+
+
+def _launch(run, hosts):
+    _finish_own_copies()
+    return _capture.record(run, hosts) if _capture else run()
+
+
+def _finish_own_copies():
+    """A stream does its work in order."""
+    if copies := current_stream().copies:
+        _finish(copy for copy in copies if not copy.is_for_host)
 
 
 # Tensors
@@ -246,8 +362,17 @@ def _kernel(operator):
             synchronize()
         hosts = {id(each): _to_host(each) for each in tensors}
         host_arguments, host_options = tree_map(lambda each: hosts.get(id(each), _to_host(each)), (arguments, options))
-        with _own_generator() if torch.Tag.nondeterministic_seeded in tags else contextlib.nullcontext():
-            result = operator(*host_arguments, **host_options)
+        if _capture:  # A graph keeps the values that the CPU's scalars have now.
+            of_cpu = {id(each) for each in tensors if each.is_cpu}
+            host_arguments, host_options = tree_map(
+                lambda each: each.clone() if id(each) in of_cpu else each, (host_arguments, host_options)
+            )
+
+        def run():
+            with _own_generator() if torch.Tag.nondeterministic_seeded in tags else contextlib.nullcontext():
+                return operator(*host_arguments, **host_options)
+
+        result = _launch(run, [hosts[id(each)] for each in tensors if not each.is_cpu])
         given = {id(hosts[id(each)]): each for each in tensors}
 
         def to_result(host):
@@ -272,6 +397,8 @@ def _was_moved(host, tensor):
 
 @contextlib.contextmanager
 def _own_generator():
+    if _generator_is_broken:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     cpu, own = torch.default_generator, default_generators[0]
     before = cpu.get_state()
     cpu.set_state(own.get_state())
@@ -337,7 +464,8 @@ def _copy(target, source, non_blocking=False):
     if is_async and (target.is_cpu or current_stream() is not _streams[0]):
         current_stream().copies.append(_LateCopy(target, source))
     else:
-        _to_host(target).copy_(_to_host(source))
+        hosts = _to_host(target), _to_host(source)
+        _launch(lambda: hosts[0].copy_(hosts[1]), hosts)
     return target
 
 

@@ -33,10 +33,11 @@ class Trainer(LightningAttributes):
     The arguments, methods and attributes are Lightning's, and the page "Coming from Lightning" lists the differences.
 
     Args:
-        timeout: As for `dt.Trainer`, like the next two. Lightning does not have these three. The default is a
+        timeout: As for `dt.Trainer`, like the next three. Lightning does not have these four. The default is a
             `DDPStrategy`'s timeout, or 30 minutes.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         data_version: Change it to resume inside an epoch with other training data.
+        cuda_graphs: Replay the step methods and the backward pass as CUDA graphs, wherever that gives the same results.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Trainer(LightningAttributes):
         timeout: str | None = None,
         on_nonfinite: str = "raise",
         data_version: str | int | None = None,
+        cuda_graphs: bool | str = "auto",
     ) -> None:
         super().__init__()
         arguments.refuse(profiler=profiler, model_registry=model_registry)
@@ -111,6 +113,7 @@ class Trainer(LightningAttributes):
             "timeout": arguments.choose_timeout(timeout, strategy),
             "on_nonfinite": on_nonfinite,
             "data_version": data_version,
+            "cuda_graphs": cuda_graphs,
         }
         world = self._core.world
         arguments.check_ranks(devices, check_count("num_nodes", num_nodes, 1), world)

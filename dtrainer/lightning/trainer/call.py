@@ -95,7 +95,7 @@ class LightningCall:
     def _in_core_call(self) -> Iterator[None]:
         trainer, model = self.trainer, self.model
         self.results = self.fit_hooks.results = Results(model, trainer)
-        log = torch.compiler.disable(self.results.log) if self._compiler else self.results.log
+        log = torch.compiler.disable(self.results.receive) if self._compiler else self.results.receive
         with model._calling_hooks(self.name, trainer, self.results, log), ExitStack() as stack:
             for callback in trainer.callbacks:
                 vars(callback).update(log=model._original.log, log_dict=model._original.log_dict)

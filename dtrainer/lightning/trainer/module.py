@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class HostedModule(LightningSteps):
         super().__init__(original := trainer.lightning_module)
         self.training = True  # Lightning leaves the modes as they are.
         self.needs_all_ranks = getattr(original, "needs_all_ranks", False)
+        self.prefers_cuda_graphs = getattr(original, "prefers_cuda_graphs", False)
         self.may_be_uneven = trainer.world_size > 1 and not self.needs_all_ranks and not trainer._is_sharded
         """Ranks may call an evaluation's step method different numbers of times."""
         self._host = trainer
@@ -70,17 +71,39 @@ class HostedModule(LightningSteps):
             batch = self._host.precision_plugin.convert_input(batch)
         return super()._transfer(batch, dataloader_idx)
 
-    def _run_step(self, name: str, *arguments: Any) -> Any:
-        arguments = self._hook_caller.taken_by(self._original, name, *arguments)
-        results = self._results
-        results.in_training_step = name == "training_step"
-        try:
+    def _run_step(self, name: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Any:  # type: ignore[override]
+        def call(batch: Any, batch_idx: int) -> Any:
+            arguments = self._hook_caller.taken_by(self._original, name, batch, batch_idx, dataloader_idx)
             if self._is_plain_precision:
                 return self._steps[name](*arguments)
             with self._host.precision_plugin.forward_context():
                 return self._steps[name](*arguments)
+
+        results = self._results
+        results.in_training_step = name == "training_step"
+        try:
+            if self.graphs is None:
+                return call(batch, batch_idx)
+            return self.graphs(getattr(self._original, name), call, batch, batch_idx, dataloader_idx)
         finally:
             results.in_training_step = False
+
+    def why_no_graphs(self, method: str) -> str | None:
+        if method != "training_step":
+            return None
+        if self.optimizes_itself:
+            return "is optimized by the module's own code"
+        if self._hook_caller.listeners("on_before_backward") or defines(self._original, "on_before_backward"):
+            return "is followed by on_before_backward, which must run between the forward and the backward pass"
+        return None
+
+    @contextmanager
+    def putting_off_logs(self, put_off: Callable[..., Any]) -> Iterator[None]:
+        self._results.put_off = put_off
+        try:
+            yield
+        finally:
+            self._results.put_off = None
 
     # Training
 

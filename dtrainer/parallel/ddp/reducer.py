@@ -23,7 +23,7 @@ from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
 from dtrainer.parallel.buffers import broadcast_persistent_buffers, dense_persistent_buffers
 from dtrainer.parallel.ddp.parameters import ReducedParameters
-from dtrainer.parallel.strategy import GradientReducer, StepStats
+from dtrainer.parallel.strategy import GradientReducer, RunHooks, StepStats
 from dtrainer.stopwatch import Stopwatch
 
 _SUMMED_NUMBERS = len(StepStats._fields) + 2
@@ -130,7 +130,7 @@ class DDPReducer(GradientReducer):
         """Return `tensor` with a backward pass that runs the hooks which DDP still expects after `repeat` of them."""
         parameters = [parameter for parameter in self._unreached if self._hook_counts[parameter] > repeat]
         with self._parameters.only_reduced_trainable():
-            return _RunHooks.apply(tensor, *parameters)
+            return RunHooks.apply(tensor, *parameters)
 
     def _last_backward(self, loss: Tensor | None, loss_weight: Tensor | None) -> None:
         """Run the backward pass in which DDP reduces the gradients, and the statistics with them."""
@@ -249,19 +249,3 @@ class _StepModule(nn.Module):
     def named_buffers(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Tensor]]:
         """DDP broadcasts these in each step. A non-persistent buffer may be a cache whose size differs by rank."""
         return dense_persistent_buffers(self)
-
-
-class _RunHooks(torch.autograd.Function):
-    """Returns its first argument. Its backward pass also runs DDP's hook on the others, so that DDP does not wait.
-
-    It gives each of those the gradient None. With zeros, an optimizer would decay parameters that no rank used.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, *(None,) * ctx.count
