@@ -91,6 +91,10 @@ def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """From a gradient hook: call `callback` when the running backward pass has computed all gradients."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -19,11 +19,14 @@ from dtrainer.state import TrainingState
 from dtrainer.trainer_view import TrainerView
 
 
-@dataclass(frozen=True)
 class Pending:
     """While a CUDA graph is captured: the result of a call that will be made after each replay. See `graphs/`."""
 
-    index: int
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __repr__(self) -> str:
+        return f"Pending({self.index})"
 
 
 class AdapterHooks:

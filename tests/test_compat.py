@@ -40,6 +40,13 @@ def test_gradient_settings_and_hooks():
         assert _compat.has_gradient_hooks(weight)
 
 
+def test_is_in_backward():
+    seen, tensor = [], torch.ones((), requires_grad=True)
+    tensor.register_hook(lambda gradient: seen.append(_compat.is_in_backward()))
+    tensor.backward()
+    assert seen == [True] and not _compat.is_in_backward()
+
+
 def test_global_module_hooks():
     with nn.modules.module.register_module_forward_hook(print):
         assert any(print in hooks.values() for hooks in _compat.global_module_hooks())

@@ -7,6 +7,7 @@ and often reads from the device, so none can be captured.
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from dtrainer.graphs import trees
-from dtrainer.graphs.unsafe import Unsafe
+from dtrainer.graphs.unsafe import Unsafe, best_line
 from dtrainer.hosting import Pending
 from dtrainer.metrics.torchmetrics_state import is_metric
 
@@ -83,7 +84,8 @@ def _copy(leaf: Any) -> Any:
 
 
 def _refuse(name: str, *_: Any) -> NoReturn:
-    raise Unsafe(f"calls {name}() of a torchmetrics object")
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    raise Unsafe(f"calls {name}() of a torchmetrics object", best_line(lines))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dtrainer import _compat
-from dtrainer.graphs.unsafe import Line, Unsafe, line_of
+from dtrainer.graphs.unsafe import COMMUNICATES, Line, Stopper
 
 _COPIES = ("copy_", _compat.TO_OPERATION)
 _CHANGE_MEMORY = ("resize_", "resize_as_", "set_")
@@ -27,7 +27,7 @@ class Operations(_compat.DispatchMode):
     """Args:
         forbidden: By `memory_of`: tensors that differ from one pass to the next, each with what it is.
         parameters: The model's. No other tensor may get a gradient.
-        outermost: The frame that runs the rehearsal.
+        stopper: Ends the rehearsal.
 
     Attributes:
         trace: Each operation with its arguments. Two batches for one graph must give the same.
@@ -37,17 +37,16 @@ class Operations(_compat.DispatchMode):
         overwritten: Views of those that have been changed, each with a copy of its earlier values.
     """
 
-    def __init__(self, forbidden: dict[int, str], parameters: Collection[Tensor], outermost: FrameType) -> None:
+    def __init__(self, forbidden: dict[int, str], parameters: Collection[Tensor], stopper: Stopper) -> None:
         super().__init__()
         self.trace: list[Hashable] = []
         self.lines: list[Line | None] = []
         self.inputs: dict[int, Line | None] = {}
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self.batch: set[int] = set()
-        self.is_in_backward = False
         self._forbidden = forbidden
         self._parameters = set(map(memory_of, parameters))
-        self._outermost = outermost
+        self._stopper = stopper
         self._makers: dict[int, int] = {}
         """By `memory_of`: the position in `trace` of the operation that made a tensor."""
         self._input_numbers: dict[int, int] = {}
@@ -63,12 +62,12 @@ class Operations(_compat.DispatchMode):
             sys.setprofile(profile)
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
-        line = line_of(frame, self._outermost)
+        line = self._stopper.line_of(frame)
         operands = _compat.tensors_in((args, kwargs))
         target = kwargs.get("device")
         is_on_gpu = any(not each.is_cpu for each in operands) or (target is not None and target.type != "cpu")
         if reason := self._why_unsafe(operation, args, kwargs, operands, is_on_gpu):
-            raise Unsafe(reason, line)
+            self._stopper.stop(reason, line)
         if is_on_gpu:
             self._note_inputs(operation, args, kwargs, operands, line)
             self.trace.append((operation, repr(_compat.map_tensors(self._describe, (args, kwargs)))))
@@ -85,7 +84,7 @@ class Operations(_compat.DispatchMode):
         name = _name_of(operation)
         on_cpu = [each for each in operands if each.is_cpu and each.numel() and memory_of(each) not in self._from_gpu]
         if operation.namespace in ("c10d", "_c10d_functional"):
-            return "communicates with other ranks"
+            return COMMUNICATES
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             return "uses a random generator of its own"
         if used := next((self._forbidden[each] for each in map(memory_of, operands) if each in self._forbidden), None):
@@ -95,7 +94,7 @@ class Operations(_compat.DispatchMode):
                 return "uses the CPU's random numbers"
             # In a backward pass, DDP notes on the CPU which parameters were used.
             is_old = name != "lift_fresh" and any(memory_of(each) not in self._makers for each in on_cpu)
-            return "uses a tensor that is on the CPU" if is_old and not self.is_in_backward else None
+            return "uses a tensor that is on the CPU" if is_old and not _compat.is_in_backward() else None
         if _makes_host_wait(operation, args, kwargs):
             return "reads a tensor's values on the host"
         is_constant = all(each.ndim == 0 and memory_of(each) in self._makers for each in on_cpu) and name not in _COPIES
@@ -110,7 +109,7 @@ class Operations(_compat.DispatchMode):
             if memory_of(tensor) not in self._makers and not tensor.is_cpu:
                 self.inputs.setdefault(memory_of(tensor), line)
                 if tensor.requires_grad and memory_of(tensor) not in self._parameters and memory_of(tensor) not in self.batch:
-                    raise Unsafe("uses a tensor that needs a gradient, and is no parameter of the module", line)
+                    self._stopper.stop("uses a tensor that needs a gradient, and is no parameter of the module", line)
         for tensor in _compat.written_tensors(operation, args, kwargs):
             if memory_of(tensor) not in self._makers and torch.Tag.inplace_view not in operation.tags:
                 self.overwritten.append((tensor.detach(), tensor.detach().clone()))

@@ -16,8 +16,10 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from dtrainer.graphs.python_state import PythonState
-from dtrainer.graphs.unsafe import Line, Unsafe, best_line, is_model_code, line_of, owner_of
+from dtrainer.graphs.unsafe import COMMUNICATES, Line, Stopper, Unsafe, best_line, is_model_code, owner_of
 
 _COUNTERS = (
     *("step", "epoch", "completed_epochs", "samples_seen", "metrics"),
@@ -35,12 +37,11 @@ class BatchIndex(int):
 
 
 class PythonCalls:
-    """`outermost` is the frame that runs the rehearsal."""
-
-    def __init__(self, state: PythonState, batch_idx: BatchIndex, outermost: FrameType) -> None:
+    def __init__(self, state: PythonState, batch_idx: BatchIndex, stopper: Stopper) -> None:
+        self.is_in_forward = True
         self._state = state
         self._batch_idx = batch_idx
-        self._outermost = outermost
+        self._stopper = stopper
         self._codes: dict[CodeType, None] = {}
         self._index_names: dict[CodeType, set[str]] = collections.defaultdict(set)
         """For each function that got the batch's index: the arguments that had it."""
@@ -82,13 +83,15 @@ class PythonCalls:
             while owner_of(caller.f_code.co_filename) == "python":
                 caller = caller.f_back
             if is_model_code(caller.f_code.co_filename) or function.__name__ == "manual_seed":
-                raise Unsafe(reason, line_of(frame, self._outermost))
+                self._stopper.stop(reason, self._stopper.line_of(frame))
 
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
         is_models = is_model_code(code.co_filename)
         if is_models or code.co_name == "_wrapped_call_impl":
             self._follow_batch_index(frame, is_models)
+        if code is torch.autograd.backward.__code__ and self.is_in_forward:
+            self._stopper.stop("runs a backward pass of its own", self._stopper.line_of(frame))
         if code in self._codes:
             return
         self._codes[code] = None
@@ -101,7 +104,7 @@ class PythonCalls:
                 self._add_what_model_code_may_read(frame)
         except Unsafe as unsafe:
             name = str(unsafe).removeprefix("uses ").partition(",")[0].rpartition(".")[2]
-            raise Unsafe(str(unsafe), self.line_naming(name)) from None
+            self._stopper.stop(str(unsafe), self.line_naming(name))
 
     def _add_what_model_code_may_read(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -130,10 +133,10 @@ class PythonCalls:
         for name in _COUNTERS:
             getter = getattr(getattr(type(owner), name, None), "fget", None)
             if getattr(getter, "__code__", None) is code:
-                raise Unsafe(f"reads trainer.{name}", line_of(frame, self._outermost))
+                self._stopper.stop(f"reads trainer.{name}", self._stopper.line_of(frame))
         is_property = isinstance(getattr(type(owner), code.co_name, None), property)
         if type(owner).__module__.startswith("dtrainer.distributed.") and not is_property:
-            raise Unsafe("communicates with other ranks", line_of(frame, self._outermost))
+            self._stopper.stop(COMMUNICATES, self._stopper.line_of(frame))
 
 
 def _effect_of(function: Any) -> str | None:

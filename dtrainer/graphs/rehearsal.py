@@ -21,7 +21,7 @@ from dtrainer.graphs.operations import Operations, memory_of
 from dtrainer.graphs.python_calls import BatchIndex, PythonCalls
 from dtrainer.graphs.python_state import PythonState
 from dtrainer.graphs.step import Result, Step, buffers_of, copy_batch, keeping_values, setting_gradients
-from dtrainer.graphs.unsafe import Line, Unsafe, best_line
+from dtrainer.graphs.unsafe import Line, Stopper, Unsafe, best_line
 from dtrainer.hosting import Pending, state_owner
 from dtrainer.metrics.torchmetrics_state import is_metric, metrics_in
 from dtrainer.seeding import fork_rng
@@ -40,7 +40,8 @@ class Rehearsal:
     """The tensors that the step may change in place, other than the batch's."""
 
     def line_naming(self, path: str) -> Line | None:
-        return next(filter(None, map(self.calls.line_naming, reversed(re.findall(r"\w+", path)))), None)
+        names = re.findall(r"\w+", re.sub(r"\[.*?\]", "", path))
+        return next(filter(None, map(self.calls.line_naming, reversed(names))), None)
 
     def check_same_trace(self, other: Rehearsal) -> None:
         if self.trace != other.trace:
@@ -59,18 +60,20 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
     batch = copy_batch(batch)
     batch_before = trees.leaves(batch)
     index = BatchIndex(batch_idx)
-    calls = PythonCalls(state, index, sys._getframe())
+    stopper = Stopper(sys._getframe())
+    calls = PythonCalls(state, index, stopper)
     # The step must not use the gradients, whether or not this batch is the first of its step.
     decoys = {each: each.new_zeros(()).expand(each.shape) for each in parameters if each.requires_grad}
-    operations = Operations(_changing_tensors(step, decoys.values()), parameters, sys._getframe())
+    operations = Operations(_changing_tensors(step, decoys.values()), parameters, stopper)
     operations.batch = set(map(memory_of, trees.tensors_in(batch)))
 
     @contextmanager
     def watching(part: str) -> Iterator[None]:
-        operations.is_in_backward = part == "backward"
+        calls.is_in_forward = part == "forward"
         with setting_gradients(parameters, decoys) if part == "forward" else nullcontext():
             with calls.watching():
                 yield
+            stopper.raise_if_stopped()
             if part == "forward" and any(each.grad is not decoys.get(each) for each in parameters):
                 raise Unsafe("changes the gradients", calls.line_naming("zero_grad") or calls.line_naming("grad"))
 

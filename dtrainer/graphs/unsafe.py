@@ -12,12 +12,14 @@ from typing import Literal
 import numpy as np
 import torch
 
-from dtrainer import devices
+from dtrainer import _compat, devices
 
 Line = tuple[str, int]
 """A file, and the number of a line in it."""
 Owner = Literal["python", "torch", "dtrainer", "library", "user"]
 
+COMMUNICATES = "communicates with other ranks"
+"""The other ranks do not rehearse at the same time, so this must never go ahead."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_MODELS = tuple(os.path.join(_PACKAGE, name) for name in ("recipes", "cli"))
 
@@ -57,10 +59,27 @@ def best_line(lines: Iterable[Line]) -> Line | None:
     return next((line for line in lines if owner_of(line[0]) == "user"), lines[0] if lines else None)
 
 
-def line_of(frame: FrameType | None, outermost: FrameType) -> Line | None:
-    """Return the line that has led to `frame`. What called `outermost` is not part of the step."""
-    lines = []
-    while frame is not None and frame is not outermost:
-        lines.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    return best_line(lines)
+class Stopper:
+    """Ends a rehearsal from inside the step. `outermost` is the frame that runs the rehearsal."""
+
+    def __init__(self, outermost: FrameType) -> None:
+        self._outermost = outermost
+        self._waiting: Unsafe | None = None
+
+    def line_of(self, frame: FrameType | None) -> Line | None:
+        """Return the line of the step that has led to `frame`."""
+        lines = []
+        while frame is not None and frame is not self._outermost:
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        return best_line(lines)
+
+    def stop(self, reason: str, line: Line | None) -> None:
+        """A backward pass is left to finish, since not every device survives an exception in the autograd engine."""
+        self._waiting = self._waiting or Unsafe(reason, line)
+        if reason == COMMUNICATES or not _compat.is_in_backward():
+            self.raise_if_stopped()
+
+    def raise_if_stopped(self) -> None:
+        if self._waiting:
+            raise self._waiting

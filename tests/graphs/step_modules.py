@@ -24,7 +24,8 @@ class Plain(dt.Module):
     why = None
 
     def __init_subclass__(cls):
-        MODULES[cls.__name__] = cls
+        if cls.__module__ == __name__:
+            MODULES[cls.__name__] = cls
 
     def __init__(self):
         super().__init__()
@@ -623,7 +624,7 @@ class ComputesAMetric(Metrics):
 
 
 class OwnBackward(Plain):
-    why = "uses the gradients"
+    why = "runs a backward pass of its own"
 
     def loss(self, x, y):
         super().loss(-x, y).backward()
@@ -636,6 +637,15 @@ class ReadsGradients(Plain):
     def loss(self, x, y):
         gradient = self.net[0].weight.grad
         return super().loss(x, y) * (1 if gradient is None else 1 + gradient.norm())
+
+
+class ReadsInBackward(Plain):
+    why = "reads a tensor's values on the host"
+
+    def loss(self, x, y):
+        outputs = self.net(x)
+        outputs.register_hook(lambda gradient: gradient / max(1.0, 5 * gradient.norm().item()))
+        return F.cross_entropy(outputs, y)
 
 
 class GradientHook(Plain):
