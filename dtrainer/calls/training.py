@@ -7,7 +7,7 @@ from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, StepParts, Training
-from dtrainer.calls.training_mode import enter_training_mode, train_pretrained_models
+from dtrainer.calls.training_mode import PretrainedModes, enter_training_mode
 from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.saved_state import TrainingMetricsState
@@ -19,6 +19,7 @@ from dtrainer.train.data import TrainingData
 from dtrainer.train.finite import FiniteCheck
 from dtrainer.train.idle_ranks import IdleRanks
 from dtrainer.train.loss_weights import LossWeights
+from dtrainer.train.model_generators import ModelGenerators
 from dtrainer.train.objective import AlternatingSteps, Objective, Train, make_objectives
 from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.passes import CopyingGradients, Passes, RunPasses
@@ -73,10 +74,10 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     saver.register_and_restore("left_out", frozen)
     saver.register_and_restore("model", weights, weights.load_targets)
     frozen.remember_first_values()
+    saver.register_and_restore("generators", ModelGenerators(model, world))
 
     validation = call.make_evaluation("val", val_sources) if val_sources else None
     step = build_step(call, data, recorder)
-    train_pretrained_models(call, step.optimizers.all, settings.saved)
 
     call.callbacks.reset_state_dict()
     targets = None if saver.resumes_from_shards else call.strategy.callback_load_targets
@@ -84,11 +85,20 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     call.callbacks.forget_missing_checkpoints(saver.saved_steps())
     saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))
     saver.register_and_restore("optimizers", step.optimizers, step.optimizers.load_targets)
+    pretrained_modes = PretrainedModes(call, step.optimizers.all, settings.saved)
     saver.check_saveable()
 
     changes = [*settings.changes, *data.changes, *frozen.changes, *call.callbacks.changes, *step.optimizers.changes]
     changes += record.changed_arguments(settings)
-    return Training(saver=saver, settings=settings, data=data, validation=validation, step=step, changes=changes)
+    return Training(
+        saver=saver,
+        settings=settings,
+        data=data,
+        validation=validation,
+        step=step,
+        pretrained_modes=pretrained_modes,
+        changes=changes,
+    )
 
 
 def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:

@@ -17,7 +17,8 @@ from dtrainer.hosting import Pending, state_owner
 from dtrainer.lightning.modes import ModeCheck
 from dtrainer.lightning.support import base_class
 from dtrainer.metrics import torchmetrics_state
-from dtrainer.metrics.recorder import Recorder, is_loss_name
+from dtrainer.metrics.modes import is_loss_name
+from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.rows import readable
 from dtrainer.module import Module
 

@@ -9,9 +9,8 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError
 from dtrainer.lightning.support import base_class
-from dtrainer.metrics.modes import mode_of_name
+from dtrainer.metrics.modes import refuse_wrong_mode
 
 _SUFFIXES = re.compile(r"(_step|_epoch)?(/(dataloader_idx_)?\d+)?$")
 """What the trainer may add to a logged name."""
@@ -40,7 +39,8 @@ class ModeCheck:
             of_object = self._higher_is_better.get(name, self._higher_is_better.get(_SUFFIXES.sub("", name, count=1)))
             by_rank = self._world.gather((name in logged, of_object))
             if any(is_logged for is_logged, _ in by_rank):
-                _refuse_wrong_mode(owner, name, mode, next((each for _, each in by_rank if each is not None), None))
+                higher_is_better = next((each for _, each in by_rank if each is not None), None)
+                refuse_wrong_mode(owner, name, mode, higher_is_better, may_be_default=True)
                 self._checked.add((owner, name, mode))
 
 
@@ -52,18 +52,3 @@ def _monitors(callbacks: Iterable[Any], scheduler_configs: Iterable[Any]) -> Ite
     for config in scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau) and config.reduce_on_plateau:
             yield type(config.scheduler).__name__, config.monitor, config.scheduler.mode
-
-
-def _refuse_wrong_mode(owner: str, name: str, mode: str, higher_is_better: bool | None) -> None:
-    if higher_is_better is None:
-        if mode == "min" and mode_of_name(name) == "max":
-            raise UsageError(
-                f'{owner} monitors {name!r} with mode="min", but by that name, higher is better. Pass mode="max". '
-                "If lower is better, log the metric under another name."
-            )
-    elif mode != (right_mode := "max" if higher_is_better else "min"):
-        better = "higher" if higher_is_better else "lower"
-        raise UsageError(
-            f'{owner} monitors {name!r} with mode="{mode}", but that torchmetrics object says that {better} is '
-            f'better. Pass mode="{right_mode}". If you mean it, log a subclass with higher_is_better = None.'
-        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
 
 from dtrainer.errors import FolderInUseError, FolderTakenError
+from dtrainer.storage.unused_names import unused_name
 from dtrainer.storage.url import Location
 
 CLAIM_ATTEMPTS = 20
@@ -207,8 +207,7 @@ class Storage(ABC):
     def set_aside(self, name: str, suffix: str) -> str:
         """Rename a file to its name with this suffix, and with a number if that is taken. Return the new name."""
         stem, taken = posixpath.splitext(name)[0], self.list(posixpath.dirname(name))
-        candidates = (f"{stem}{suffix}" if number == 1 else f"{stem}.{number}{suffix}" for number in itertools.count(1))
-        new_name = next(each for each in candidates if posixpath.basename(each) not in taken)
+        new_name = unused_name(stem, suffix, lambda each: posixpath.basename(each) in taken)
         self.rename(name, new_name)
         return new_name
 

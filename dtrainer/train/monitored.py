@@ -8,7 +8,7 @@ from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.checkpoint.saver import Saver
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
-from dtrainer.metrics.modes import mode_of_name
+from dtrainer.metrics.modes import refuse_wrong_mode
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.metrics.rows import Row
 from dtrainer.state import TrainingState
@@ -83,23 +83,12 @@ class MonitoredMetrics:
             self._refuse_wrong_modes(name, higher_is_better)
 
     def _refuse_wrong_modes(self, name: str, higher_is_better: bool | None) -> None:
-        scheduler_modes = self._schedulers.get_monitor_modes()
-        if higher_is_better is None:
-            # A given mode outweighs the name. But "min" is a plateau scheduler's default, so nobody may have chosen it.
-            for owner, monitor, mode in scheduler_modes:
-                if monitor == name and mode == "min" and mode_of_name(name) == "max":
-                    raise UsageError(
-                        f'{owner} monitors {name!r} with mode="min", but by that name, higher is better. Pass '
-                        'mode="max". If lower is better, log the metric under another name.'
-                    )
-            return
-        right_mode, better = ("max", "higher") if higher_is_better else ("min", "lower")
-        for owner, monitor, mode in [*self._callbacks.get_monitor_modes(), *scheduler_modes]:
-            if monitor == name and mode != right_mode:
-                raise UsageError(
-                    f'{owner} monitors {name!r} with mode="{mode}", but that torchmetrics object says that {better} is '
-                    f'better. Pass mode="{right_mode}". If you mean it, log a subclass with higher_is_better = None.'
-                )
+        for owner, monitor, mode in self._callbacks.get_monitor_modes():
+            if monitor == name:
+                refuse_wrong_mode(owner, name, mode, higher_is_better, may_be_default=False)
+        for owner, monitor, mode in self._schedulers.get_monitor_modes():
+            if monitor == name:
+                refuse_wrong_mode(owner, name, mode, higher_is_better, may_be_default=True)
 
     def _check(self) -> None:
         self._is_checked = True

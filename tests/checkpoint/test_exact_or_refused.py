@@ -60,6 +60,28 @@ def test_an_optimizer_of_other_parameters_is_refused(tmp_path):
         trainer(tmp_path, max_steps=4).fit(Named("ac", frozen="bd"), ramp())
 
 
+@pytest.mark.parametrize("parallel", [dt.DDP(), dt.FSDP(wrap=[nn.Linear])], ids=["DDP", "FSDP"])
+def test_a_models_own_generator_goes_on_where_it_stopped(two_ranks, tmp_path, parallel):
+    class Drawing(Tally):
+        def __init__(self, seed):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+            self.layer.generator = torch.Generator().manual_seed(seed)
+
+        def training_step(self, batch):
+            self.seen.append(noise := torch.rand((), generator=self.layer.generator).item())
+            return self.layer(torch.full((1,), noise)).sum() + self.weight
+
+    def drawn(steps):
+        run = trainer(tmp_path, max_steps=steps, parallel=parallel)
+        run.fit(model := Drawing(run.world.rank), DataLoader(range(16), 2))
+        return model.seen
+
+    for rank, launches in enumerate(two_ranks.run(lambda: drawn(2) + drawn(5))):
+        generator = torch.Generator().manual_seed(rank)
+        assert launches == [torch.rand((), generator=generator).item() for _ in range(5)]
+
+
 # Samplers
 
 
@@ -159,17 +181,26 @@ def test_a_second_fit_with_the_same_loader_repeats_no_epoch(tmp_path):
     assert model.seen == unbroken.seen
 
 
-def test_a_sampler_that_a_callback_fills_resumes(tmp_path):
-    class Fill(dt.Callback):
-        def on_fit_start(self, trainer):
-            sampler.indices = list(range(12))
+def seen_with_filled_sampler(run_dir, steps, hook):
+    def fill(self, trainer):
+        sampler.indices = list(range(12))
 
-    for epochs in (1, 2):
-        sampler = CountsItsPasses()
-        sampler.indices = None
-        run = trainer(tmp_path, max_epochs=epochs, callbacks=[Fill()])
-        run.fit(model := Tally(), DataLoader(range(12), 4, sampler=sampler))
-        assert sorted(model.seen) == list(range(12))
+    sampler = CountsItsPasses()
+    sampler.indices = None
+    run = trainer(run_dir, max_steps=steps, callbacks=[type("Fill", (dt.Callback,), {hook: fill})()])
+    run.fit(model := Tally(), DataLoader(range(12), 4, sampler=sampler))
+    return model.seen
+
+
+def test_a_sampler_that_a_callback_fills_resumes_exactly(tmp_path):
+    resumed = [seen_with_filled_sampler(tmp_path / "resumed", steps, "on_fit_start") for steps in (6, 7, 11)]
+    assert [index for seen in resumed for index in seen] == seen_with_filled_sampler(tmp_path, 11, "on_fit_start")
+
+
+def test_a_sampler_whose_earlier_epochs_cannot_be_repeated_is_refused(tmp_path):
+    seen_with_filled_sampler(tmp_path, 6, "on_epoch_start")
+    with pytest.raises(ValueError, match=r"raised TypeError.* epoch 1 again.*data_version"):
+        seen_with_filled_sampler(tmp_path, 9, "on_epoch_start")
 
 
 def test_a_sampler_that_gives_another_order_is_refused(tmp_path):
