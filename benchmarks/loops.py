@@ -92,7 +92,7 @@ def dtrainer(trial: Trial, module: type[TrialModule] = TrialModule, **settings: 
     trainer.fit(module(trial), trial.loader())
 
 
-def lightning(trial: Trial, compile: bool | str = False, use_dtrainer: bool = False) -> None:
+def lightning(trial: Trial, compile: bool | str = False, use_dtrainer: bool = False, **settings: Any) -> None:
     """One Lightning script, with Lightning's trainer or with `dtrainer.lightning.Trainer`."""
     import lightning as L
 
@@ -132,6 +132,7 @@ def lightning(trial: Trial, compile: bool | str = False, use_dtrainer: bool = Fa
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
+        **settings,
     )
     trainer.fit(Model(), trial.loader())
 

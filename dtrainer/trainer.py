@@ -75,8 +75,8 @@ class Trainer:
         channels_last: Give the weights of convolutions that memory format. "auto" does so on a GPU, if the module
             prefers it. FSDP ignores this.
         cudnn_benchmark: Let cuDNN choose its kernels by timing them. It is faster, but runs may round differently.
-        cuda_graphs: On a GPU, replay the step methods and the backward pass as CUDA graphs, wherever that gives the same
-            results. "auto" does so if the module prefers it.
+        cuda_graphs: On a GPU, replay the step methods and the backward pass as CUDA graphs, wherever that gives the
+            same results. "auto" does so if the module prefers it.
         gradient_clip_norm: Clip each step's gradient to this norm.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.

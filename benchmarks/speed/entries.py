@@ -30,7 +30,13 @@ _EVERYDAY = {
     "dtrainer-compiled": Contestant(partial(loops.dtrainer, compile=True)),
     "lightning-reduce-overhead": Contestant(partial(loops.lightning, compile="reduce-overhead"), "lightning"),
     "dtrainer-reduce-overhead": Contestant(partial(loops.dtrainer, compile="reduce-overhead")),
+    "dtrainer-graphs": Contestant(partial(loops.dtrainer, cuda_graphs=True), needs_gpu=True),
+    "dtrainer-compiled-graphs": Contestant(partial(loops.dtrainer, cuda_graphs=True, compile=True), needs_gpu=True),
+    "dtrainer-lightning-graphs": Contestant(
+        partial(loops.lightning, use_dtrainer=True, cuda_graphs=True), "lightning", needs_gpu=True
+    ),
 }
+_GRAPHS = ["dtrainer-graphs", "dtrainer-lightning-graphs"]
 _RECIPES = {
     "dtrainer-defaults": Contestant(partial(language_loops.recipe, tuned=False)),
     "dtrainer": Contestant(language_loops.recipe),
@@ -58,17 +64,17 @@ class Lineup:
     """Those that run by default on a GPU, with the GiB to set aside for each. Any other gets twice the most."""
 
 
-def _everyday(gib: float, compiled: Collection[str]) -> Lineup:
+def _everyday(gib: float, others: Collection[str]) -> Lineup:
     eager = ["hand", "lightning", "hf", "dtrainer", "dtrainer-lightning"]
-    return Lineup(_EVERYDAY, eager, dict.fromkeys([*eager, "lightning-reduce-overhead", *compiled], gib))
+    return Lineup(_EVERYDAY, eager, dict.fromkeys([*eager, "lightning-reduce-overhead", *others], gib))
 
 
 # The GiB are estimates. Where docs/performance.md gives a peak on an H100, they are that with a margin.
 LINEUPS = {
-    "mlp": _everyday(1, ["dtrainer-reduce-overhead"]),
-    "resnet18": _everyday(2, ["dtrainer-reduce-overhead"]),
+    "mlp": _everyday(1, _GRAPHS),
+    "resnet18": _everyday(2, [*_GRAPHS, "dtrainer-compiled-graphs"]),
     "resnet50": _everyday(9, ["dtrainer-compiled"]),
-    "bert": _everyday(6, ["dtrainer-reduce-overhead"]),
+    "bert": _everyday(9, [*_GRAPHS, "dtrainer-compiled-graphs"]),
     "gpt2": _everyday(12, ["hand-compiled", "dtrainer-compiled"]),
     "qwen-lora": Lineup(
         _LORA,

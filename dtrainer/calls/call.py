@@ -132,7 +132,14 @@ class Call:
         if self.config.cuda_graphs and devices.is_gpu(self.world.device) and not isinstance(self.parallel, FSDP):
             is_default = "cuda_graphs" in self.attributes.automatic
             self.graphs = CallGraphs(
-                self.model, self.config, self.parallel, self.strategy, self.world, self.cleanup, is_default, self.progress.info
+                self.model,
+                self.config,
+                self.parallel,
+                self.strategy,
+                self.world,
+                self.cleanup,
+                is_default,
+                self.progress.info,
             )
 
     def reseed(self, purpose: str) -> None:

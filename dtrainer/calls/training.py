@@ -134,7 +134,9 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
     idle_ranks = IdleRanks(model, data, strategy, objectives[0].reducer, world)
 
     def train_for(objective: Objective) -> Train:
-        graphs = call.graphs and call.graphs.for_training(objective, not alternates, data.batches_per_step, state)
+        graphs = None
+        if call.graphs:
+            graphs = call.graphs.for_training(objective, not alternates, data.batches_per_step, state)
         compute_loss = idle_ranks.compute_loss(training_step, objective, graphs)
         passes: RunPasses = Passes(
             model=model, strategy=strategy, reducer=objective.reducer, compute_loss=compute_loss, graphs=graphs

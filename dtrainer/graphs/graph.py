@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,9 @@ class Graph:
     Attributes:
         saved_s: How much less time the replay took than an eager run.
     """
+
+    total_replays: ClassVar[int] = 0
+    """Of all graphs in this process, for the self-test."""
 
     def __init__(
         self,
@@ -100,6 +103,7 @@ class Graph:
         self.graph.replay()
         torch.autograd.graph.increment_version(self.rehearsal.changed)
         self.replays += 1
+        Graph.total_replays += 1
         return make_calls(self._result.calls, self._result.output, self._device)
 
     def _capture(self, run: Callable[[], Result], pool: Any) -> None:
@@ -112,7 +116,7 @@ class Graph:
             except (Exception, Unsafe) as error:
                 _recover(self._device, error)
                 first = error.__context__ or error  # Ending a capture that has failed is an error too.
-                raise Unsafe(f"could not be captured: {type(first).__name__}: {str(first):.200}") from None
+                raise Unsafe(f"could not be captured: {type(first).__name__}: {first!s:.200}") from None
             if any(each.grad is not kept.get(each) for each in self._parameters):
                 raise Unsafe("gives its gradients in another way during a capture")
 
@@ -176,6 +180,6 @@ def _recover(device: torch.device, error: BaseException) -> None:
             torch.rand((), device=device).item()
     except RuntimeError:
         raise UsageError(
-            f"Capturing a CUDA graph failed, and has left the GPU unusable: {str(error):.200} Pass cuda_graphs=False, "
+            f"Capturing a CUDA graph failed, and has left the GPU unusable: {error!s:.200} Pass cuda_graphs=False, "
             "and run again to resume from the last checkpoint."
         ) from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable
 from types import FrameType
 from typing import Any
 
@@ -80,7 +80,9 @@ class Operations(_compat.DispatchMode):
                 (self._from_gpu.add if is_on_gpu else self._from_gpu.discard)(memory_of(tensor))
         return result
 
-    def _why_unsafe(self, operation: Any, args: Any, kwargs: Any, operands: list[Tensor], is_on_gpu: bool) -> str | None:
+    def _why_unsafe(
+        self, operation: Any, args: Any, kwargs: Any, operands: list[Tensor], is_on_gpu: bool
+    ) -> str | None:
         name = _name_of(operation)
         on_cpu = [each for each in operands if each.is_cpu and each.numel() and memory_of(each) not in self._from_gpu]
         if operation.namespace in ("c10d", "_c10d_functional"):
@@ -108,7 +110,11 @@ class Operations(_compat.DispatchMode):
         for tensor in operands:
             if memory_of(tensor) not in self._makers and not tensor.is_cpu:
                 self.inputs.setdefault(memory_of(tensor), line)
-                if tensor.requires_grad and memory_of(tensor) not in self._parameters and memory_of(tensor) not in self.batch:
+                if (
+                    tensor.requires_grad
+                    and memory_of(tensor) not in self._parameters
+                    and memory_of(tensor) not in self.batch
+                ):
                     self._stopper.stop("uses a tensor that needs a gradient, and is no parameter of the module", line)
         for tensor in _compat.written_tensors(operation, args, kwargs):
             if memory_of(tensor) not in self._makers and torch.Tag.inplace_view not in operation.tags:
@@ -129,8 +135,6 @@ class Operations(_compat.DispatchMode):
         with torch.no_grad():
             for tensor, values in reversed(self.overwritten):
                 tensor.copy_(values)
-
-
 
 
 def _name_of(operation: Any) -> str:

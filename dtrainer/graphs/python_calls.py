@@ -26,7 +26,12 @@ _COUNTERS = (
     *("global_step", "current_epoch", "is_last_batch", "callback_metrics"),
 )
 """The properties of dt.Trainer, and then of Lightning's, that change as a run goes on."""
-_BY_MODULE = {"time": "reads the clock", "posix": "calls the operating system", "_io": "opens a file", "io": "opens a file"}
+_BY_MODULE = {
+    "time": "reads the clock",
+    "posix": "calls the operating system",
+    "_io": "opens a file",
+    "io": "opens a file",
+}
 _HARMLESS = ("fspath", "getpid")
 _COMPUTES_NAMES = {"getattr", "setattr", "vars", "__dict__"}
 _VARIABLE_OPERATIONS = {*dis.haslocal, *dis.hasfree}
@@ -69,7 +74,7 @@ class PythonCalls:
         return best_line((file, line) for _, file, line in sorted(found, key=lambda each: each[0]))
 
     def check_batch_index(self) -> None:
-        """A function may pass the index on to one that ignores it. Any other mention counts, even in an unused branch."""
+        """A function may pass the index on to one that ignores it. Any other mention counts, even in a dead branch."""
         for code, names in self._index_names.items():
             lines = [line for instruction, line in _instructions(code) if names & _variables_loaded_by(instruction)]
             if len(lines) > len(self._passed_on_at[code]):
@@ -155,7 +160,9 @@ def _effect_of(function: Any) -> str | None:
 
 def _is_machinery(file: str) -> bool:
     """The names in these files are those of no model's attributes."""
-    return owner_of(file) == "python" or any(part in file for part in ("_dynamo", "_python_dispatch", "dtrainer/graphs"))
+    return owner_of(file) == "python" or any(
+        part in file for part in ("_dynamo", "_python_dispatch", "dtrainer/graphs")
+    )
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:

@@ -38,7 +38,9 @@ _RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState,
 _HIDDEN_STATE = (*_RANDOM_GENERATORS, Iterator, io.IOBase)
 _NOT_STATE = (*trees.CONSTANTS, np.generic, logging.Logger, types.CodeType, frozenset)
 _OF_EVERY_MODULE = {"_parameters", "_buffers", "_modules", "training", "forward", "__call__", "__getitem__"}
-_OF_THE_TRAINER = ("_log_entries",)
+_NEVER_WATCHED = ("_log_entries", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+"""The trainer sets the first for each pass, and the others change only with `_forward_hooks`."""
+_OF_A_CLASS = ("__module__", "__dataclass_fields__", "__dict__", "__doc__")
 
 
 class _Attributes:
@@ -48,7 +50,7 @@ class _Attributes:
         self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        return vars(self._owner)[name] if isinstance(self._owner, type) else getattr(self._owner, name)
+        return getattr(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, value)
@@ -66,6 +68,8 @@ class PythonState:
         self._seen: dict[int, Any] = {}
         self._unnamed: dict[str, list[tuple[Any, str, bool]]] = collections.defaultdict(list)
         """By name: the attributes that no code has named yet, as their holder, its path, and whether it is ours."""
+        self._classes: dict[int, type] = {}
+        """By the id of the read-only view of each one's attributes."""
         self._watched: set[tuple[int, Any]] = set()
 
         # One entry for each watched item. These are parallel lists, so that `map` can compare them without Python.
@@ -152,7 +156,7 @@ class PythonState:
             self._take_length(value, path, are_attributes=False)
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 yield from self._note(value, key, _item_path(path, key))
-        elif isinstance(value, tuple | set | collections.deque):
+        elif isinstance(value, tuple | collections.deque):
             yield from ((item, f"{path}[{index}]") for index, item in enumerate(value))
         yield from ((each, path) for each in _wrapped_by(value))
         if isinstance(value, types.FunctionType):
@@ -178,17 +182,18 @@ class PythonState:
         is_ours = type(value).__module__.startswith("dtrainer.") and not isinstance(value, nn.Module)
         holders: list[tuple[Any, Iterable[str]]] = []
         if isinstance(value, type):
-            holders.append((_Attributes(value), vars(value)))
+            holders.append((attributes := vars(value), [name for name in attributes if name not in _OF_A_CLASS]))
+            self._classes[id(attributes)] = value
             yield from ((base, base.__name__) for base in value.__bases__)
         else:
             yield type(value), type(value).__name__
             slots = [name for kind in type(value).__mro__ for name, each in vars(kind).items() if _is_slot(each)]
             holders.append((_Attributes(value), slots))
-            if isinstance(attributes := _own_attributes(value), dict):
-                holders.append((attributes, attributes))
-                self._take_length(attributes, path, are_attributes=True)
+            if isinstance(own := _own_attributes(value), dict):
+                holders.append((own, own))
+                self._take_length(own, path, are_attributes=True)
         for holder, names in holders:
-            for name in [name for name in names if isinstance(name, str) and name not in _OF_THE_TRAINER]:
+            for name in [name for name in names if isinstance(name, str) and name not in _NEVER_WATCHED]:
                 if name in self._names or (self._reads_all and not (is_ours or name.startswith("_"))):
                     yield from self._note(holder, name, f"{path}.{name}")
                 else:
@@ -197,7 +202,9 @@ class PythonState:
     def _take_length(self, container: Any, path: str, are_attributes: bool) -> None:
         self._containers.append(container)
         self._lengths.append(len(container))
-        self._contents.append((dict(container) if isinstance(container, dict) else list(container), path, are_attributes))
+        self._contents.append(
+            (dict(container) if isinstance(container, dict) else list(container), path, are_attributes)
+        )
 
     # Comparing
 
@@ -216,11 +223,15 @@ class PythonState:
             return next(self.tensors[tensor] for tensor, address in pairs if tensor.data_ptr() != address)
         if list(map(_compat.gradient_settings, self.tensors)) != self._flags:
             rows = zip(self.tensors.items(), self._flags, strict=True)
-            return next(f"{path}.requires_grad" for (each, path), flags in rows if _compat.gradient_settings(each) != flags)
+            return next(
+                f"{path}.requires_grad" for (each, path), flags in rows if _compat.gradient_settings(each) != flags
+            )
         return next((path for value, saved, path in self._compared if not _has_same_items(value, saved)), None)
 
     def _changed_container(self) -> str | None:
-        for index, (container, (saved, path, are_attributes)) in enumerate(zip(self._containers, self._contents, strict=True)):
+        for index, (container, (saved, path, are_attributes)) in enumerate(
+            zip(self._containers, self._contents, strict=True)
+        ):
             if len(container) == self._lengths[index]:
                 continue
             if not are_attributes:
@@ -231,7 +242,7 @@ class PythonState:
         return None
 
     def _is_read(self, name: str) -> bool:
-        return name not in _OF_THE_TRAINER and (name in self._names or (self._reads_all and not name.startswith("_")))
+        return name not in _NEVER_WATCHED and (name in self._names or (self._reads_all and not name.startswith("_")))
 
     def _changed_item(self) -> str | None:
         for index, (holder, key, saved) in enumerate(zip(self._holders, self._keys, self._values, strict=True)):
@@ -254,8 +265,9 @@ class PythonState:
                 container.clear()
                 (container.update if isinstance(saved, dict) else container.extend)(saved)
         for holder, key, saved in zip(self._holders, self._keys, self._values, strict=True):
-            if (isinstance(holder, dict) and key not in holder) or holder[key] is not saved:
-                holder[key] = saved
+            if (isinstance(holder, _Attributes | list) or key in holder) and holder[key] is saved:
+                continue
+            (_Attributes(self._classes[id(holder)]) if id(holder) in self._classes else holder)[key] = saved
         for tensor, data in zip(self._dense, self._data, strict=True):
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
@@ -320,7 +332,9 @@ def _is_equal_constant(value: Any, saved: Any) -> bool:
     if type(value) is not type(saved):
         return False
     if type(value) is tuple:
-        return len(value) == len(saved) and all(a is b or _is_equal_constant(a, b) for a, b in zip(value, saved, strict=True))
+        return len(value) == len(saved) and all(
+            a is b or _is_equal_constant(a, b) for a, b in zip(value, saved, strict=True)
+        )
     return isinstance(value, (*trees.CONSTANTS, np.generic)) and bool(value == saved)
 
 

@@ -54,7 +54,7 @@ class Rehearsal:
 def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None, may_change_batch: bool) -> Rehearsal:
     """Raise `Unsafe` if a replay could give another result than the step itself."""
     state = PythonState(state_owner(step.model), step.method)
-    parameters = list(step.model.parameters())
+    parameters: list[Tensor] = list(step.model.parameters())
     if hooked := [each for each in parameters if _compat.has_gradient_hooks(each)]:
         raise Unsafe(f"trains {state.tensors[hooked[0]]}, which has a hook for its gradient")
     batch = copy_batch(batch)
@@ -110,7 +110,7 @@ def _run(step: Step, *arguments: Any) -> Result:
         line = best_line((frame.filename, frame.lineno or 0) for frame in reversed(frames))
         if Pending.__name__ in str(error):
             raise Unsafe("computes with the value that a torchmetrics object returns", line) from None
-        raise Unsafe(f"could not be rehearsed: {type(error).__name__}: {str(error):.200}", line) from None
+        raise Unsafe(f"could not be rehearsed: {type(error).__name__}: {error!s:.200}", line) from None
 
 
 @contextmanager
@@ -128,7 +128,9 @@ def _changing_tensors(step: Step, gradients: Iterable[Tensor]) -> dict[int, str]
     for metric in metrics_in(step.model).values():
         if next(metric.parameters(), None) is not None:
             raise Unsafe(f"may use {type(metric).__name__}, a torchmetrics object that has weights")
-        found |= {memory_of(each): "the state of a torchmetrics object" for each in trees.tensors_in(metric.metric_state)}
+        found |= {
+            memory_of(each): "the state of a torchmetrics object" for each in trees.tensors_in(metric.metric_state)
+        }
     return found
 
 

@@ -46,7 +46,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
-def describe(value: Any, tensors: list[Tensor], others: list[Any]) -> Hashable:
+def describe(value: Any, tensors: list[Tensor], others: list[Any]) -> Any:
     """Return what batches have in common if one graph can take them, and append their leaves in `map_leaves`'s order.
 
     `others` gets what a graph cannot take: anything but constants and plain tensors on the GPU.

@@ -24,7 +24,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_MODELS = tuple(os.path.join(_PACKAGE, name) for name in ("recipes", "cli"))
 
 
-class Unsafe(BaseException):  # noqa: N818
+class Unsafe(BaseException):
     """It is raised through the user's code, so it is no `Exception`, which that code might catch.
 
     Args:

@@ -175,7 +175,9 @@ class Evaluation:
         self._call_hook(self.model.on_validation_start, "on_validation_start")
         recorder.flush()
         batches_before = progress.batches
-        one_pass = EvaluationPass(self.model, self._method, source, shard, index, self.strategy, self.world, self.graphs)
+        one_pass = EvaluationPass(
+            self.model, self._method, source, shard, index, self.strategy, self.world, self.graphs
+        )
         batch_weight = choose_batch_weight(self.model, source)
         for micro_batch, output in one_pass.outputs():
             if micro_batch.batch_idx is not None:

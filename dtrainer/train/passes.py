@@ -67,7 +67,9 @@ class TrainingStepCall:
     def __call__(self, micro_batch: MicroBatch, needs_loss: bool) -> Tensor | None:
         if micro_batch.batch_idx is None:
             return None
-        loss = self.training_step(micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch, self.graphs)
+        loss = self.training_step(
+            micro_batch.batch, micro_batch.batch_idx, 0, self.optimizer_idx, micro_batch, self.graphs
+        )
         return _check_loss(loss) if needs_loss and loss is not None else None
 
 

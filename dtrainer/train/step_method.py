@@ -78,7 +78,13 @@ class StepMethod:
         if graphs is None:
             return self._call(batch, batch_idx, *others)
         if self._hooks.adapted_module() is None or graphs.refusal:
-            return graphs(self._users_method, lambda *given: self._call(given[0], given[1], *others), batch, batch_idx, dataloader_idx)
+            return graphs(
+                self._users_method,
+                lambda *given: self._call(given[0], given[1], *others),
+                batch,
+                batch_idx,
+                dataloader_idx,
+            )
         self._hooks.graphs = graphs  # The adapter's hooks around the step stay in Python.
         try:
             return self._call(batch, batch_idx, *others)

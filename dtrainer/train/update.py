@@ -73,6 +73,7 @@ class WeightUpdate:
         if not self.finite.allows_update(self.state.step + 1, loss_sum, norm, own):
             return None
         self._adjust(objective, gradients, norm)
+        del gradients  # A closure makes new ones.
         for optimizer in objective.optimizers:
             self.optimizers.step(optimizer, closure)
         self.optimizers.schedulers.mark_updated(objective.optimizers)

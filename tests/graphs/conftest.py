@@ -5,7 +5,10 @@ from rank_pool import Ranks
 
 
 def _pools(size):
-    return [pytest.param((size, gpus), id=gpus, marks=[pytest.mark.gpu] * (gpus == "cuda")) for gpus in ("simulated", "cuda")]
+    return [
+        pytest.param((size, gpus), id=gpus, marks=[pytest.mark.gpu] * (gpus == "cuda"))
+        for gpus in ("simulated", "cuda")
+    ]
 
 
 @pytest.fixture(scope="module", params=_pools(1))

@@ -47,7 +47,13 @@ def watching():
 
 def fit(folder, model, train=None, callbacks=(), **settings):
     """Return all that must not depend on graphs, and what `watching` saw."""
-    settings = {"max_epochs": 2, "log_every": "3 steps", "gradient_clip_norm": 1.0, "checkpoint_every": None, **settings}
+    settings = {
+        "max_epochs": 2,
+        "log_every": "3 steps",
+        "gradient_clip_norm": 1.0,
+        "checkpoint_every": None,
+        **settings,
+    }
     trainer = dt.Trainer(folder, device="cuda", callbacks=[AfterStep(), *callbacks], **settings)
     with watching() as seen:
         trainer.fit(model, train or loader(), loader(16))

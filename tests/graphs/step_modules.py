@@ -137,7 +137,7 @@ class Metrics(Plain):
         self.log("f1", self.f1)
         self.log("batch_accuracy", self.accuracy(outputs, y))
         loss = F.cross_entropy(outputs, y)
-        self.all_losses.update(loss)
+        self.all_losses.update(loss + 1)
         self.log_dict(self.both(loss))
         loss *= 2
         return loss
@@ -408,6 +408,20 @@ class OwnCounter(Plain):
     def loss(self, x, y):
         self.calls += 1
         return super().loss(x, y) * (1 if self.calls < 9 else 3)
+
+    def outcome(self):
+        return self.calls
+
+
+class CounterOfTheClass(Plain):
+    why = r"changes CounterOfTheClass\.calls"
+
+    def build(self):
+        type(self).calls = 0
+
+    def loss(self, x, y):
+        type(self).calls += 1
+        return super().loss(x, y)
 
     def outcome(self):
         return self.calls

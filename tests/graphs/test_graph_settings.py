@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from graph_runs import compare, fit, loader, share_one_gpu, watching
 from step_modules import MODULES, Plain
 from torch import nn
@@ -14,8 +13,11 @@ from toys import Net, Points, fit_until, trainer, weights
 import dtrainer as dt
 from dtrainer import devices
 from dtrainer.calls.graphs import CallGraphs
+from dtrainer.cli.self_test.check import Context
+from dtrainer.cli.self_test.training_checks import check_cuda_graphs
 from dtrainer.graphs import step_graphs
 from dtrainer.graphs.step import Step
+from dtrainer.train.passes import Passes, PassResult
 
 
 class Weighted(Plain):
@@ -51,10 +53,16 @@ SETTINGS = {
     "master weights": (Plain, {"precision": "bf16", "master_weights": True}),
     "EMA": (Plain, {"make_callbacks": lambda: [dt.EMA(0.9)]}),
     "deterministic": (Plain, {"deterministic": True, "accumulate_grad_batches": 2}),
-    "activation checkpointing": (Blocks, {"parallel": dt.DDP(activation_checkpointing=True), "precision": "bf16", "master_weights": True}),
+    "activation checkpointing": (
+        Blocks,
+        {"parallel": dt.DDP(activation_checkpointing=True), "precision": "bf16", "master_weights": True},
+    ),
     "alternating updates": (Adversaries, {}),
     "a closure": (WithClosure, {}),
-    "several shapes": (Plain, {"train": [*loader(8, 4), *loader(6, 3), *loader(10, 5)] * 2, "accumulate_grad_batches": 2}),
+    "several shapes": (
+        Plain,
+        {"train": [*loader(8, 4), *loader(6, 3), *loader(10, 5)] * 2, "accumulate_grad_batches": 2},
+    ),
 }
 
 
@@ -70,19 +78,49 @@ def test_the_bits_are_those_of_eager_steps(gpu, tmp_path, name):
     ids=["DDP", "accumulation", "find_unused_parameters", "deterministic"],
 )
 def test_ranks_agree_whether_each_replays_or_not(two_gpu_ranks, tmp_path, settings):
+    if "parallel" in settings and two_gpu_ranks.gpus == "simulated":
+        pytest.skip("the simulated GPU has no allocator for pinned memory")
+
     class EagerOnRankOne(MODULES["UnusedLayer" if "parallel" in settings else "Plain"]):
         def loss(self, x, y):
             if self.trainer.world.rank:
                 x.sum().item()
             return super().loss(x, y)
 
-
     def run():
         share_one_gpu()
-        return compare(tmp_path, EagerOnRankOne, train=loader(68), **settings)  # Rank 1 is idle in an epoch's last step.
+        return compare(
+            tmp_path, EagerOnRankOne, train=loader(68), **settings
+        )  # Rank 1 is idle in an epoch's last step.
 
     first, second = two_gpu_ranks.run(run)
     assert first["training"] >= 14 and second["training"] == 0 and second["evaluation"]
+
+
+def test_ddp_finds_unused_parameters_behind_a_replays_loss(two_ranks, tmp_path):
+    """On the CPU, a backward pass inside the step takes the place of the replay."""
+
+    class Routed(Net):
+        def __init__(self):
+            super().__init__()
+            self.unused = nn.Linear(1, 1).double()
+
+    def call_as_replay(self, micro_batch, loss_weight):
+        def compute_loss():
+            loss = self.compute_loss(micro_batch, True)
+            loss.backward(loss_weight)
+            return self.reducer.stand_in_for(loss.detach(), list(self.model.net.parameters()))
+
+        self.reducer.backward(loss := self.reducer.forward(compute_loss), loss_weight)
+        return PassResult(loss.detach(), [])
+
+    def run(name, call):
+        settings = {"parallel": dt.DDP(find_unused_parameters=True), "accumulate_grad_batches": 2, "max_epochs": 2}
+        with mock.patch.object(Passes, "__call__", call or Passes.__call__):
+            trainer(tmp_path / name, **settings).fit(model := Routed(), torch.utils.data.DataLoader(Points(32), 4))
+        return weights(model).tolist()
+
+    assert two_ranks.run(run, "replayed", call_as_replay) == two_ranks.run(run, "eager", None)
 
 
 def test_by_default_ddp_replays_only_if_that_saves_more_than_the_all_reduce_takes(two_gpu_ranks, tmp_path):
@@ -105,12 +143,21 @@ def test_a_step_that_communicates_is_not_rehearsed_that_far(two_gpu_ranks, tmp_p
             torch.distributed.all_reduce(mean)
             return super().loss(x - mean, y)
 
-
     def run():
         share_one_gpu()
         return compare(tmp_path, Communicates)
 
     assert "because it communicates with other ranks" in two_gpu_ranks.run(run)[0]["printed"]
+
+
+def test_compiled_code_is_rehearsed_uncompiled_and_replayed_compiled(gpu, tmp_path):
+    class Compiled(MODULES["ChangedWeight"]):
+        def build(self):
+            # The compiler cannot generate kernels for the simulated GPU.
+            backend = "inductor" if devices.GPU_TYPE == "cuda" else "eager"
+            self.loss = torch.compile(self.loss, backend=backend)
+
+    assert gpu.run(lambda: compare(tmp_path, Compiled, limit_val_batches=0))[0]["training"] == 12
 
 
 def test_a_resume_changes_no_bit(gpu, tmp_path):
@@ -145,7 +192,6 @@ def test_test_steps_are_replayed_and_their_outputs_are_copies(gpu, tmp_path):
         def on_validation_end(self, outputs):
             self.logits = torch.cat([each["logits"] for each in outputs])
 
-
     def run(cuda_graphs):
         with watching() as seen:
             scores = trainer(tmp_path, device="cuda", cuda_graphs=cuda_graphs).test(model := Outputs(), loader())
@@ -157,7 +203,9 @@ def test_test_steps_are_replayed_and_their_outputs_are_copies(gpu, tmp_path):
 def test_shapes_beyond_the_limit_run_eagerly(gpu, tmp_path):
     def run():
         with mock.patch.object(step_graphs, "MAX_GRAPHS", 2):
-            return compare(tmp_path, Plain, train=[*loader(5, 5), *loader(4, 4), *loader(3, 3)], max_epochs=5, limit_val_batches=0)
+            return compare(
+                tmp_path, Plain, train=[*loader(5, 5), *loader(4, 4), *loader(3, 3)], max_epochs=5, limit_val_batches=0
+            )
 
     assert gpu.run(run)[0]["training"] == 6
 
@@ -176,7 +224,6 @@ def test_a_later_rehearsal_finds_what_nothing_else_shows(gpu, tmp_path):
         def after_step(self, step):
             self.count[0] = step >= 7
 
-
     def run():
         with mock.patch.object(step_graphs, "_FIRST_CHECKS", (5,)):
             return compare(tmp_path, ChangesLate)
@@ -187,7 +234,10 @@ def test_a_later_rehearsal_finds_what_nothing_else_shows(gpu, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [(lambda loss: loss.item() and loss, "could not be captured"), (lambda loss: loss * 1.001, "gives another result in a graph")],
+    [
+        (lambda loss: loss.item() and loss, "could not be captured"),
+        (lambda loss: loss * 1.001, "gives another result in a graph"),
+    ],
     ids=["a capture that fails", "a replay that differs"],
 )
 def test_a_fault_of_the_capture_itself_leaves_no_trace(gpu, tmp_path, fault, reason):
@@ -234,18 +284,53 @@ def test_transformers_models_are_replayed(gpu, tmp_path, family):
 
         class Wrapper(Plain):
             def build(self):
-                sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-                config = transformers.AutoConfig.for_model(family, **sizes, num_labels=3, pad_token_id=0, use_cache=False)
+                sizes = {
+                    "vocab_size": 9,
+                    "hidden_size": 8,
+                    "intermediate_size": 8,
+                    "num_hidden_layers": 1,
+                    "num_attention_heads": 2,
+                }
+                config = transformers.AutoConfig.for_model(
+                    family, **sizes, num_labels=3, pad_token_id=0, use_cache=False
+                )
                 self.net = transformers.AutoModelForSequenceClassification.from_config(config).train()
 
             def loss(self, x, y):
                 ids = (4 * x.abs()).long().clamp(1, 8)
-                return self.net(input_ids=ids, attention_mask=(x > -1).cumprod(1).index_fill(1, y[:1] * 0, 1), labels=y).loss
+                return self.net(
+                    input_ids=ids, attention_mask=(x > -1).cumprod(1).index_fill(1, y[:1] * 0, 1), labels=y
+                ).loss
 
         return compare(tmp_path, Wrapper, max_epochs=1, limit_val_batches=0)
 
     (seen,) = gpu.run(run)
     assert seen["training"] == 6, seen["printed"]
+
+
+@pytest.mark.parametrize("recipe", ["gpt", "images"])
+def test_the_recipes_use_them_by_default(gpu, tmp_path, recipe):
+    def run():
+        from dtrainer.recipes.gpt import GPT
+        from dtrainer.recipes.images import ImageClassifier
+
+        if recipe == "gpt":
+            model, batch = GPT(layers=1, heads=1, width=8, context=8), torch.randint(256, (2, 9))
+        else:
+            model, batch = ImageClassifier(3, width=2), [torch.rand(2, 3, 8, 8), torch.tensor([0, 2])]
+        with watching() as seen:
+            trainer(tmp_path, device="cuda", max_epochs=1, precision="fp32", progress=True).fit(model, [batch] * 4, [batch] * 3)
+        return seen
+
+    (seen,) = gpu.run(run)
+    assert seen["training"] == 2 and seen["evaluation"] == 3, seen["printed"]
+
+
+def test_the_self_test_checks_them(gpu, tmp_path):
+    def run():
+        return check_cuda_graphs(Context(trainer(tmp_path, device="cuda").world, tmp_path, "cuda", "60 s"))
+
+    assert re.fullmatch(r"\d+ replays give the bits of eager steps", gpu.run(run)[0])
 
 
 def test_without_a_gpu_nothing_changes_and_fsdp_is_an_error(tmp_path):

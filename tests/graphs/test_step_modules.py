@@ -21,7 +21,11 @@ def test_graphs_change_nothing(gpu, tmp_path, name):
     assert found, seen["printed"]
     if name not in NO_LINE:
         line = int(re.search(r"\(step_modules.py, line (\d+)\)", found[0])[1])
-        sources = [inspect.getsourcelines(kind) for kind in MODULES[name].__mro__ if kind.__name__ in MODULES.keys() - {"Plain"}]
+        sources = [
+            inspect.getsourcelines(kind)
+            for kind in MODULES[name].__mro__
+            if kind.__name__ in MODULES.keys() - {"Plain"}
+        ]
         assert any(start <= line < start + len(lines) for lines, start in sources), found[0]
 
 

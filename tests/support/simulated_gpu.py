@@ -182,7 +182,9 @@ def _before_wait():
     if _sync_debug_mode == "warn":
         frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename != __file__)
         frame = next(frames)
-        warnings.warn_explicit("called a synchronizing operation", UserWarning, frame.f_code.co_filename, frame.f_lineno)
+        warnings.warn_explicit(
+            "called a synchronizing operation", UserWarning, frame.f_code.co_filename, frame.f_lineno
+        )
 
 
 def keep_busy(seconds):
@@ -211,7 +213,7 @@ class CUDAGraph:
     def __init__(self):
         self.has_failed, self.pool, self._kernels = False, (), []
         self._earlier, self._own = {}, {}
-        """By their addresses: the memory that was there before the capture, with a copy, and that which it allocated."""
+        """By address: the memory that was there before the capture, with a copy, and that which it allocated."""
 
     def record(self, run, hosts):
         """`run` gives the results for the CPU's views `hosts`. It runs now too, since later kernels need the shapes."""
@@ -335,7 +337,7 @@ _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::_index_put_impl_")
 def _register_kernels():
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-    for name in [*(each for each in names if each.startswith("aten::")), "aten::convolution"]:
+    for name in [*(each for each in names if each.startswith("aten::")), "aten::convolution", "aten::convolution_backward"]:
         base, _, overload = name.removeprefix("aten::").partition(".")
         operator = getattr(getattr(aten, base), overload or "default")
         if base in _VIEWS:

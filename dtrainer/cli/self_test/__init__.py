@@ -25,6 +25,7 @@ CHECKS: list[Check] = [
     training_checks.check_fp32,
     training_checks.check_bf16,
     training_checks.check_fp16,
+    training_checks.check_cuda_graphs,
     training_checks.check_deterministic,
     training_checks.check_fsdp,
 ]

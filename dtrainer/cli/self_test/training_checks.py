@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrainer import devices
 from dtrainer.callbacks.base import Callback
 from dtrainer.calls.determinism import deterministic_algorithms
 from dtrainer.cli.self_test.check import Context, Failed, Skipped
@@ -26,6 +27,7 @@ from dtrainer.cli.self_test.workload import (
     train_with_plain_loop,
 )
 from dtrainer.errors import listing, name_ranks
+from dtrainer.graphs.graph import Graph
 from dtrainer.parallel import FSDP
 
 _TOLERANCES = {
@@ -97,6 +99,28 @@ def check_bf16(context: Context) -> str:
 def check_fp16(context: Context) -> str:
     _skip_if_unsupported(context, torch.float16)
     return f"the results {_compare_with_plain_loop(context, 'fp16', torch.float16, precision='fp16')}"
+
+
+def check_cuda_graphs(context: Context) -> str:
+    if not devices.is_gpu(context.world.device):
+        raise Skipped("they need a GPU")
+
+    def train(cuda_graphs: bool) -> tuple[Tensor, int]:
+        model = Model(seed=0, dtype=torch.float64, dropout=0.1)
+        before = Graph.total_replays
+        train_on_all_ranks(context, f"graphs-{cuda_graphs}", model, cuda_graphs=cuda_graphs)
+        return flat_weights(model), Graph.total_replays - before
+
+    expected, _ = train(cuda_graphs=False)
+    weights, replays = train(cuda_graphs=True)
+    if not torch.equal(weights, expected):
+        raise Failed(
+            f"With CUDA graphs, the weights differ by {_relative_difference(weights, expected):.1e}; expected the same "
+            "bits. Pass cuda_graphs=False to your runs, and report this with the output of doctor."
+        )
+    if not replays:
+        raise Skipped("no graph could be captured here, so steps run eagerly, with the same results")
+    return f"{replays} replays give the bits of eager steps"
 
 
 def check_deterministic(context: Context) -> str:

@@ -71,7 +71,7 @@ class HostedModule(LightningSteps):
             batch = self._host.precision_plugin.convert_input(batch)
         return super()._transfer(batch, dataloader_idx)
 
-    def _run_step(self, name: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Any:  # type: ignore[override]
+    def _run_step(self, name: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Any:
         def call(batch: Any, batch_idx: int) -> Any:
             arguments = self._hook_caller.taken_by(self._original, name, batch, batch_idx, dataloader_idx)
             if self._is_plain_precision:

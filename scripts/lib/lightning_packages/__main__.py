@@ -1,8 +1,9 @@
-"""Runs each case of `cases.py` three times, and compares the weights. See `scripts/lightning-packages`."""
+"""Runs each case of `cases.py` five times, and compares the weights. See `scripts/lightning-packages`."""
 
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_packages.cases import CASES
+from lightning_packages.cases import CASES, ON_GPU
 
 ROOT = Path(__file__).resolve().parents[3]
 TOLERANCE = 1e-6
@@ -41,6 +42,9 @@ def train(python: Path, name: str, trainer: str, ranks: int) -> list[dict[str, t
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
         if done.returncode:
             raise RuntimeError(f"{trainer} on {ranks} ranks failed:\n{done.stderr[-6000:]}")
+        if trainer == "graphs":
+            for line in re.findall(r"(?:CUDA graphs +off|\w+_step (?:is replayed|runs without)).*", done.stderr):
+                print(f"{name}: {line}", flush=True)
         return [torch.load(f"{folder}/weights-{each}.pt") for each in (*range(ranks), "before")]
 
 
@@ -61,11 +65,19 @@ def check(python: Path, name: str) -> bool:
     return gap <= TOLERANCE < min(moved, moved_on_two) and drift == 0
 
 
+def check_graphs(python: Path, name: str) -> bool:
+    (eager, before), (replayed, _) = (train(python, name, trainer, 1) for trainer in ON_GPU)
+    gap, moved = largest_gap(replayed, eager), largest_gap(eager, before)
+    print(f"{name}: on a GPU they moved by {moved:.1e}, and cuda_graphs changes them by {gap:.1e}", flush=True)
+    return gap == 0 and moved > TOLERANCE
+
+
 def main(folder: str, *names: str) -> None:
     failed = []
     for name in names or CASES:
         try:
-            is_good = check(install(Path(folder).resolve() / name, CASES[name][0]), name)
+            python = install(Path(folder).resolve() / name, CASES[name][0])
+            is_good = all([check(python, name), check_graphs(python, name)])
         except (RuntimeError, subprocess.SubprocessError) as error:
             print(f"{name}: {error}", flush=True)
             is_good = False

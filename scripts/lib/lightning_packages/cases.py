@@ -1,6 +1,8 @@
 """Short trainings with packages that are built on Lightning, each through the package's own interface.
 
-    python cases.py CASE lightning|dtrainer
+    python cases.py CASE lightning|dtrainer|eager|graphs
+
+The last two are dtrainer on a GPU, without and with CUDA graphs. Without a GPU, they use the tests' simulated one.
 
 The packages import Lightning's `Trainer` themselves, so it is replaced before they are imported. Under both trainers,
 shuffling is turned off, and each batch is seeded by its position, since several of the models draw random numbers.
@@ -12,6 +14,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 CASES: dict[str, tuple[str, Callable[[], None]]] = {}
+ON_GPU = ("eager", "graphs")
 CPU = {"accelerator": "cpu"}
 IS_DISTRIBUTED = "RANK" in os.environ
 UNUSED_PARAMETERS = {"strategy": "ddp_find_unused_parameters_true"} if IS_DISTRIBUTED else {}
@@ -214,7 +218,7 @@ class InOrder(torch.utils.data.RandomSampler):
         return iter(range(len(self)))
 
 
-def replace_trainer(package: str, use_dtrainer: bool) -> None:
+def replace_trainer(package: str, trainer_name: str) -> None:
     """The new class also has a callback that seeds each batch, and saves the weights before and after training."""
     lightning = importlib.import_module(package)
 
@@ -236,9 +240,15 @@ def replace_trainer(package: str, use_dtrainer: bool) -> None:
             np.random.seed(number)
 
         def save(self, module, name):
-            torch.save({key: each.detach() for key, each in module.named_parameters()}, f"weights-{name}.pt")
+            torch.save({key: each.detach().cpu() for key, each in module.named_parameters()}, f"weights-{name}.pt")
 
-    class Trainer(importlib.import_module("dtrainer.lightning" if use_dtrainer else package).Trainer):
+    class Trainer(importlib.import_module(package if trainer_name == "lightning" else "dtrainer.lightning").Trainer):
+        def __init__(self, **options):
+            if trainer_name in ON_GPU:
+                options |= {"accelerator": "gpu", "devices": 1, "cuda_graphs": trainer_name == "graphs"}
+                options |= {"enable_progress_bar": True}
+            super().__init__(**options)
+
         def fit(self, *args, **kwargs):
             self.callbacks.insert(0, Recording())
             super().fit(*args, **kwargs)
@@ -250,8 +260,11 @@ def replace_trainer(package: str, use_dtrainer: bool) -> None:
 def main(name: str, trainer: str) -> None:
     import dtrainer  # noqa: F401  It must know the real RandomSampler.
 
+    if trainer in ON_GPU and not torch.cuda.is_available():
+        sys.path.append(str(Path(__file__).parents[3] / "tests/support"))
+        importlib.import_module("simulated_gpu").install()
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        replace_trainer(package, trainer == "dtrainer")
+        replace_trainer(package, trainer)
     for module in (torch.utils.data, torch.utils.data.sampler, torch.utils.data.dataloader):
         module.RandomSampler = InOrder
     importlib.import_module("lightning").seed_everything(0)
