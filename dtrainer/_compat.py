@@ -261,6 +261,13 @@ def count_tensors_sharing(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
+def end_allocating_to_pool(gpu: torch.device, pool: Any) -> None:
+    """After a capture that failed. torch 2.11 still waits for its end, and until then frees no cached memory."""
+    with suppress(RuntimeError):  # Later versions have done this.
+        getattr(torch._C, f"_{gpu.type}_endAllocateToPool")(gpu.index, pool)
+        getattr(torch._C, f"_{gpu.type}_releasePool")(gpu.index, pool)
+
+
 def tensor_version(tensor: Tensor) -> int:
     """Return a number that grows whenever the tensor, or a view of it, is changed in place."""
     return tensor._version

@@ -217,8 +217,8 @@ def synchronize(device: torch.device) -> None:
 
 # Graphs
 
-WAIT_WARNING = "synchronizing"
-"""A word in the warnings of `warning_of_waits`."""
+WAIT_WARNING = "called a synchronizing"
+"""A part of the warnings of `warning_of_waits`. torch's notice about that mode itself also says "synchronizing"."""
 
 
 def gpu_module_file() -> str:
@@ -253,6 +253,13 @@ def new_graph_pool() -> Any:
 def capturing(graph: Any, pool: Any, gpu: torch.device) -> AbstractContextManager[None]:
     """Other threads may go on using CUDA meanwhile, as a loader's does to pin its batches."""
     return _gpu().graph(graph, pool, _stream_for_graphs(gpu), capture_error_mode="thread_local")
+
+
+def capture_and_delete_a_graph(gpu: torch.device) -> None:
+    """This ends the state in which a failed capture leaves the generator, and frees cuBLAS's workspace."""
+    counter = torch.zeros((), device=gpu)
+    with capturing(new_graph(), new_graph_pool(), gpu):
+        counter.add_(1)
 
 
 @contextmanager

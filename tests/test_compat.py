@@ -52,6 +52,12 @@ def test_global_module_hooks():
         assert any(print in hooks.values() for hooks in _compat.global_module_hooks())
 
 
+def test_end_allocating_to_pool():
+    """Without CUDA, torch has only placeholders of the two functions."""
+    source = inspect.getsource(_compat.end_allocating_to_pool)
+    assert all(name in source and hasattr(torch._C, f"_cuda_{name}") for name in ("endAllocateToPool", "releasePool"))
+
+
 def test_count_tensors_sharing():
     before = _compat.count_tensors_sharing(tensor := torch.ones(2))
     view = tensor.detach()

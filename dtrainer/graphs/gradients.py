@@ -34,6 +34,9 @@ class KeptGradients:
         self._references: list[int] = []
         self._sharers: list[int] = []
 
+    def of(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        return {each: self.by_parameter[each] for each in parameters}
+
     def make_room_for(self, parameters: Sequence[Tensor]) -> None:
         by_dtype = defaultdict(list)
         for parameter in parameters:

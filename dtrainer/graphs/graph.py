@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,18 +12,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from dtrainer import devices
+from dtrainer import _compat, devices
 from dtrainer.errors import UsageError
 from dtrainer.graphs import trees
 from dtrainer.graphs.gradients import KeptGradients
 from dtrainer.graphs.later import make_calls
 from dtrainer.graphs.rehearsal import Rehearsal
-from dtrainer.graphs.step import Result, Step, copy_batch, keeping_values, setting_gradients
-from dtrainer.graphs.unsafe import Unsafe, best_line
+from dtrainer.graphs.step import Result, Step, collecting_no_garbage, copy_batch, keeping_values, setting_gradients
+from dtrainer.graphs.unsafe import Line, Unsafe, best_line, describe_error
 from dtrainer.seeding import fork_rng
 
 _TIMES_THE_NOISE = 10
 """If eager runs differ from each other, a replay may differ from them by this multiple. Otherwise it may not differ."""
+
+
+class UnusableGPUError(UsageError):
+    """The one failure after which a step cannot run eagerly."""
 
 
 class Graph:
@@ -90,8 +95,8 @@ class Graph:
         if not float(errors.max()) <= _TIMES_THE_NOISE * float(noise.max()):
             raise Unsafe(f"gives another result in a graph, by {float(errors.max()):.1e} of its size")
 
-    def replay(self, tensors: Sequence[Tensor], loss_weight: Tensor | None) -> Any:
-        """Take the batch's tensors. Add to the gradients, make the step's later calls, and return its output."""
+    def load(self, tensors: Sequence[Tensor], loss_weight: Tensor | None) -> None:
+        """Take the batch's tensors for the next replay. If this raises, the batch can still run eagerly."""
         if loss_weight is not None:
             assert self._loss_weight is not None
             self._gradients.take_over(self.rehearsal.trained)
@@ -100,6 +105,9 @@ class Graph:
                 self._last_loss_weight = loss_weight
         for static, tensor in zip(self._inputs, tensors, strict=True):
             static.copy_(tensor)
+
+    def replay(self) -> Any:
+        """Add to the gradients, make the step's later calls, and return its output."""
         self.graph.replay()
         torch.autograd.graph.increment_version(self.rehearsal.changed)
         self.replays += 1
@@ -107,16 +115,22 @@ class Graph:
         return make_calls(self._result.calls, self._result.output, self._device)
 
     def _capture(self, run: Callable[[], Result], pool: Any) -> None:
-        self.graph = devices.new_graph()
-        kept = {each: self._gradients.by_parameter[each] for each in self.rehearsal.trained}
-        with fork_rng(self._device), setting_gradients(self._parameters, kept):
+        kept = self._gradients.of(self.rehearsal.trained)
+        failure = None
+        with fork_rng(self._device), setting_gradients(self._parameters, kept), collecting_no_garbage():
+            # Deleting any graph of this stream frees cuBLAS's workspace. So this graph must not use that of the eager
+            # passes, but make one in its own pool.
+            devices.capture_and_delete_a_graph(self._device)
+            self.graph = devices.new_graph()
             try:
                 with devices.capturing(self.graph, pool, self._device):
                     self._result = run()
             except (Exception, Unsafe) as error:
-                _recover(self._device, error)
-                first = error.__context__ or error  # Ending a capture that has failed is an error too.
-                raise Unsafe(f"could not be captured: {type(first).__name__}: {first!s:.200}") from None
+                failure = describe_error(error.__context__ or error)  # Ending a failed capture is an error too.
+            if failure:
+                del self.graph
+                _recover(self._device, pool, failure)
+                raise Unsafe(f"could not be captured: {failure}")
             if any(each.grad is not kept.get(each) for each in self._parameters):
                 raise Unsafe("gives its gradients in another way during a capture")
 
@@ -132,7 +146,7 @@ class Graph:
     @contextmanager
     def _lending_gradients(self) -> Iterator[None]:
         """The kept tensors may hold the gradients of this step's earlier batches."""
-        kept = {each: self._gradients.by_parameter[each] for each in self.rehearsal.trained}
+        kept = self._gradients.of(self.rehearsal.trained)
         in_use = [gradient for parameter, gradient in kept.items() if parameter.grad is gradient]
         with keeping_values(in_use), setting_gradients(self._parameters, kept):
             for gradient in kept.values():
@@ -163,23 +177,31 @@ def _relative_differences(values: Sequence[Tensor], expected: Sequence[Tensor]) 
 @contextmanager
 def _refusing_waits() -> Iterator[None]:
     """Some kernels read from the device without an operation that says so. In a capture, that would break it."""
-    with warnings.catch_warnings(record=True) as caught, devices.warning_of_waits():
+    waits: list[Line] = []
+    thread = threading.current_thread()
+
+    def note(message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+        if devices.WAIT_WARNING in str(message) and threading.current_thread() is thread:
+            waits.append((filename, lineno))
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
-        yield
-    if waits := [(each.filename, each.lineno) for each in caught if devices.WAIT_WARNING in str(each.message)]:
+        warnings.showwarning = note
+        with devices.warning_of_waits():
+            yield
+    if waits:
         raise Unsafe("makes the host wait for the GPU", best_line(waits))
 
 
-def _recover(device: torch.device, error: BaseException) -> None:
-    """After a capture that failed, CUDA's generator still expects one. A capture that succeeds ends that."""
+def _recover(device: torch.device, pool: Any, failure: str) -> None:
+    """After a capture that failed, CUDA's allocator and generator may still take it to be going on."""
     try:
-        counter = torch.zeros((), device=device)
-        with devices.capturing(devices.new_graph(), devices.new_graph_pool(), device):
-            counter.add_(1)
+        _compat.end_allocating_to_pool(device, pool)
+        devices.capture_and_delete_a_graph(device)
         with fork_rng(device):
             torch.rand((), device=device).item()
-    except RuntimeError:
-        raise UsageError(
-            f"Capturing a CUDA graph failed, and has left the GPU unusable: {error!s:.200} Pass cuda_graphs=False, "
+    except RuntimeError as error:
+        raise UnusableGPUError(
+            f"Capturing a CUDA graph failed ({failure}), and has left the GPU unusable. Pass cuda_graphs=False, "
             "and run again to resume from the last checkpoint."
         ) from error

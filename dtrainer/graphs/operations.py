@@ -62,22 +62,26 @@ class Operations(_compat.DispatchMode):
             sys.setprofile(profile)
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
-        line = self._stopper.line_of(frame)
         operands = _compat.tensors_in((args, kwargs))
         target = kwargs.get("device")
         is_on_gpu = any(not each.is_cpu for each in operands) or (target is not None and target.type != "cpu")
-        if reason := self._why_unsafe(operation, args, kwargs, operands, is_on_gpu):
-            self._stopper.stop(reason, line)
-        if is_on_gpu:
-            self._note_inputs(operation, args, kwargs, operands, line)
-            self.trace.append((operation, repr(_compat.map_tensors(self._describe, (args, kwargs)))))
-            self.lines.append(line)
+        with self._stopper.stopping_on_errors():
+            line = self._stopper.line_of(frame)
+            if reason := self._why_unsafe(operation, args, kwargs, operands, is_on_gpu):
+                self._stopper.stop(reason, line)
+            if is_on_gpu:
+                self._note_inputs(operation, args, kwargs, operands, line)
+                self.trace.append((operation, repr(_compat.map_tensors(self._describe, (args, kwargs)))))
+                self.lines.append(line)
         given = set(map(memory_of, operands))
         result = operation(*args, **kwargs)
         for tensor in _compat.tensors_in(result):
             if memory_of(tensor) not in given or _name_of(operation) == "lift_fresh":
                 self._makers[memory_of(tensor)] = len(self.trace)
-                (self._from_gpu.add if is_on_gpu else self._from_gpu.discard)(memory_of(tensor))
+                if is_on_gpu:
+                    self._from_gpu.add(memory_of(tensor))
+                else:
+                    self._from_gpu.discard(memory_of(tensor))
         return result
 
     def _why_unsafe(

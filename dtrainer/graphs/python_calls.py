@@ -81,9 +81,15 @@ class PythonCalls:
                 raise Unsafe("uses batch_idx", (code.co_filename, lines[0]))
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
-            self._on_call(frame)
-        elif event == "c_call" and (reason := _effect_of(function)):
+        if event in ("call", "c_call"):
+            with self._stopper.stopping_on_errors():
+                if event == "call":
+                    self._on_call(frame)
+                else:
+                    self._on_built_in_call(frame, function)
+
+    def _on_built_in_call(self, frame: FrameType, function: Any) -> None:
+        if reason := _effect_of(function):
             caller: Any = frame
             while owner_of(caller.f_code.co_filename) == "python":
                 caller = caller.f_back
@@ -100,11 +106,12 @@ class PythonCalls:
         if code in self._codes:
             return
         self._codes[code] = None
+        if _is_machinery(code.co_filename):
+            return
         if owner_of(code.co_filename) == "dtrainer":
             self._check_use_of_trainer(frame)
         try:
-            if not _is_machinery(code.co_filename):
-                self._state.add_names(code.co_names)
+            self._state.add_names(code.co_names)
             if is_models:
                 self._add_what_model_code_may_read(frame)
         except Unsafe as unsafe:
@@ -159,10 +166,9 @@ def _effect_of(function: Any) -> str | None:
 
 
 def _is_machinery(file: str) -> bool:
-    """The names in these files are those of no model's attributes."""
-    return owner_of(file) == "python" or any(
-        part in file for part in ("_dynamo", "_python_dispatch", "dtrainer/graphs")
-    )
+    """The names in these files are those of no model's attributes. A signal's handler may run inside any step."""
+    parts = ("torch/_dynamo/", "_python_dispatch.py", "dtrainer/graphs/", "dtrainer/distributed/signals.py")
+    return owner_of(file) == "python" or (not is_model_code(file) and any(part in file for part in parts))
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:

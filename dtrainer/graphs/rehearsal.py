@@ -21,7 +21,7 @@ from dtrainer.graphs.operations import Operations, memory_of
 from dtrainer.graphs.python_calls import BatchIndex, PythonCalls
 from dtrainer.graphs.python_state import PythonState
 from dtrainer.graphs.step import Result, Step, buffers_of, copy_batch, keeping_values, setting_gradients
-from dtrainer.graphs.unsafe import Line, Stopper, Unsafe, best_line
+from dtrainer.graphs.unsafe import Line, Stopper, Unsafe, best_line, describe_error
 from dtrainer.hosting import Pending, state_owner
 from dtrainer.metrics.torchmetrics_state import is_metric, metrics_in
 from dtrainer.seeding import fork_rng
@@ -110,7 +110,7 @@ def _run(step: Step, *arguments: Any) -> Result:
         line = best_line((frame.filename, frame.lineno or 0) for frame in reversed(frames))
         if Pending.__name__ in str(error):
             raise Unsafe("computes with the value that a torchmetrics object returns", line) from None
-        raise Unsafe(f"could not be rehearsed: {type(error).__name__}: {error!s:.200}", line) from None
+        raise Unsafe(f"could not be rehearsed: {describe_error(error)}", line) from None
 
 
 @contextmanager

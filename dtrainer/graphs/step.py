@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -118,6 +119,18 @@ def keeping_values(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for tensor, values in zip(tensors, saved, strict=True):
             tensor.detach().copy_(values)
+
+
+@contextmanager
+def collecting_no_garbage() -> Iterator[None]:
+    """A rehearsal would take a finalizer for a part of the step, and one that calls CUDA would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def buffers_of(model: Module) -> list[Tensor]:

@@ -14,10 +14,10 @@ from torch import Tensor
 from dtrainer import devices
 from dtrainer.graphs import trees
 from dtrainer.graphs.gradients import KeptGradients
-from dtrainer.graphs.graph import Graph
+from dtrainer.graphs.graph import Graph, UnusableGPUError
 from dtrainer.graphs.rehearsal import Rehearsal, rehearse
-from dtrainer.graphs.step import Step, loss_in, seeming_to_capture
-from dtrainer.graphs.unsafe import Unsafe
+from dtrainer.graphs.step import Step, collecting_no_garbage, loss_in, seeming_to_capture
+from dtrainer.graphs.unsafe import Unsafe, describe_error
 from dtrainer.module import Module
 
 MAX_GRAPHS = 16
@@ -96,11 +96,21 @@ class StepGraphs:
         drops_loss = self.stand_in is not None and self._loss_weight is None
         if not (self.refusal or drops_loss):
             tensors: list[Tensor] = []
+            graph = None
             try:
                 if graph := self._find_graph(method, call, batch, batch_idx, variant, tensors):
-                    return self._replay(graph, tensors)
+                    graph.load(tensors, self._loss_weight)
+            except UnusableGPUError:
+                raise
             except Unsafe as unsafe:
-                self._refuse(str(unsafe))
+                self.refusal = str(unsafe)
+            except Exception as error:  # If it is the step's own, the eager run raises it again.
+                self.refusal = f"could not be prepared for a graph: {describe_error(error)}"
+            if self.refusal:
+                del graph
+                self._give_up()
+            elif graph:
+                return self._replay(graph)
         self._stack.enter_context(self.shared.using_working_weights())
         return call(batch, batch_idx)
 
@@ -111,8 +121,8 @@ class StepGraphs:
         self._waiting.clear()
         self._gradients = KeptGradients()
 
-    def _replay(self, graph: Graph, tensors: list[Tensor]) -> Any:
-        output = graph.replay(tensors, self._loss_weight)
+    def _replay(self, graph: Graph) -> Any:
+        output = graph.replay()
         if self.stand_in is None:
             return output
         loss = self.stand_in(loss_in(output), graph.rehearsal.trained)
@@ -147,7 +157,8 @@ class StepGraphs:
             call=call,
             using_working_weights=shared.using_working_weights,
         )
-        latest = rehearse(step, batch, batch_idx, self._loss_weight, self.may_change_batch)
+        with collecting_no_garbage():
+            latest = rehearse(step, batch, batch_idx, self._loss_weight, self.may_change_batch)
         if rehearsal is None:
             self._waiting[shape] = latest
             return None
@@ -173,8 +184,9 @@ class StepGraphs:
     def _capture(self, step: Step, batch: Any, batch_idx: int, rehearsal: Rehearsal) -> Graph:
         try:
             graph = Graph(step, batch, batch_idx, self._loss_weight, rehearsal, self._gradients, self.shared.pool())
-        except torch.OutOfMemoryError:
-            raise Unsafe("leaves too little of the GPU's memory for a graph") from None
+        except Unsafe:
+            self.shared.graphs.clear()  # A pool in which a capture has failed takes no further graphs.
+            raise
         if self.cost_s and graph.saved_s < self.cost_s(sum(each.nbytes for each in rehearsal.trained)):
             raise Unsafe("would lose more by reducing its gradients after a replay than it would gain")
         self.shared.graphs.add(graph)
@@ -188,10 +200,9 @@ class StepGraphs:
             raise Unsafe(f"depends on {path}, which keeps changing", rehearsal.line_naming(path))
         self.close()
 
-    def _refuse(self, reason: str) -> None:
-        self.refusal = reason
+    def _give_up(self) -> None:
         self.close()
-        self.shared.say(f"{self.name} runs without CUDA graphs, because it {reason}.")
+        self.shared.say(f"{self.name} runs without CUDA graphs, because it {self.refusal}.")
 
     def _announce(self, text: str) -> None:
         if not self._has_announced:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Literal
 
@@ -33,6 +34,12 @@ class Unsafe(BaseException):
 
     def __init__(self, reason: str, line: Line | None = None) -> None:
         super().__init__(reason if line is None else f"{reason} ({os.path.basename(line[0])}, line {line[1]})")
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU has too little free memory"
+    return f"{type(error).__name__}: {error!s:.200}"
 
 
 @functools.cache
@@ -63,23 +70,32 @@ class Stopper:
     """Ends a rehearsal from inside the step. `outermost` is the frame that runs the rehearsal."""
 
     def __init__(self, outermost: FrameType) -> None:
-        self._outermost = outermost
-        self._waiting: Unsafe | None = None
+        # A frame or an exception would keep its callers' tensors and graphs alive, in a cycle with this object.
+        self._outermost_id = id(outermost)
+        self._waiting: tuple[str, Line | None] | None = None
 
     def line_of(self, frame: FrameType | None) -> Line | None:
         """Return the line of the step that has led to `frame`."""
         lines = []
-        while frame is not None and frame is not self._outermost:
+        while frame is not None and id(frame) != self._outermost_id:
             lines.append((frame.f_code.co_filename, frame.f_lineno))
             frame = frame.f_back
         return best_line(lines)
 
     def stop(self, reason: str, line: Line | None) -> None:
         """A backward pass is left to finish, since not every device survives an exception in the autograd engine."""
-        self._waiting = self._waiting or Unsafe(reason, line)
+        self._waiting = self._waiting or (reason, line)
         if reason == COMMUNICATES or not _compat.is_in_backward():
             self.raise_if_stopped()
 
+    @contextmanager
+    def stopping_on_errors(self) -> Iterator[None]:
+        """For the code that watches the step. The step might catch its errors, and go on unwatched."""
+        try:
+            yield
+        except Exception as error:
+            self.stop(f"could not be watched: {describe_error(error)}", None)
+
     def raise_if_stopped(self) -> None:
         if self._waiting:
-            raise self._waiting
+            raise Unsafe(*self._waiting)

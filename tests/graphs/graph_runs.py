@@ -35,10 +35,9 @@ def watching():
     """Yield a dict that gets what is printed, and the number of replays in training and in evaluation."""
     seen, replay = {"training": 0, "evaluation": 0}, Graph.replay
 
-    def counting(graph, tensors, loss_weight):
-        output = replay(graph, tensors, loss_weight)
-        seen["evaluation" if loss_weight is None else "training"] += 1
-        return output
+    def counting(graph):
+        seen["training" if graph.rehearsal.trained else "evaluation"] += 1
+        return replay(graph)
 
     with mock.patch.object(Graph, "replay", counting), contextlib.redirect_stderr(io.StringIO()) as printed:
         yield seen

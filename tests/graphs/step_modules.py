@@ -48,7 +48,7 @@ class Plain(dt.Module):
         self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 0.02)
+        optimizer = torch.optim.AdamW(self.parameters(), 0.02, fused=True)
         return [optimizer, dt.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97))]
 
     def after_step(self, step):

@@ -1,6 +1,9 @@
 """Graphs with the trainer's other settings, on several ranks, and their ways back to eager steps."""
 
 import re
+import signal
+import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -16,7 +19,10 @@ from dtrainer.calls.graphs import CallGraphs
 from dtrainer.cli.self_test.check import Context
 from dtrainer.cli.self_test.training_checks import check_cuda_graphs
 from dtrainer.graphs import step_graphs
-from dtrainer.graphs.step import Step
+from dtrainer.graphs.graph import Graph
+from dtrainer.graphs.operations import Operations
+from dtrainer.graphs.python_state import PythonState
+from dtrainer.graphs.step import Step, collecting_no_garbage
 from dtrainer.train.passes import Passes, PassResult
 
 
@@ -259,10 +265,88 @@ def test_a_fault_of_the_capture_itself_leaves_no_trace(gpu, tmp_path, fault, rea
             return capturing(*arguments)
 
         with mock.patch.object(Step, "run", faulty_run), mock.patch.object(devices, "capturing", noting):
-            return compare(tmp_path, Plain, limit_val_batches=0)
+            seen = compare(tmp_path, Plain)
+        assert not getattr(torch.get_device_module(devices.GPU_TYPE), "unfinished_pools", None)
+        return seen
 
     (seen,) = gpu.run(run)
-    assert reason in seen["printed"] and not seen["training"]
+    assert reason in seen["printed"] and not seen["training"] and seen["evaluation"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(PythonState, "first_change"), (PythonState, "add_globals"), (Operations, "_describe"), (Graph, "_time")],
+    ids=["between steps", "in the profiling hook", "in an operation", "in the comparison"],
+)
+def test_an_error_in_the_watching_code_means_eager_steps(gpu, tmp_path, owner, name):
+    class CatchesErrors(Plain):
+        def loss(self, x, y):
+            try:
+                return super().loss(x, y)
+            except KeyError:
+                return self.net[0].weight.sum()
+
+    def run():
+        with mock.patch.object(owner, name, side_effect=KeyError("a fault")):
+            return compare(tmp_path, CatchesErrors, max_epochs=1, limit_val_batches=0)
+
+    (seen,) = gpu.run(run)
+    assert "KeyError: 'a fault'" in seen["printed"] and not seen["training"]
+
+
+def test_a_graph_outlives_those_of_another_step_method(gpu, tmp_path):
+    class ChangesValidation(Plain):
+        scale = 1
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.scale * self.loss(*batch))
+
+        def after_step(self, step):
+            self.scale = 1 if step < 10 else 2
+
+    def run():
+        return compare(tmp_path, ChangesValidation, max_epochs=3)
+
+    (seen,) = gpu.run(run)
+    assert seen["training"] == 22 and seen["evaluation"] == 8
+
+
+def test_a_graph_is_freed_without_the_garbage_collector(gpu, tmp_path):
+    """The next eager pass may need its memory, and a collection during another capture would break that."""
+
+    def run():
+        graphs, counts = weakref.WeakSet(), []
+        new_graph = devices.new_graph
+
+        def noting():
+            graphs.add(graph := new_graph())
+            return graph
+
+        class Count(dt.Callback):
+            def on_step_end(self, trainer):
+                counts.append(len(graphs))
+
+        with mock.patch.object(devices, "new_graph", noting), collecting_no_garbage():
+            fit(tmp_path, MODULES["ChangedWeight"](), callbacks=[Count()], cuda_graphs=True, limit_val_batches=0)
+        return counts[:10], len(graphs)
+
+    assert gpu.run(run) == [([0, 0, 1, 1, 1, 1, 1, 0, 0, 1], 0)]
+
+
+def test_a_stop_signal_during_a_rehearsal_is_obeyed(gpu, tmp_path):
+    class Interrupted(Plain):
+        def loss(self, x, y):
+            if sys.getprofile():
+                signal.raise_signal(signal.SIGUSR1)
+            return super().loss(x, y)
+
+    def run():
+        with watching() as seen, pytest.raises(SystemExit):
+            trainer(tmp_path, device="cuda", cuda_graphs=True, max_epochs=1, progress=True).fit(Interrupted(), loader())
+        return seen["printed"]
+
+    (printed,) = gpu.run(run)
+    assert "2 steps" in printed and "without CUDA graphs" not in printed
 
 
 def test_a_replayed_step_makes_the_host_wait_for_nothing(gpu, tmp_path):

@@ -7,7 +7,7 @@ Its tensors are real tensors on the device "simgpu", and the CPU's kernels compu
 - lets the host run ahead of work that `keep_busy` has queued;
 - has graphs. A capture changes no tensor, and fails if the host waits. A replay runs the same kernels on the same
   memory with the same scalars, and draws from the generator as it is then. It spoils the results of the other graphs in
-  its pool.
+  its pool. Deleting a graph frees the workspace of matrix products, which other graphs must not rely on.
 
 `set_sync_debug_mode` makes it an error for the host to wait for it.
 """
@@ -16,6 +16,7 @@ import contextlib
 import sys
 import time
 import traceback
+import types
 import warnings
 import weakref
 
@@ -44,6 +45,8 @@ def install():
     _support_deepcopy()
     # `Module.to` would make new parameters, since it does not know that this device's tensors are ordinary ones.
     torch.__future__.set_swap_module_params_on_conversion(True)
+    setattr(torch._C, f"_{NAME}_endAllocateToPool", _end_allocating_to_pool)
+    setattr(torch._C, f"_{NAME}_releasePool", lambda device, pool: None)
     devices.GPU_TYPE, devices.GPU_BACKEND = NAME, BACKEND
 
 
@@ -166,6 +169,8 @@ def synchronize(device=None):
 
 def set_sync_debug_mode(mode):
     global _sync_debug_mode
+    if mode == "warn":  # CUDA says this only once in a process.
+        warnings.warn("This mode is a prototype, and misses some synchronizing operations.", stacklevel=2)
     _sync_debug_mode = mode
 
 
@@ -183,7 +188,7 @@ def _before_wait():
         frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename != __file__)
         frame = next(frames)
         warnings.warn_explicit(
-            "called a synchronizing operation", UserWarning, frame.f_code.co_filename, frame.f_lineno
+            "called a synchronizing CUDA operation", UserWarning, frame.f_code.co_filename, frame.f_lineno
         )
 
 
@@ -197,8 +202,31 @@ def keep_busy(seconds):
 _capture = None
 _generator_is_broken = False
 """As in CUDA, a capture that fails leaves the generator unusable until one succeeds."""
+_workspace = None
+"""As in cuBLAS, the first matrix product allocates this: in the pool if it is captured, and otherwise outside."""
+unfinished_pools = []
+"""As in torch 2.11, a capture that fails leaves the allocator waiting for its end. It then frees no cached memory."""
 replays = 0
-graph_pool_handle = weakref.WeakSet
+
+
+class _Pool(weakref.WeakSet):
+    __eq__ = object.__eq__
+
+
+graph_pool_handle = _Pool
+
+
+def _end_allocating_to_pool(device, pool):
+    if pool not in unfinished_pools:
+        raise RuntimeError("The allocator is not recording to this pool.")
+    unfinished_pools.remove(pool)
+
+
+def _use_workspace():
+    global _workspace
+    _workspace = _workspace or types.SimpleNamespace(is_in_pool=bool(_capture), is_freed=False)
+    if _capture:
+        _capture.workspace = _workspace
 
 
 def is_current_stream_capturing():
@@ -214,6 +242,15 @@ class CUDAGraph:
         self.has_failed, self.pool, self._kernels = False, (), []
         self._earlier, self._own = {}, {}
         """By address: the memory that was there before the capture, with a copy, and that which it allocated."""
+        self.workspace = None
+
+    def __del__(self):
+        global _workspace
+        if _capture:
+            _capture.has_failed = True
+        if _workspace:
+            _workspace.is_freed = not _workspace.is_in_pool
+            _workspace = None
 
     def record(self, run, hosts):
         """`run` gives the results for the CPU's views `hosts`. It runs now too, since later kernels need the shapes."""
@@ -245,6 +282,7 @@ class CUDAGraph:
     def replay(self):
         global replays
         replays += 1
+        assert not (self.workspace and self.workspace.is_freed), "The graph writes to memory that has been freed."
         _finish_own_copies()
         for other in self.pool:
             other.spoil()
@@ -259,6 +297,7 @@ class CUDAGraph:
 def graph(cuda_graph, pool, capture_stream, capture_error_mode):
     global _capture, _generator_is_broken
     assert capture_stream is not _streams[0], "The default stream cannot be captured."
+    assert pool not in unfinished_pools
     _finish_own_copies()
     pool.add(cuda_graph)
     cuda_graph.pool, state = pool, default_generators[0].get_state()
@@ -271,6 +310,7 @@ def graph(cuda_graph, pool, capture_stream, capture_error_mode):
         default_generators[0].set_state(state)
         cuda_graph.end_capture()
     if cuda_graph.has_failed:
+        unfinished_pools.append(pool)
         raise RuntimeError("The capture has failed.")
 
 
@@ -362,6 +402,8 @@ def _kernel(operator):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {NAME} and cpu.")
         if _waits_for_indices(*arguments) if name in _TAKE_CPU_INDICES else has_data_dependent_result:
             synchronize()
+        if name in ("aten::mm", "aten::addmm"):
+            _use_workspace()
         hosts = {id(each): _to_host(each) for each in tensors}
         host_arguments, host_options = tree_map(lambda each: hosts.get(id(each), _to_host(each)), (arguments, options))
         if _capture:  # A graph keeps the values that the CPU's scalars have now.
