@@ -13,6 +13,7 @@ could not repeat. Every pass that counts is thus an ordinary eager one, or a rep
 
     step_graphs.py    that schedule, and the ways back to eager steps
     rehearsal.py      one rehearsal, watched by `python_calls.py`, `python_state.py` and `operations.py`
+    objects.py        where each kind of Python object has its state
     graph.py          one graph: its capture, its comparison and its replay
     step.py           the run that all of those share
     later.py          logs and torchmetrics updates, which are made after the replay

@@ -38,6 +38,8 @@ class KeptGradients:
         return {each: self.by_parameter[each] for each in parameters}
 
     def make_room_for(self, parameters: Sequence[Tensor]) -> None:
+        """Before a capture, whose trial replays overwrite the kept tensors."""
+        self._check_that_nobody_else_has_them([each.grad for each in self.by_parameter])
         by_dtype = defaultdict(list)
         for parameter in parameters:
             if parameter not in self.by_parameter:
@@ -59,8 +61,7 @@ class KeptGradients:
     def take_over(self, parameters: Sequence[Tensor]) -> None:
         """Before a replay: give these parameters their kept tensors, with the gradients that they have so far."""
         gradients = [each.grad for each in self.by_parameter]
-        if not any(map(operator.is_, gradients, self.by_parameter.values())):
-            self._check_that_nobody_else_has_them()
+        self._check_that_nobody_else_has_them(gradients)
         if all(each is None for each in gradients):
             for flat in self._flat:
                 flat.zero_()
@@ -72,9 +73,11 @@ class KeptGradients:
             if parameter.grad is not kept:
                 parameter.grad = kept.zero_() if parameter.grad is None else kept.copy_(parameter.grad)
 
-    def _check_that_nobody_else_has_them(self) -> None:
+    def _check_that_nobody_else_has_them(self, gradients: list[Tensor | None]) -> None:
         """An optimizer or a callback may count on getting a new tensor in each step, as it does without graphs."""
         kept = self.by_parameter.values()
+        if any(map(operator.is_, gradients, kept)):  # A step is under way, and its first replay has checked this.
+            return
         if (
             list(map(sys.getrefcount, kept)) != self._references
             or list(map(_compat.count_tensors_sharing, self._flat)) != self._sharers

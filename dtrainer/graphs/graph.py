@@ -24,6 +24,8 @@ from dtrainer.seeding import fork_rng
 
 _TIMES_THE_NOISE = 10
 """If eager runs differ from each other, a replay may differ from them by this multiple. Otherwise it may not differ."""
+_RUNS_THAT_SHOW_NOISE = 10
+"""A kernel that adds in no fixed order often gives the same bits a few times in a row."""
 
 
 class UnusableGPUError(UsageError):
@@ -74,9 +76,10 @@ class Graph:
         with self._leaving_no_trace():
             changed = set(rehearsal.changed)
             expected = [each.detach().clone() if each in changed else each for each in run_eagerly()]
-        with self._leaving_no_trace(), _refusing_waits():
-            again = run_eagerly()
-            noise = _relative_differences(again, expected)
+        with self._leaving_no_trace():
+            with _refusing_waits():
+                again = run_eagerly()
+            noise = _difference(again, expected)
         del again
 
         gradients.make_room_for(rehearsal.trained)
@@ -85,15 +88,20 @@ class Graph:
         self._capture(lambda: step.run(static_batch, batch_idx, self._loss_weight), pool)
         with self._leaving_no_trace(), self._lending_gradients():
             self.graph.replay()
-            errors = _relative_differences(self._values_after(self._result), expected)
+            error = _difference(self._values_after(self._result), expected)
             replay_s = self._time(self.graph.replay)
         # This run comes last, to show that an eager pass still fits into the memory that the graph has left.
         with self._leaving_no_trace():
             last: list[Tensor] = []
             self.saved_s = self._time(lambda: last.extend(run_eagerly())) - replay_s
-            noise = torch.cat([noise, _relative_differences(last, expected)])
-        if not float(errors.max()) <= _TIMES_THE_NOISE * float(noise.max()):
-            raise Unsafe(f"gives another result in a graph, by {float(errors.max()):.1e} of its size")
+            noise = max(noise, _difference(last, expected))
+        del last
+        for _ in range(_RUNS_THAT_SHOW_NOISE):
+            if error <= _TIMES_THE_NOISE * noise:
+                return
+            with self._leaving_no_trace():
+                noise = max(noise, _difference(run_eagerly(), expected))
+        raise Unsafe(f"gives another result in a graph, by {error:.1e} of its size")
 
     def load(self, tensors: Sequence[Tensor], loss_weight: Tensor | None) -> None:
         """Take the batch's tensors for the next replay. If this raises, the batch can still run eagerly."""
@@ -161,8 +169,8 @@ class Graph:
         return time.perf_counter() - start_s
 
 
-def _relative_differences(values: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """Return one number for each tensor. With fp16's first loss scales, both may have the same infinities."""
+def _difference(values: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Return the largest relative one of any tensor. With fp16's first loss scales, both may have infinities."""
     if [each.shape for each in values] != [each.shape for each in expected]:
         raise Unsafe("gives results of other shapes from one run to the next")
     differences = [torch.zeros((), device=expected[0].device if expected else "cpu")]
@@ -171,7 +179,7 @@ def _relative_differences(values: Sequence[Tensor], expected: Sequence[Tensor]) 
         value, wanted = (each.detach().to(dtype).nan_to_num(0.0, 1.0, -1.0) for each in (value, wanted))
         size = torch.maximum(torch.linalg.vector_norm(value), torch.linalg.vector_norm(wanted)).clamp(min=1e-30)
         differences.append((torch.linalg.vector_norm(value - wanted) / size).nan_to_num().float())
-    return torch.stack(differences)
+    return float(torch.stack(differences).max())
 
 
 @contextmanager

@@ -57,6 +57,11 @@ class Operations(_compat.DispatchMode):
         profile = sys.getprofile()
         sys.setprofile(None)
         try:
+            if torch.is_inference_mode_enabled():  # Only then does a mode see operations that consist of others.
+                with self:
+                    result = operation.decompose(*args, **(kwargs or {}))
+                if result is not NotImplemented:
+                    return result
             return self._run(operation, args, kwargs or {}, sys._getframe(1))
         finally:
             sys.setprofile(profile)

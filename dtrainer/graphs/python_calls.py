@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import collections
 import dis
+import functools
 import io
+import os
 import random
 import sys
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ import torch
 
 from dtrainer.graphs.python_state import PythonState
 from dtrainer.graphs.unsafe import COMMUNICATES, Line, Stopper, Unsafe, best_line, is_model_code, owner_of
+from dtrainer.metrics.torchmetrics_state import is_metric
 
 _COUNTERS = (
     *("step", "epoch", "completed_epochs", "samples_seen", "metrics"),
@@ -33,7 +36,8 @@ _BY_MODULE = {
     "io": "opens a file",
 }
 _HARMLESS = ("fspath", "getpid")
-_COMPUTES_NAMES = {"getattr", "setattr", "vars", "__dict__"}
+_COMPUTES_NAMES = {"getattr", "setattr", "attrgetter", "vars", "__dict__"}
+_METRIC_COUNTERS = ("update_count", "update_called")
 _VARIABLE_OPERATIONS = {*dis.haslocal, *dis.hasfree}
 
 
@@ -103,13 +107,17 @@ class PythonCalls:
             self._follow_batch_index(frame, is_models)
         if code is torch.autograd.backward.__code__ and self.is_in_forward:
             self._stopper.stop("runs a backward pass of its own", self._stopper.line_of(frame))
-        if code in self._codes:
+        if code in self._codes or _is_machinery(code.co_filename):
+            return
+        owner = owner_of(code.co_filename)
+        # Of Python's own code, only the methods of the model's objects count, such as those of a `UserDict`.
+        if owner == "python" and not (code.co_argcount and _first_argument(frame) in self._state):
             return
         self._codes[code] = None
-        if _is_machinery(code.co_filename):
-            return
-        if owner_of(code.co_filename) == "dtrainer":
+        if owner == "dtrainer":
             self._check_use_of_trainer(frame)
+        if code.co_name in _METRIC_COUNTERS and is_metric(_first_argument(frame)):
+            self._stopper.stop("reads the state of a torchmetrics object", self._stopper.line_of(frame))
         try:
             self._state.add_names(code.co_names)
             if is_models:
@@ -123,8 +131,12 @@ class PythonCalls:
         self._state.add_globals(frame.f_globals, code.co_names)
         if _COMPUTES_NAMES.intersection(code.co_names) or "hasattr" in code.co_names:
             self._state.add_names(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
-        if _COMPUTES_NAMES.intersection(code.co_names) and owner_of(code.co_filename) == "user":
-            self._state.add_all_names()
+        if owner_of(code.co_filename) == "user":
+            self._state.add_globals(sys.modules, _imported_by(frame))
+            if {"environ", "getenv"}.intersection(code.co_names):
+                self._state.add(os.environ, "os.environ")
+            if _COMPUTES_NAMES.intersection(code.co_names):
+                self._state.add_all_names()
 
     def _follow_batch_index(self, frame: FrameType, is_models: bool) -> None:
         names = {name for name, value in frame.f_locals.items() if self._has_batch_index(value)}
@@ -141,7 +153,7 @@ class PythonCalls:
 
     def _check_use_of_trainer(self, frame: FrameType) -> None:
         code = frame.f_code
-        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        owner = _first_argument(frame)
         for name in _COUNTERS:
             getter = getattr(getattr(type(owner), name, None), "fget", None)
             if getattr(getter, "__code__", None) is code:
@@ -149,6 +161,17 @@ class PythonCalls:
         is_property = isinstance(getattr(type(owner), code.co_name, None), property)
         if type(owner).__module__.startswith("dtrainer.distributed.") and not is_property:
             self._stopper.stop(COMMUNICATES, self._stopper.line_of(frame))
+
+
+def _first_argument(frame: FrameType) -> Any:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def _imported_by(frame: FrameType) -> list[str]:
+    """Return the modules that a function's own imports may mean. A relative one begins with a part of its package."""
+    names = [each.argval for each in dis.get_instructions(frame.f_code) if each.opname == "IMPORT_NAME"]
+    parts = (frame.f_globals.get("__package__") or "").split(".")
+    return [".".join([*parts[:depth], name]).strip(".") for name in names for depth in range(len(parts) + 1)]
 
 
 def _effect_of(function: Any) -> str | None:
@@ -165,10 +188,11 @@ def _effect_of(function: Any) -> str | None:
     return None if function.__name__ in _HARMLESS else _BY_MODULE.get(getattr(function, "__module__", ""))
 
 
+@functools.cache
 def _is_machinery(file: str) -> bool:
     """The names in these files are those of no model's attributes. A signal's handler may run inside any step."""
     parts = ("torch/_dynamo/", "_python_dispatch.py", "dtrainer/graphs/", "dtrainer/distributed/signals.py")
-    return owner_of(file) == "python" or (not is_model_code(file) and any(part in file for part in parts))
+    return not is_model_code(file) and any(part in file for part in parts)
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:

@@ -12,30 +12,25 @@ names the attribute has been reported with `add_names`. So a counter that only a
 from __future__ import annotations
 
 import collections
-import functools
-import io
+import contextvars
+import dataclasses
 import logging
 import operator
-import random
-import sys
 import types
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from dtrainer import _compat
-from dtrainer.graphs import trees
-from dtrainer.graphs.unsafe import Unsafe, is_model_code, owner_of
+from dtrainer.graphs import objects, trees
+from dtrainer.graphs.unsafe import Unsafe
 from dtrainer.metrics.torchmetrics_state import is_metric
 
 MAX_ITEMS = 10_000
 """A longer list, or a larger array on the CPU, takes too long to compare before each replay."""
-_RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_HIDDEN_STATE = (*_RANDOM_GENERATORS, Iterator, io.IOBase)
 _NOT_STATE = (*trees.CONSTANTS, np.generic, logging.Logger, types.CodeType, frozenset)
 _OF_EVERY_MODULE = {"_parameters", "_buffers", "_modules", "training", "forward", "__call__", "__getitem__"}
 _NEVER_WATCHED = ("_log_entries", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
@@ -43,29 +38,19 @@ _NEVER_WATCHED = ("_log_entries", "_forward_hooks_with_kwargs", "_forward_hooks_
 _OF_A_CLASS = ("__module__", "__dataclass_fields__", "__dict__", "__doc__")
 
 
-class _Attributes:
-    """Shows attributes that are in no dict, such as slots and a closure's cells, as items."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, value)
-
-
 class PythonState:
-    """Attributes:
-    tensors: Those on the GPU, each with its path.
+    """What one step method may read.
+
+    Attributes:
+        tensors: Those on the GPU, each with its path.
     """
 
     def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
         self.tensors: dict[Tensor, str] = {}
         self._names = set(_OF_EVERY_MODULE)
         self._reads_all = False
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(each): each for each in model.modules() if is_metric(each)}
+        """The model's metrics are left out, since they are updated after each replay."""
         self._unnamed: dict[str, list[tuple[Any, str, bool]]] = collections.defaultdict(list)
         """By name: the attributes that no code has named yet, as their holder, its path, and whether it is ours."""
         self._classes: dict[int, type] = {}
@@ -84,6 +69,10 @@ class PythonState:
         """A copy, the path, and whether it is an object's attributes."""
         # One for each set, deque or array on the CPU: itself, a copy, and its path.
         self._compared: list[tuple[Any, Any, str]] = []
+        self._caches: list[tuple[Any, set[int], str]] = []
+        """For each `lru_cache`: itself, the ids of what it holds, and its path."""
+        self._layers: list[tuple[dict[str, Any], dict[str, Any], str]] = []
+        """For each `nn.Module`: its attributes, a copy, and its path."""
         self._dense: list[Tensor] = []
         self._addresses: list[int] = []
         self._data: list[Tensor] = []
@@ -93,6 +82,9 @@ class PythonState:
         self.add(model, "self")
         self.add(method, method.__name__ if hasattr(method, "__name__") else "the step")
         self.add(_compat.global_module_hooks(), "the global module hooks")
+
+    def __contains__(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     # Collecting
 
@@ -118,7 +110,7 @@ class PythonState:
         waiting = [(value, path)]
         while waiting:  # A model may be deeper than Python's stack.
             value, path = waiting.pop()
-            if not (isinstance(value, _NOT_STATE) or id(value) in self._seen or is_metric(value)):
+            if not (isinstance(value, _NOT_STATE) or value in self):
                 self._seen[id(value)] = value
                 waiting += self._take(value, path)
 
@@ -142,9 +134,10 @@ class PythonState:
 
     def _take(self, value: Any, path: str) -> Iterator[tuple[Any, str]]:
         """Watch one object, and yield those that it leads to."""
-        if isinstance(value, _HIDDEN_STATE):
-            kind = "a random generator" if isinstance(value, _RANDOM_GENERATORS) else "an iterator or a file"
+        if kind := objects.kind_with_hidden_state(value):
             raise Unsafe(f"uses {path}, which is {kind}")
+        if is_metric(value):
+            raise Unsafe(f"uses {path}, which is a torchmetrics object and no submodule")
         if isinstance(value, list | tuple | dict | set | collections.deque) and len(value) > MAX_ITEMS:
             raise Unsafe(f"uses {path}, which has more than {MAX_ITEMS:,} items")
         if isinstance(value, Tensor | np.ndarray):
@@ -158,11 +151,17 @@ class PythonState:
                 yield from self._note(value, key, _item_path(path, key))
         elif isinstance(value, tuple | collections.deque):
             yield from ((item, f"{path}[{index}]") for index, item in enumerate(value))
-        yield from ((each, path) for each in _wrapped_by(value))
+        yield from ((each, path) for each in objects.wrapped_by(value))
         if isinstance(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                yield from self._note(_Attributes(cell), "cell_contents", name)
-        if _has_state(value):
+                yield from self._note(objects.Attributes(cell), "cell_contents", name)
+        elif isinstance(value, contextvars.ContextVar):
+            yield from self._note(objects.ContextValue(value), None, path)
+        elif objects.is_users_cache(value):
+            held = objects.held_by_cache(value)
+            self._caches.append((value, set(held), path))
+            yield tuple(held.values()), f"{path}'s cache"
+        if objects.has_state(value):
             yield from self._take_attributes(value, path)
 
     def _take_array(self, value: Any, path: str) -> None:
@@ -187,14 +186,18 @@ class PythonState:
             yield from ((base, base.__name__) for base in value.__bases__)
         else:
             yield type(value), type(value).__name__
-            slots = [name for kind in type(value).__mro__ for name, each in vars(kind).items() if _is_slot(each)]
-            holders.append((_Attributes(value), slots))
-            if isinstance(own := _own_attributes(value), dict):
+            slots = [name for kind in type(value).__mro__ for name, each in vars(kind).items() if objects.is_slot(each)]
+            holders.append((objects.Attributes(value), slots))
+            if isinstance(own := objects.own_attributes(value), dict):
                 holders.append((own, own))
                 self._take_length(own, path, are_attributes=True)
+                if isinstance(value, nn.Module):
+                    self._layers.append((own, dict(own), path))
+        # `dataclasses.asdict` reads the fields without naming them.
+        reads_all = self._reads_all or (dataclasses.is_dataclass(value) and not isinstance(value, type))
         for holder, names in holders:
             for name in [name for name in names if isinstance(name, str) and name not in _NEVER_WATCHED]:
-                if name in self._names or (self._reads_all and not (is_ours or name.startswith("_"))):
+                if name in self._names or (reads_all and not (is_ours or name.startswith("_"))):
                     yield from self._note(holder, name, f"{path}.{name}")
                 else:
                     self._unnamed[name].append((holder, path, is_ours))
@@ -226,7 +229,17 @@ class PythonState:
             return next(
                 f"{path}.requires_grad" for (each, path), flags in rows if _compat.gradient_settings(each) != flags
             )
-        return next((path for value, saved, path in self._compared if not _has_same_items(value, saved)), None)
+        for function, ids, path in self._caches:
+            if not objects.held_by_cache(function).keys() >= ids:
+                return path
+        return next((path for value, saved, path in self._compared if not objects.has_same_items(value, saved)), None)
+
+    def first_assignment(self) -> str | None:
+        """Right after a rehearsal: find a layer's attribute that was set without being named, as by `setattr`."""
+        for attributes, saved, path in self._layers:
+            if names := _assigned(attributes, saved):
+                return f"{path}.{names[0]}"
+        return None
 
     def _changed_container(self) -> str | None:
         for index, (container, (saved, path, are_attributes)) in enumerate(
@@ -250,7 +263,7 @@ class PythonState:
                 value = holder[key]
             except (LookupError, AttributeError, ValueError):
                 return self._paths[index]
-            if value is not saved and not _is_equal_constant(value, saved):
+            if value is not saved and not objects.is_equal_constant(value, saved):
                 return self._paths[index]
             self._values[index] = value
         return None
@@ -265,9 +278,19 @@ class PythonState:
                 container.clear()
                 (container.update if isinstance(saved, dict) else container.extend)(saved)
         for holder, key, saved in zip(self._holders, self._keys, self._values, strict=True):
-            if (isinstance(holder, _Attributes | list) or key in holder) and holder[key] is saved:
-                continue
-            (_Attributes(self._classes[id(holder)]) if id(holder) in self._classes else holder)[key] = saved
+            with suppress(LookupError, AttributeError, ValueError):  # It has been deleted.
+                if holder[key] is saved:
+                    continue
+            if id(holder) in self._classes:
+                setattr(self._classes[id(holder)], key, saved)
+            else:
+                holder[key] = saved
+        for attributes, saved, _ in self._layers:
+            for name in _assigned(attributes, saved):
+                if name in saved:
+                    attributes[name] = saved[name]
+                else:
+                    del attributes[name]
         for tensor, data in zip(self._dense, self._data, strict=True):
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
@@ -275,7 +298,7 @@ class PythonState:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad_(requires_grad)
         for value, saved, _ in self._compared:
-            if _has_same_items(value, saved):
+            if objects.has_same_items(value, saved):
                 continue
             if isinstance(value, Tensor | np.ndarray):
                 (value.detach() if isinstance(value, Tensor) else value)[...] = saved
@@ -284,65 +307,15 @@ class PythonState:
                 (value.update if isinstance(value, set) else value.extend)(saved)
 
 
+def _assigned(attributes: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    def is_same(name: str) -> bool:
+        if name not in attributes or name not in saved:
+            return False
+        return attributes[name] is saved[name] or objects.is_equal_constant(attributes[name], saved[name])
+
+    return [name for name in attributes | saved if name not in _NEVER_WATCHED and not is_same(name)]
+
+
 def _item_path(path: str, key: Any) -> str:
     owner, _, last = path.rpartition(".")
     return f"{owner}.{key}" if last in ("_parameters", "_buffers", "_modules") else f"{path}[{key!r}]"
-
-
-def _wrapped_by(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
-    if isinstance(value, types.BuiltinMethodType):
-        return (value.__self__,) if isinstance(value.__self__, list | dict | set | collections.deque) else ()
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, staticmethod | classmethod):
-        return (value.__func__,)
-    if isinstance(value, types.FunctionType):
-        return (value.__defaults__, value.__kwdefaults__) if is_model_code(value.__code__.co_filename) else ()
-    if isinstance(value, property):
-        return (value.fget,)
-    return (value(),) if isinstance(value, weakref.ref) else ()
-
-
-def _has_state(value: Any) -> bool:
-    """The classes, modules and functions of Python and of torch are taken to be constant, and so is the compiler."""
-    if isinstance(value, types.FunctionType):
-        return is_model_code(value.__code__.co_filename)
-    if isinstance(value, type | types.ModuleType):
-        module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-        file = vars(module).get("__file__") if module else None
-        is_script = module is None or module.__name__ == "__main__"
-        return is_script or (file is not None and owner_of(file) in ("library", "user"))
-    return not type(value).__module__.startswith("torch._") or isinstance(value, nn.Module)
-
-
-def _own_attributes(value: Any) -> Mapping[str, Any] | None:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return None
-
-
-def _is_slot(member: Any) -> bool:
-    return isinstance(member, types.MemberDescriptorType) and not member.__name__.startswith("__")
-
-
-def _is_equal_constant(value: Any, saved: Any) -> bool:
-    if type(value) is not type(saved):
-        return False
-    if type(value) is tuple:
-        return len(value) == len(saved) and all(
-            a is b or _is_equal_constant(a, b) for a, b in zip(value, saved, strict=True)
-        )
-    return isinstance(value, (*trees.CONSTANTS, np.generic)) and bool(value == saved)
-
-
-def _has_same_items(value: Any, saved: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.shape == saved.shape and bool(torch.isclose(value, saved, 0, 0, equal_nan=True).all())
-    if isinstance(value, np.ndarray):
-        return value.tobytes() == saved.tobytes()
-    if isinstance(value, set):
-        return value == saved
-    return len(value) == len(saved) and all(map(operator.is_, value, saved))

@@ -57,6 +57,8 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
     parameters: list[Tensor] = list(step.model.parameters())
     if hooked := [each for each in parameters if _compat.has_gradient_hooks(each)]:
         raise Unsafe(f"trains {state.tensors[hooked[0]]}, which has a hook for its gradient")
+    memories = list(map(memory_of, trees.tensors_in(batch)))
+    shares_memory = len(set(memories)) < len(memories)
     batch = copy_batch(batch)
     batch_before = trees.leaves(batch)
     index = BatchIndex(batch_idx)
@@ -85,7 +87,7 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
         rehearsal = Rehearsal(state, calls, [*operations.trace, _outline(result)], operations.lines, [], [])
         if _host_generators() != generators:
             raise Unsafe("uses NumPy's random numbers", calls.line_naming("random"))
-        if path := state.first_change():
+        if path := state.first_change() or state.first_assignment():
             raise Unsafe(f"changes {path}", rehearsal.line_naming(path))
         rehearsal.trained = _trained_tensors(state, parameters)
 
@@ -96,13 +98,15 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
     has_same_leaves = list(map(id, trees.leaves(batch))) == list(map(id, batch_before))
     if not may_change_batch and (overwritten & of_batch or not has_same_leaves):
         raise Unsafe("changes its batch, which is used again afterwards")
+    if shares_memory and overwritten & of_batch:
+        raise Unsafe("changes its batch in place, whose tensors share their memory")
     changed = [each for each in state.tensors if memory_of(each) in overwritten]
     rehearsal.changed = list(dict.fromkeys([*changed, *buffers_of(step.model)]))
     return rehearsal
 
 
 def _run(step: Step, *arguments: Any) -> Result:
-    """The step has run eagerly before. So it fails here only because it does with a metric's result what it cannot."""
+    """The step has run eagerly before. So an error comes from the rehearsal, as from its stand-ins for metrics."""
     try:
         return step.run(*arguments)
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import itertools
 import logging
 import random
@@ -167,6 +168,33 @@ class ChangesItsBatch(Plain):
     def training_step(self, batch):
         y = batch.pop()
         return self.loss(batch[0].mul_(2), y)
+
+
+class ParametrizedAndTied(Plain):
+    def build(self):
+        nn.utils.parametrizations.weight_norm(self.net[0])
+        nn.utils.parametrizations.spectral_norm(self.net[4])
+        self.before = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        self.before[1].weight = self.before[0].weight
+
+    def loss(self, x, y):
+        return super().loss(self.before(x), y)
+
+
+@functools.cache
+def _positions(length, device):
+    return torch.arange(length, device=device)
+
+
+class CachedTensor(Plain):
+    def loss(self, x, y):
+        return super().loss(x * _positions(4, x.device), y)
+
+
+class InferenceMode(Plain):
+    @torch.inference_mode()
+    def validation_step(self, batch):
+        self.log("val_loss", (self.net(batch[0]) * F.one_hot(batch[1], 3)).sum())
 
 
 # A callback changes these once, so they are captured again.
@@ -456,6 +484,43 @@ class GlobalList(Plain):
 
     def outcome(self):
         return list(CALLS)
+
+
+class AttributeSetByAHook(Plain):
+    """torch's older `spectral_norm`, `weight_norm` and pruning all do this."""
+
+    why = r"changes self\.net\.0\.weight"
+
+    def build(self):
+        nn.utils.spectral_norm(self.net[0])
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.net(x), y)
+
+
+class MetricInADict(Plain):
+    why = "is a torchmetrics object and no submodule"
+
+    def build(self):
+        self.by_stage = {"train": torchmetrics.CatMetric(nan_strategy="disable")}
+
+    def loss(self, x, y):
+        self.by_stage["train"].update(x.sum())
+        return super().loss(x, y)
+
+    def outcome(self):
+        return self.by_stage["train"].update_count
+
+
+class CountsByAMetric(Plain):
+    why = "reads the state of a torchmetrics object"
+
+    def build(self):
+        self.mean = torchmetrics.MeanMetric()
+
+    def loss(self, x, y):
+        self.mean.update(x)
+        return super().loss(x, y) * (1 if self.mean.update_count < 7 else 0.1)
 
 
 class ListOfOutputs(Plain):

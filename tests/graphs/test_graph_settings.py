@@ -225,6 +225,19 @@ def test_a_batch_with_an_object_runs_eagerly(gpu, tmp_path):
     assert "because it gets a batch with" in seen["printed"] and not seen["training"]
 
 
+def test_a_step_that_changes_a_tensor_which_its_batch_has_twice_runs_eagerly(gpu, tmp_path):
+    class ChangesBoth(Plain):
+        def training_step(self, batch):
+            batch[2].mul_(2)
+            return self.loss(*batch[:2])
+
+    def run(name, cuda_graphs):
+        train = [[moved := x.to(devices.current_gpu()), y, moved] for x, y in loader()]
+        return fit(tmp_path / name, ChangesBoth(), train, cuda_graphs=cuda_graphs, max_epochs=1, limit_val_batches=0)[0]
+
+    assert gpu.run(run, "graphs", True) == gpu.run(run, "eager", False)
+
+
 def test_a_later_rehearsal_finds_what_nothing_else_shows(gpu, tmp_path):
     class ChangesLate(MODULES["HiddenCounter"]):
         def after_step(self, step):
@@ -292,6 +305,27 @@ def test_an_error_in_the_watching_code_means_eager_steps(gpu, tmp_path, owner, n
 
     (seen,) = gpu.run(run)
     assert "KeyError: 'a fault'" in seen["printed"] and not seen["training"]
+
+
+def test_noise_that_shows_only_in_a_later_eager_run_is_allowed(gpu, tmp_path):
+    def run():
+        # The first is of an eager run, the second of the replay, and the others again of eager runs.
+        differences = iter([0.0, 1e-7, 0.0, 0.0, 1e-7])
+        with mock.patch("dtrainer.graphs.graph._difference", lambda *_: next(differences)):
+            return fit(tmp_path, Plain(), cuda_graphs=True, max_epochs=1, limit_val_batches=0)[1]
+
+    assert gpu.run(run)[0]["training"] == 6
+
+
+def test_a_second_capture_spares_a_gradient_that_a_callback_has_kept(gpu, tmp_path):
+    class KeepsOne(MODULES["KeepsGradients"]):
+        def after_step(self, step):
+            if step == 5:
+                super().after_step(step)
+
+    train = [*loader(4, 4), *loader(3, 3)] * 4
+    (seen,) = gpu.run(lambda: compare(tmp_path, KeepsOne, train=train, max_epochs=1, limit_val_batches=0))
+    assert seen["training"] == 1 and KeepsOne.why in seen["printed"]
 
 
 def test_a_graph_outlives_those_of_another_step_method(gpu, tmp_path):
@@ -403,7 +437,9 @@ def test_the_recipes_use_them_by_default(gpu, tmp_path, recipe):
         else:
             model, batch = ImageClassifier(3, width=2), [torch.rand(2, 3, 8, 8), torch.tensor([0, 2])]
         with watching() as seen:
-            trainer(tmp_path, device="cuda", max_epochs=1, precision="fp32", progress=True).fit(model, [batch] * 4, [batch] * 3)
+            trainer(tmp_path, device="cuda", max_epochs=1, precision="fp32", progress=True).fit(
+                model, [batch] * 4, [batch] * 3
+            )
         return seen
 
     (seen,) = gpu.run(run)

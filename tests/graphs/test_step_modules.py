@@ -7,7 +7,7 @@ import pytest
 from graph_runs import compare
 from step_modules import MODULES
 
-NO_LINE = ("GradientHook", "KeepsGradients")
+NO_LINE = ("GradientHook", "KeepsGradients", "MetricInADict")
 
 
 @pytest.mark.parametrize("name", MODULES)

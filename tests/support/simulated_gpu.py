@@ -269,12 +269,14 @@ class CUDAGraph:
         self._kernels.append((run, new))
         return results
 
+    @torch.inference_mode()
     def end_capture(self):
         for memory, values in self._earlier.values():
             memory.copy_(values)
         self._earlier = {}
         self.spoil()
 
+    @torch.inference_mode()
     def spoil(self):
         for memory in self._own.values():
             memory.fill_(77)
