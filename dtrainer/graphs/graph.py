@@ -90,12 +90,9 @@ class Graph:
             self.graph.replay()
             error = _difference(self._values_after(self._result), expected)
             replay_s = self._time(self.graph.replay)
-        # This run comes last, to show that an eager pass still fits into the memory that the graph has left.
+        # This run also shows that an eager pass still fits into the memory that the graph has left.
         with self._leaving_no_trace():
-            last: list[Tensor] = []
-            self.saved_s = self._time(lambda: last.extend(run_eagerly())) - replay_s
-            noise = max(noise, _difference(last, expected))
-        del last
+            self.saved_s = self._time(run_eagerly) - replay_s
         for _ in range(_RUNS_THAT_SHOW_NOISE):
             if error <= _TIMES_THE_NOISE * noise:
                 return

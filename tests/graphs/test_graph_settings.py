@@ -310,7 +310,7 @@ def test_an_error_in_the_watching_code_means_eager_steps(gpu, tmp_path, owner, n
 def test_noise_that_shows_only_in_a_later_eager_run_is_allowed(gpu, tmp_path):
     def run():
         # The first is of an eager run, the second of the replay, and the others again of eager runs.
-        differences = iter([0.0, 1e-7, 0.0, 0.0, 1e-7])
+        differences = iter([0.0, 1e-7, 0.0, 1e-7])
         with mock.patch("dtrainer.graphs.graph._difference", lambda *_: next(differences)):
             return fit(tmp_path, Plain(), cuda_graphs=True, max_epochs=1, limit_val_batches=0)[1]
 

@@ -379,7 +379,11 @@ _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::_index_put_impl_")
 def _register_kernels():
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-    for name in [*(each for each in names if each.startswith("aten::")), "aten::convolution", "aten::convolution_backward"]:
+    for name in [
+        *(each for each in names if each.startswith("aten::")),
+        "aten::convolution",
+        "aten::convolution_backward",
+    ]:
         base, _, overload = name.removeprefix("aten::").partition(".")
         operator = getattr(getattr(aten, base), overload or "default")
         if base in _VIEWS:
