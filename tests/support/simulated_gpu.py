@@ -311,9 +311,9 @@ def graph(cuda_graph, pool, capture_stream, capture_error_mode):
         _capture, _generator_is_broken = None, cuda_graph.has_failed
         default_generators[0].set_state(state)
         cuda_graph.end_capture()
-    if cuda_graph.has_failed:
-        unfinished_pools.append(pool)
-        raise RuntimeError("The capture has failed.")
+        if cuda_graph.has_failed:
+            unfinished_pools.append(pool)
+            raise RuntimeError("The capture has failed.")
 
 
 def _launch(run, hosts):
