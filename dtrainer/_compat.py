@@ -8,6 +8,8 @@ such a change fails one test with a clear name.
 from __future__ import annotations
 
 import functools
+import operator
+import re
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -87,6 +89,10 @@ def ddp_reduced_all_gradients(ddp: DistributedDataParallel) -> bool:
 def remove_ddp_hooks(ddp: DistributedDataParallel) -> None:
     """Detach the wrapper from the parameters, so that their later backward passes do not communicate."""
     ddp._remove_autograd_hooks()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -235,6 +241,31 @@ def share_accumulation_hooks(source: Any, target: Any) -> None:
     """The same for `register_post_accumulate_grad_hook`."""
     if source._post_accumulate_grad_hooks is not None:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+gradient_settings = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+"""Returns a tensor's `requires_grad`, and what holds its hooks. That is None until it gets its first."""
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return any(gradient_settings(tensor)[1:])
+
+
+def global_module_hooks() -> list[Any]:
+    """Return the dicts with the hooks that run for every module, as `register_module_forward_hook` adds them."""
+    return [value for name, value in vars(nn.modules.module).items() if re.fullmatch(r"_global_\w+_hooks", name)]
+
+
+def count_tensors_sharing(tensor: Tensor) -> int:
+    """Return a number that grows with each view of the tensor that is alive."""
+    return torch._C._storage_Use_Count(storage_id(tensor))
+
+
+def end_allocating_to_pool(gpu: torch.device, pool: Any) -> None:
+    """After a capture that failed. torch 2.11 still waits for its end, and until then frees no cached memory."""
+    with suppress(RuntimeError):  # Later versions have done this.
+        getattr(torch._C, f"_{gpu.type}_endAllocateToPool")(gpu.index, pool)
+        getattr(torch._C, f"_{gpu.type}_releasePool")(gpu.index, pool)
 
 
 def tensor_version(tensor: Tensor) -> int:
