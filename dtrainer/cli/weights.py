@@ -142,12 +142,10 @@ def _beside(checkpoint: Location) -> Location:
 def _read(source: Location, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
     """`source` is a checkpoint, a run folder, or the `checkpoints` folder inside one. No tensor is read yet."""
     if folder := folder_at(source):
-        return folder.read(which or ("best" if prefers_best and folder.best_step() is not None else "last"), only)
+        return folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only)
     if which:
         raise UsageError(f"--checkpoint chooses within a run folder, and {source} is not one. Leave it out.")
     return read_checkpoint(source, only=only)
-
-
 
 
 def _dtype(tensor: Tensor) -> str:

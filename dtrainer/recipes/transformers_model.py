@@ -38,6 +38,7 @@ class TransformersModel(dt.Module):
     """
 
     preferred_precision = "bf16"
+    prefers_cuda_graphs = True
 
     def __init__(
         self,

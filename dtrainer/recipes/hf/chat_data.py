@@ -107,7 +107,10 @@ class ChatData(TokenizedData):
                 with cache.writing_to(folder):
                     if not cached_tokens.is_intact(folder):  # Another machine may have made it meanwhile.
                         records = tqdm(self._read(files), "Tokenizing", unit=" records", disable=None, leave=False)
-                        cached_tokens.write(tokenizing.run(records), folder, source, tokenizing.recipe_format > 1)
+                        added_ids = self.tokenizer.added_tokens_decoder
+                        cached_tokens.write(
+                            tokenizing.run(records), folder, source, added_ids, tokenizing.recipe_format > 1
+                        )
             if self.trainer is None or self.trainer.world.is_main:
                 self._report(source, Tokens(folder).summary, tokenizing.max_length)
 
@@ -128,8 +131,11 @@ class ChatData(TokenizedData):
                 f"{self.train} has too few different records, and val_share leaves none to train on. Add records, or "
                 "set val_share to 0."
             )
-        self.train_set = self._sequences(train, train_indices, tokenizing)
-        self.val_set = self._sequences(val, val_indices, tokenizing)
+        self.packed_length_in_use = tokenizing.max_length or self.packed_length
+        if tokenizing.recipe_format > 1:
+            self.packed_length_in_use = min(self.packed_length_in_use, self.packed_length)
+        self.train_set = self._sequences(train, train_indices)
+        self.val_set = self._sequences(val, val_indices)
         if self.trainer and self.trainer.fitting and not self.trainer.step:
             span = train.span(train_indices[0])
             ids = train.tokens[span].tolist()
@@ -143,10 +149,7 @@ class ChatData(TokenizedData):
         return DataLoader(self.val_set, self.batch_size, collate_fn=collate) if len(self.val_set) else None
 
     def used_ids(self) -> Collection[int]:
-        added = list(self.tokenizer.added_tokens_decoder)
-        return {
-            int(each) for source in self._sources for each in np.unique(source.tokens[np.isin(source.tokens, added)])
-        }
+        return sorted({each for source in self._sources for each in source.summary.added_ids})
 
     def stop_ids(self) -> Collection[int]:
         return sorted({each for source in self._sources for each in source.summary.stop_ids})
@@ -223,13 +226,10 @@ class ChatData(TokenizedData):
         else:
             self._say(" ".join(lines))
 
-    def _sequences(self, tokens: Tokens, indices: np.ndarray, tokenizing: Tokenizing) -> _Sequences:
+    def _sequences(self, tokens: Tokens, indices: np.ndarray) -> _Sequences:
         if not self.packing:
             return _Sequences(tokens, indices[:, None])
-        length = tokenizing.max_length or self.packed_length
-        if tokenizing.recipe_format > 1:
-            length = min(length, self.packed_length)
-        groups = pack(np.diff(tokens.offsets)[indices].tolist(), length)
+        groups = pack(np.diff(tokens.offsets)[indices].tolist(), self.packed_length_in_use)
         return _Sequences(tokens, [indices[group].tolist() for group in groups])
 
 

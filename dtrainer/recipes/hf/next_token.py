@@ -24,6 +24,7 @@ class NextTokenModule(dt.Module):
 
     preferred_precision = "bf16"
     prefers_master_weights = True
+    prefers_cuda_graphs = True
 
     net: Any
     tokenizer: Any
@@ -190,7 +191,7 @@ class NextTokenModule(dt.Module):
         attention_checks.check_is_causal(self)
         data = self._data()
         if getattr(data, "packing", False):
-            attention_checks.check_keeps_apart(self, data.batch_size, data.max_length)
+            attention_checks.check_keeps_apart(self, data.batch_size, data.packed_length_in_use)
 
     def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
         """Write the model, or with LoRA its adapter, and the tokenizer to `folder`, for `from_pretrained`.

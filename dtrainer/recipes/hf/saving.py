@@ -61,9 +61,7 @@ class SavePretrained(dt.Callback):
         """Return None if the model itself has the weights to save."""
         needs_checkpoint = nets.is_sharded(trainer.model)
         wants_best = needs_checkpoint if trainer.load_best_model_at_end else self.best
-        # A removed KeepBest leaves its best checkpoint behind, which later training may have long overtaken.
-        is_ranked = any(each.get_checkpoint_ranking()[1] for each in (*trainer.model.own_callbacks, *trainer.callbacks))
-        if wants_best and is_ranked and (best := trainer.find_checkpoint("best")):
+        if wants_best and (best := trainer.find_checkpoint("best")):
             return best
         if not needs_checkpoint:
             return None

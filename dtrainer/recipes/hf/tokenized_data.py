@@ -31,7 +31,7 @@ class TokenizedData(dt.DataModule):
         return self._tokenizer
 
     def used_ids(self) -> Collection[int]:
-        """After `setup`: return the ids of the special tokens that occur in the data."""
+        """After `setup`: return the ids of the added tokens that occur in the data."""
         return [each for each in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if each is not None]
 
     def stop_ids(self) -> Collection[int]:

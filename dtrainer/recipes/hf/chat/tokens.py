@@ -36,6 +36,8 @@ class Summary:
     switches: dict[str, int] = field(default_factory=dict)
     """For how many records each argument of the template was set, to turn reasoning on."""
     stop_ids: list[int] = field(default_factory=list)
+    added_ids: list[int] = field(default_factory=list)
+    """The tokenizer's added tokens that occur."""
     checksums: dict[str, int] = field(default_factory=dict)
 
 
@@ -73,7 +75,9 @@ def is_intact(folder: Path) -> bool:
     return tokens.summary.checksums == {name: zlib.crc32(getattr(tokens, name)) for name in _ARRAYS}
 
 
-def write(outcomes: Iterable[Outcome], folder: Path, source: str, limits_left_out: bool) -> None:
+def write(
+    outcomes: Iterable[Outcome], folder: Path, source: str, added_ids: Iterable[int], limits_left_out: bool
+) -> None:
     arrays: dict[str, array.array[Any]] = {name: array.array(code) for name, code in _ARRAYS.items()}
     arrays["offsets"].append(0)
     summary = Summary()
@@ -95,6 +99,9 @@ def write(outcomes: Iterable[Outcome], folder: Path, source: str, limits_left_ou
             f"{summary.first_reason} Of {summary.records:,} records in {source}, {summary.left_out:,} cannot be "
             f"trained on, and at most {_MAX_SHARE_LEFT_OUT:.0%} may be left out."
         )
+    occurs = np.zeros(np.max(arrays["tokens"]) + 1, dtype=bool)
+    occurs[np.asarray(arrays["tokens"])] = True
+    summary.added_ids = sorted(each for each in added_ids if each < len(occurs) and occurs[each])
     for name, values in arrays.items():
         with cache.replacing(folder / f"{name}.npy") as file:
             np.save(file, np.asarray(values))
