@@ -390,8 +390,17 @@ def _register_kernels():
             library.impl(operator, _view_kernel(operator), "PrivateUse1")
         elif base not in _NOT_COMPUTED:
             library.impl(operator, _kernel(operator), "PrivateUse1")
+    library.impl(aten._thnn_fused_lstm_cell.default, _lstm_cell, "AutogradPrivateUse1")
     library.impl(aten.copy_.default, _copy, "PrivateUse1")
     library.impl(aten._to_copy.default, _to_copy, "PrivateUse1")
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """An LSTM takes every device but the CPU to have this kernel."""
+    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
+    enter, forget, new, leave = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
 
 
 def _view_kernel(operator):
@@ -420,7 +429,10 @@ def _kernel(operator):
 
         def run():
             with _own_generator() if torch.Tag.nondeterministic_seeded in tags else contextlib.nullcontext():
-                return operator(*host_arguments, **host_options)
+                # This overload gets a Python number in the place of a tensor, and does not take it back.
+                return (torch.remainder if operator is aten.remainder.Tensor else operator)(
+                    *host_arguments, **host_options
+                )
 
         result = _launch(run, [hosts[id(each)] for each in tensors if not each.is_cpu])
         given = {id(hosts[id(each)]): each for each in tensors}

@@ -10,6 +10,7 @@ shuffling is turned off, and each batch is seeded by its position, since several
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import sys
@@ -71,12 +72,12 @@ def gan() -> None:
                 logits = self.discriminator(images)
                 return nn.functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
 
-            noise, optimizers = torch.randn(len(batch[0]), self.hparams.noise_size), self.optimizers()
+            noise, optimizers = torch.randn(len(batch[0]), self.hparams.noise_size).to(self.device), self.optimizers()
             self.update(optimizers[0], "g_loss", lambda: judge(self(noise), 1))
             self.update(optimizers[1], "d_loss", lambda: (judge(batch[0], 1) + judge(self(noise).detach(), 0)) / 2)
 
         def on_train_epoch_end(self):
-            image = self(torch.ones(2, self.hparams.noise_size))[0].view(1, 4, 4)
+            image = self(torch.ones(2, self.hparams.noise_size, device=self.device))[0].view(1, 4, 4)
             for logger in self.loggers:
                 logger.experiment.add_image("generated", image, self.current_epoch)
 
@@ -222,6 +223,9 @@ def replace_trainer(package: str, trainer_name: str) -> None:
     """The new class also has a callback that seeds each batch, and saves the weights before and after training."""
     lightning = importlib.import_module(package)
 
+    if trainer_name in ON_GPU:
+        lightning.LightningModule.cpu = lambda module: module  # The simulated GPU cannot move weights that are in use.
+
     class Recording(lightning.Callback):
         def on_train_start(self, trainer, module):
             self.save(module, "before" if trainer.is_global_zero else "unused")
@@ -242,7 +246,10 @@ def replace_trainer(package: str, trainer_name: str) -> None:
         def save(self, module, name):
             torch.save({key: each.detach().cpu() for key, each in module.named_parameters()}, f"weights-{name}.pt")
 
-    class Trainer(importlib.import_module(package if trainer_name == "lightning" else "dtrainer.lightning").Trainer):
+    base = importlib.import_module(package if trainer_name == "lightning" else "dtrainer.lightning").Trainer
+
+    class Trainer(base):
+        @functools.wraps(base.__init__)
         def __init__(self, **options):
             if trainer_name in ON_GPU:
                 options |= {"accelerator": "gpu", "devices": 1, "cuda_graphs": trainer_name == "graphs"}
