@@ -131,6 +131,7 @@ class Call:
         """After `choose_settings`. A run that began with graphs may go on under FSDP, which has none."""
         if self.config.cuda_graphs and devices.is_gpu(self.world.device) and not isinstance(self.parallel, FSDP):
             is_default = "cuda_graphs" in self.attributes.automatic
+            say = self.progress.info if is_default else self.progress.notice
             self.graphs = CallGraphs(
                 self.model,
                 self.config,
@@ -139,7 +140,7 @@ class Call:
                 self.world,
                 self.cleanup,
                 is_default,
-                self.progress.info,
+                say,
             )
 
     def reseed(self, purpose: str) -> None:

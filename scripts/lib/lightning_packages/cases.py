@@ -259,6 +259,8 @@ def replace_trainer(package: str, trainer_name: str) -> None:
         def fit(self, *args, **kwargs):
             self.callbacks.insert(0, Recording())
             super().fit(*args, **kwargs)
+            if trainer_name in ON_GPU:
+                sys.exit()  # The simulated GPU cannot load the checkpoints that some packages go on with.
 
     for name in (package, f"{package}.trainer", f"{package}.trainer.trainer", package.split(".")[0]):
         importlib.import_module(name).Trainer = Trainer
