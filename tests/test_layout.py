@@ -74,6 +74,7 @@ def test_private_names_of_torch_and_torchmetrics_are_only_in_compat():
     of_other_libraries = {
         "_exit",
         "_current_frames",
+        "_getframe",
         "_fields",
         "_replace",
         "_actions",

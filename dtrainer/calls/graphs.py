@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
-
-import torch
-import torch.distributed as dist
 
 from dtrainer import devices
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
+from dtrainer.distributed.bandwidth import all_reduce_s_per_byte
 from dtrainer.graphs.step_graphs import Shared, StepGraphs
 from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel import DDP, FSDP, Strategy
 from dtrainer.state import TrainingState
 from dtrainer.train.objective import Objective
-
-_TIMED_BYTES = 2**25
 
 
 class CallGraphs:
@@ -83,7 +78,7 @@ class CallGraphs:
         )
         if self._is_default and self._world.size > 1 and not graphs.refusal:
             # An eager backward pass hides the all-reduce behind its own work, and a replay cannot.
-            s_per_byte = self._time_all_reduce() / _TIMED_BYTES / math.ceil(batches_per_step / self._world.size)
+            s_per_byte = all_reduce_s_per_byte(self._world.device) / math.ceil(batches_per_step / self._world.size)
             graphs.cost_s = lambda size_bytes: size_bytes * s_per_byte
         return self._closed_with_call(graphs)
 
@@ -97,13 +92,3 @@ class CallGraphs:
     def _closed_with_call(self, graphs: StepGraphs) -> StepGraphs:
         self._cleanup.callback(graphs.close)
         return graphs
-
-    def _time_all_reduce(self) -> float:
-        """The first one connects the ranks, and is not timed."""
-        tensor = torch.zeros(_TIMED_BYTES // 4, dtype=torch.float32, device=self._world.device)
-        dist.all_reduce(tensor)
-        devices.synchronize(self._world.device)
-        start_s = time.perf_counter()
-        dist.all_reduce(tensor)
-        devices.synchronize(self._world.device)
-        return time.perf_counter() - start_s

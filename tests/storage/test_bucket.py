@@ -192,7 +192,7 @@ def test_only_a_file_that_was_appended_to_waits_until_it_has_grown_further(store
 def test_a_launch_replaces_its_model_folder_and_keeps_all_other_files(store, capsys):
     def launch(weights_name, **settings):
         def write_files(trainer):
-            write_folder(trainer.local_dir / "pretrained", lambda path: path.mkdir() or (path / weights_name).touch())
+            write_folder(trainer.local_dir / "pretrained", lambda path: (path / weights_name).touch())
             (trainer.local_dir / "checkpoints").mkdir()
             for name in ("log.txt", "model.safetensors", "checkpoints/extra.pt", "metrics.csv", "\udcff"):
                 (trainer.local_dir / name).write_text(str(trainer.step))
