@@ -15,9 +15,9 @@ from toys import Net, Points, fit_until, trainer, weights
 
 import dtrainer as dt
 from dtrainer import devices
-from dtrainer.calls.graphs import CallGraphs
 from dtrainer.cli.self_test.check import Context
 from dtrainer.cli.self_test.training_checks import check_cuda_graphs
+from dtrainer.distributed import bandwidth
 from dtrainer.graphs import step_graphs
 from dtrainer.graphs.graph import Graph
 from dtrainer.graphs.operations import Operations
@@ -132,9 +132,9 @@ def test_ddp_finds_unused_parameters_behind_a_replays_loss(two_ranks, tmp_path):
 def test_by_default_ddp_replays_only_if_that_saves_more_than_the_all_reduce_takes(two_gpu_ranks, tmp_path):
     def run(name, all_reduce_s):
         share_one_gpu()
-        model, measure = Plain(), CallGraphs._time_all_reduce
+        model, measure = Plain(), bandwidth.all_reduce_s_per_byte
         model.prefers_cuda_graphs = True
-        with mock.patch.object(CallGraphs, "_time_all_reduce", lambda self: measure(self) and all_reduce_s):
+        with mock.patch("dtrainer.calls.graphs.all_reduce_s_per_byte", lambda device: measure(device) and all_reduce_s):
             return fit(tmp_path / name, model, loader(64), max_epochs=1)[1]
 
     slow, _ = two_gpu_ranks.run(run, "slow", 1e9)

@@ -73,7 +73,7 @@ class Lease(Claim):
             raise self.contested_error()
         self._check_store()
         quiet = self._bucket.without_heartbeat()
-        self._repeat(lambda: self.commit(quiet), self._lease_s / _RENEWALS_PER_LEASE)
+        self._repeat(lambda: self.commit(quiet, is_renewal=True), self._lease_s / _RENEWALS_PER_LEASE)
         contents = Contents(self._bucket)
         if names := self._forget(contents.lost_keys(self.index)):
             warnings.warn(f"Objects of {listing(names)} have been deleted from {self._bucket.url}.", stacklevel=1)
@@ -176,15 +176,20 @@ class Lease(Claim):
 
     # Changing it
 
-    def commit(self, bucket: Bucket | None = None, added: dict[str, list[Piece]] | None = None) -> None:
+    def commit(
+        self, bucket: Bucket | None = None, added: dict[str, list[Piece]] | None = None, is_renewal: bool = False
+    ) -> None:
         """Upload the records' changes, replace the index, and then delete the objects that it no longer has.
 
         Args:
             bucket: In place of the one with heartbeats.
             added: Files that have been uploaded, and that count only if this succeeds.
+            is_renewal: Do nothing if the folder has been given up while this waited for its turn.
         """
         bucket = bucket or self._bucket
         with holding(self._commit_lock, bucket.heartbeat), ExitStack() as open_files:
+            if is_renewal and self._ended.is_set():
+                return
             self._raise_if_taken()
             with self.lock:
                 changed, self.changed = self.changed, {}
