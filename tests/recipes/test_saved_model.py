@@ -183,6 +183,21 @@ def test_new_tokens_work_for_a_deferred_model_under_fsdp(tmp_path, two_ranks, is
     assert score(auto_class.from_pretrained(tmp_path / "run/pretrained"), tokenizer) == pytest.approx(alone, 1e-4)
 
 
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_model_that_was_just_built_saves_a_checkpoint_with_the_runs_tokens_and_template(llama, tmp_path, rank):
+    val_loss = tune(tmp_path, llama, tokenizer=save_tokenizer(tmp_path / "tokenizer", "<a>"), lora_rank=rank)
+    CausalLM(llama, lora_rank=rank).save_pretrained(out := tmp_path / "out", checkpoint=tmp_path / "run")
+    auto_class = peft.AutoPeftModelForCausalLM if rank else transformers.AutoModelForCausalLM
+    assert score(auto_class.from_pretrained(out), out) == pytest.approx(val_loss)
+    assert {path.name for path in out.iterdir()} == {path.name for path in tmp_path.glob("run/pretrained/[!.]*")}
+
+
+def test_an_adapter_is_not_saved_without_some_of_the_checkpoints_layers(llama, tmp_path):
+    tune(tmp_path, llama, lora_rank=2)
+    with pytest.raises(ValueError, match="which this model's adapter lacks"):
+        CausalLM(llama, lora_rank=2, lora_targets=["q_proj"]).save_pretrained(tmp_path / "out", tmp_path / "run")
+
+
 def test_tokenizers_that_disagree_are_refused(llama, tmp_path):
     model = CausalLM(llama, tokenizer=llama)
     with pytest.raises(ValueError, match="their vocabularies differ"):

@@ -13,7 +13,7 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +60,9 @@ def _is_plain_lora(model: Any) -> bool:
     return config.init_lora_weights in (True, False, "gaussian")
 
 
-def write_files(description: Mapping[str, Any], folder: Path) -> None:
+def write_files(description: Mapping[str, Any], folder: Path, without: Collection[str] = ()) -> None:
     with zipfile.ZipFile(io.BytesIO(base64.b64decode(description["files"]))) as files:
-        files.extractall(folder)
+        files.extractall(folder, [name for name in files.namelist() if name not in without])
 
 
 def check_is_no_source(folder: Path, sources: Iterable[str], advice: str) -> None:

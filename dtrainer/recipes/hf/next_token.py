@@ -11,7 +11,7 @@ from torch import Tensor
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, loss, nets, tracing, vocabulary, writing
+from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, loss, nets, saving, tracing, vocabulary, writing
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 Batch = dict[str, Tensor]
@@ -37,6 +37,7 @@ class NextTokenModule(dt.Module):
     _is_format_1 = False
     """Whether the run keeps the rules of recipe format 1, which `docs/formats.md` lists."""
     _is_checked = False
+    _has_seen_data = False
     _trace = tracing.Trace()
 
     def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
@@ -64,6 +65,7 @@ class NextTokenModule(dt.Module):
     def on_data_ready(self) -> None:
         self._is_format_1 = self.trainer.recipe_format == 1
         self._is_checked = False
+        self._has_seen_data = True
         data = self._data()
         if isinstance(data, TokenizedData):
             self._adopt_tokenizer(data.tokenizer)
@@ -201,4 +203,7 @@ class NextTokenModule(dt.Module):
             checkpoint: A checkpoint or a run folder, whose weights are written in the place of the model's own. A model
                 that FSDP has sharded needs this, since no rank has its weights.
         """
-        writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
+        if checkpoint is None or self._has_seen_data:
+            writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
+        else:
+            saving.save_as_trained(self, Path(folder), checkpoint)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
+import transformers
+
 import dtrainer as dt
+from dtrainer.checkpoint.weights import open_checkpoint
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import description, nets
+from dtrainer.recipes.hf import description, nets, writing
 from dtrainer.recipes.hf.folders import write_folder
 
 
@@ -67,3 +72,28 @@ class SavePretrained(dt.Callback):
             return None
         # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
         return trainer.find_checkpoint("last") or trainer.resume
+
+
+def save_as_trained(model: Any, folder: Path, checkpoint: str | Path) -> None:
+    """Save a checkpoint through a language model that has seen no data.
+
+    The run's data gave the run's model its template, its new tokens and its stop ids. They come from the checkpoint.
+    """
+    state = _read_state(checkpoint)
+    if not state:  # Release f67f80f stored no description, and took nothing from the data.
+        writing.save_net_and_tokenizer(model, folder, checkpoint)
+        return
+    is_adapter = nets.is_adapter(model.net)
+    if is_adapter and (new_tokens := state.get("causal_lm_with_lora", {}).get("new_tokens")):
+        model._add_tokens(new_tokens["ids"], new_tokens["rows"])
+    writing.save_net(model, folder, checkpoint)
+    description.write_files(state["transformers_model"], folder, [transformers.CONFIG_NAME] if is_adapter else [])
+
+
+def _read_state(checkpoint: str | Path) -> dict[str, Any]:
+    """Return the checkpoint's state of `SavePretrained` if that has a description, and else nothing."""
+    opened = open_checkpoint(checkpoint, only=("callbacks",))
+    assert opened.reader is not None
+    with closing(opened.reader):
+        states = opened.states["callbacks"].values()
+    return next((state for state in states if isinstance(state, dict) and "transformers_model" in state), {})

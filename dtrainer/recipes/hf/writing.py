@@ -19,6 +19,11 @@ from dtrainer.recipes.hf import hub_weights, nets
 
 def save_net_and_tokenizer(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
     """Write `model.net`, which is a transformers or a peft model, and `model.tokenizer`."""
+    save_net(model, folder, checkpoint)
+    save_for_generation(model.net, model.tokenizer, folder)
+
+
+def save_net(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
     net = model.net
     if checkpoint is None and nets.is_sharded(model):
         raise UsageError(
@@ -34,7 +39,6 @@ def save_net_and_tokenizer(model: Any, folder: Path, checkpoint: str | Path | No
         save_config(net, folder)
     else:
         save_whole(net, folder, _of_net(dt.load_weights(checkpoint, base=model)))
-    save_for_generation(net, model.tokenizer, folder)
 
 
 def save_whole(net: Any, folder: Path, weights: dict[str, Any] | None = None) -> None:
@@ -81,6 +85,11 @@ def save_adapter(model: Any, folder: Path, checkpoint: str | Path | None, ema: b
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* which are frozen")  # An adapter has none of those.
         weights = embeddings | _of_net(dt.load_weights(checkpoint, ema=ema))
+    if unknown := weights.keys() - net.state_dict().keys():  # peft would pass over them.
+        raise UsageError(
+            f"{checkpoint} has {min(unknown)}, which this model's adapter lacks. Build the model as the run did, or "
+            "use dtrainer export."
+        )
     with _prompts_from(net, weights):
         net.save_pretrained(folder, state_dict=weights, **options)
 
