@@ -109,6 +109,12 @@ def test_a_run_never_replaces_the_base_of_its_adapter(llama, tmp_path):
         tune(tmp_path, tmp_path / "run/pretrained", lora_rank=2)
 
 
+def test_a_restart_does_not_save_an_adapter_that_is_its_own_base(llama, tmp_path):
+    tune(tmp_path, llama)
+    with pytest.raises(ValueError, match="Choose another run_dir"):
+        tune(tmp_path, tmp_path / "run/pretrained", settings={"resume": "restart"}, lora_rank=2)
+
+
 def test_a_file_that_only_has_an_exports_metadata_is_kept(llama, tmp_path):
     tune(tmp_path, llama)
     path = dt.export_weights(tmp_path / "run", tmp_path / "mine.safetensors")

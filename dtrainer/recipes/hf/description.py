@@ -68,5 +68,6 @@ def write_files(description: Mapping[str, Any], folder: Path, without: Collectio
 def check_is_no_source(folder: Path, sources: Iterable[str], advice: str) -> None:
     """Raise an error if writing `folder` would replace what the run's model is loaded from."""
     for source in sources:
-        if os.path.isdir(source) and Path(source).resolve().is_relative_to(folder.resolve()):
+        is_folder = os.path.isabs(source) or os.path.isdir(source)  # A restart may have moved it aside.
+        if is_folder and Path(source).resolve().is_relative_to(folder.resolve()):
             raise UsageError(f"Writing {folder} would replace {source}, the model that the run starts from. {advice}")
