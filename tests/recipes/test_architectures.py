@@ -53,6 +53,15 @@ def test_a_model_whose_attention_does_not_fit_is_refused_in_validate_too(llama, 
         trainer(tmp_path / "run").validate(model, datamodule=chats(tmp_path, llama, packing=True))
 
 
+def test_the_checks_do_not_rest_on_reserved_tokens_that_are_all_alike(llama, tmp_path):
+    tiny.save("bloom", tmp_path / "base")
+    model = CausalLM(str(tmp_path / "base"), tokenizer=llama)
+    with torch.no_grad():
+        model.net.get_input_embeddings().weight[:16] = 0
+    with pytest.raises(ValueError, match="lets one conversation affect the next"):
+        trainer(tmp_path / "run").validate(model, datamodule=chats(tmp_path, llama, packing=True))
+
+
 @pytest.mark.parametrize(("name", "limit"), [("gpt2", 256), ("mpt", 256), ("roberta", 255), ("mamba", None)])
 def test_the_model_knows_its_longest_sequence(tmp_path, name, limit):
     tiny.save(name, tmp_path)

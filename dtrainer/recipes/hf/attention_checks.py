@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dtrainer.errors import UsageError
+from dtrainer.recipes.hf import vocabulary
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -62,7 +63,12 @@ def check_keeps_apart(model: Any, batch_size: int, packed_length: int) -> None:
 
 
 def _logits(model: Any, tokens: list[int], positions: list[int] | None = None, rows: int = 1) -> Tensor:
-    inputs = {"input_ids": torch.tensor([tokens] * rows, device=model.device)}
+    """Each of `tokens` is from 3 to 8, and stands for an id in the first third of the vocabulary.
+
+    The lowest ids are often reserved tokens that were never trained. A model cannot tell those apart.
+    """
+    ids = [token * max(vocabulary.count_rows(model.net) // 24, 1) for token in tokens]
+    inputs = {"input_ids": torch.tensor([ids] * rows, device=model.device)}
     if positions:
         inputs["position_ids"] = torch.tensor([positions] * rows, device=model.device)
     return model(**inputs, use_cache=False).logits[:, -len(tokens) :].float()
