@@ -14,7 +14,7 @@ from tuned_chats import chats, load, save_model, score, tune
 
 import dtrainer as dt
 from dtrainer.launch import main
-from dtrainer.recipes.causal_lm import CausalLM
+from dtrainer.recipes.causal_lm import CausalLM, ChatData
 from dtrainer.recipes.hf import hub_weights
 from dtrainer.recipes.pretraining import Corpus, LanguageModel
 from dtrainer.recipes.transformers_model import TransformersModel
@@ -202,6 +202,16 @@ def test_an_adapter_is_not_saved_without_some_of_the_checkpoints_layers(llama, t
     tune(tmp_path, llama, lora_rank=2)
     with pytest.raises(ValueError, match="which this model's adapter lacks"):
         CausalLM(llama, lora_rank=2, lora_targets=["q_proj"]).save_pretrained(tmp_path / "out", tmp_path / "run")
+
+
+def test_another_models_template_adds_its_tokens_to_the_models_given_tokenizer(llama, tmp_path):
+    path = chats(tmp_path, llama).train
+    template = str(save_tokenizer(tmp_path / "other", "<a>"))
+    run = trainer(tmp_path / "run", max_epochs=1)
+    data = ChatData(train=path, val=path, chat_template=template, cache_dir=tmp_path / "cache")
+    run.fit(CausalLM(llama, tokenizer=llama), datamodule=data)
+    assert score(load(folder := tmp_path / "run/pretrained"), folder) == pytest.approx(run.metrics["val_loss"])
+    assert load(folder).config.vocab_size == 259
 
 
 def test_tokenizers_that_disagree_are_refused(llama, tmp_path):
