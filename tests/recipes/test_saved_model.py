@@ -267,6 +267,19 @@ def test_an_adapter_is_trained_further(llama, tmp_path, options):
     ) == pytest.approx(second)
 
 
+def save_base_that_never_chatted(folder):
+    """Its tokenizer and its generation config end a text with "~", which has the id 93."""
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = "~"
+    return save_model(folder, tokenizer=tokenizer, eos_token_id=93)
+
+
+def test_an_adapter_that_is_trained_further_on_text_still_stops_at_the_end_of_a_turn(tmp_path):
+    tune(tmp_path, save_base_that_never_chatted(tmp_path / "base"), "first", lora_rank=2)
+    trainer(tmp_path / "run", max_epochs=1).fit(CausalLM(str(tmp_path / "first/pretrained")), [BATCH])
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/pretrained").eos_token_id == [93, 256]
+
+
 @pytest.mark.parametrize("options", [{"lora_rank": 4}, {"lora_alpha": 1}, {"lora_targets": ["v_proj"]}])
 def test_settings_that_contradict_the_adapter_are_refused(llama, tmp_path, options):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -182,6 +183,8 @@ def open_adapter(net: Any, name: str, config: Any, tokens: int, dropout: float) 
         vocabulary.add_rows(net, len(embedding))
     elif (rows := max(trained_tokens(config), default=0) + 1) > vocabulary.count_rows(net):
         vocabulary.add_rows(net, max(rows, tokens))
+    with suppress(OSError):  # peft saves none, and would leave the base's in place.
+        net.generation_config = transformers.GenerationConfig.from_pretrained(name)
     adapted = _peft().PeftModel.from_pretrained(net, name, is_trainable=True, torch_device="cpu")
     _set_dropout(adapted, dropout)
     return adapted.train(), embedding is not None
