@@ -26,6 +26,20 @@ class Origin:
     def as_settings(self) -> dict[str, Any]:
         return {"recipe_format": self.recipe_format, "start_date": self.start_date.isoformat()}
 
+    def kept_defaults(self, owners: Mapping[str, object]) -> dict[str, Any]:
+        """Return the earlier defaults that the run still uses, such as {"data.max_length": 1024}.
+
+        Args:
+            owners: Such as {"data": datamodule}. A recipe lists those defaults in `defaults_of_format_1`.
+        """
+        if self.recipe_format != 1:
+            return {}
+        return {
+            f"{prefix}.{name}": value
+            for prefix, owner in owners.items()
+            for name, value in getattr(owner, "defaults_of_format_1", {}).items()
+        }
+
 
 def origin_in(settings: Mapping[str, Any]) -> Origin:
     """Return the origin in a checkpoint's settings."""

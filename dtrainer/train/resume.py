@@ -77,6 +77,8 @@ class SavedSettings:
         self._automatic = automatic
         self._origin = origin
         self._at_default = left_at_default(hparams | self._arguments, owners)
+        kept_defaults = origin.kept_defaults(owners)
+        self._arguments |= {name: kept_defaults[name] for name in self._at_default if name in kept_defaults}
         self._arithmetic = {"arithmetic": describe_arithmetic(device)} if config.deterministic else {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,7 +103,9 @@ class SavedSettings:
         self.changes += [
             self._changed_argument(name, state["hparams"], self._hparams)
             for name in state["hparams"] | self._hparams
-            if name not in self._arguments and _show(state["hparams"], name) != _show(self._hparams, name)
+            if name not in self._arguments
+            and _show(state["hparams"], name) != _show(self._hparams, name)
+            and not self._is_new_and_unset(name, state["hparams"])
         ]
         if now["seed"] not in (None, self._state.seed):
             if self._state.finished and not self._reopens(state):
@@ -132,6 +136,10 @@ class SavedSettings:
             return limit is not None and limit < min(reached[name], self.saved[name] or reached[name])
         return name in _AFFECT_WEIGHTS
 
+    def _is_new_and_unset(self, name: str, saved: Mapping[str, Any]) -> bool:
+        """An argument that the code has gained since the checkpoint is no change, unless the user sets it."""
+        return name not in saved and name in self._at_default
+
     def _changed_argument(
         self, name: str, saved: Mapping[str, Any], now: Mapping[str, Any], dashes: str = ""
     ) -> Change:
@@ -139,7 +147,8 @@ class SavedSettings:
         is_new_default = name in self._at_default and name in self.saved.get("at_default", [name])
         affects_weights = name in saved and name in now and may_affect_weights(name)
         shown = _show(saved, name), _show(now, name)
-        return Change(dashes + name, *shown, affects_weights=affects_weights, is_new_default=is_new_default)
+        label = f"The default of {dashes}{name}" if is_new_default and "at_default" in self.saved else dashes + name
+        return Change(label, *shown, affects_weights=affects_weights, is_new_default=is_new_default)
 
     def refuse_to_mix_overfitting(self, run_dir: str) -> None:
         """In one folder, the checkpoints of an attempt to overfit would replace those of the real run."""
@@ -163,7 +172,7 @@ class SavedSettings:
         return [
             self._changed_argument(name, saved, now, dashes="--")
             for name in saved | now
-            if not _is_same_argument(saved.get(name), now.get(name))
+            if not _is_same_argument(saved.get(name), now.get(name)) and not self._is_new_and_unset(name, saved)
         ]
 
 

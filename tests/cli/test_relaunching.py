@@ -74,6 +74,16 @@ def test_changed_model_and_data_arguments_are_printed(fit, recorded_in):
     assert "--model" not in fit(*CHANGED, max_steps=6)
 
 
+def test_a_new_argument_is_printed_only_if_it_is_set_and_a_changed_default_is_called_one(fit):
+    project = PROJECT.replace("scale: float = 1.0", "width: int = 3, depth: int = 2, scale: float = 0.5")
+    Path("relaunched.py").write_text(project)
+    del sys.modules["relaunched"]
+    assert [line for line in fit("--model.depth", "4").splitlines() if "--model" in line] == [
+        "The default of --model.scale changed from 1.0 to 0.5. Using the new value.",
+        "--model.depth changed from nothing to 4. Using the new value.",
+    ]
+
+
 def test_the_folders_own_config_changes_nothing(fit):
     assert "--data" not in fit("--config", "run/config.yaml")
     assert "--data" not in fit(max_steps=6)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
+from tiny_transformers import write_jsonl
 from tuned_chats import load
 
 from dtrainer.launch import main
@@ -44,3 +46,23 @@ def test_an_adapter_exports_before_and_after_a_resume(name):
 @pytest.mark.parametrize("name", ["default-targets", "pre-training"])
 def test_a_new_run_has_the_new_rules(name):
     assert stored_recipes.fit(name, "new", 4)[-1] != pytest.approx(LOSSES[name]["whole"][-1], abs=1e-3)
+
+
+@pytest.mark.parametrize(("data_class", "length"), [("ChatData", 1024), ("TextData", 512)])
+def test_a_run_that_keeps_its_default_length_is_told_of_no_change(llama, capfd, data_class, length):
+    write_jsonl(Path("a.jsonl"), [{"prompt": "a", "completion": "b", "text": "c"}])
+    model = ["--model", "dtrainer.recipes.causal_lm.CausalLM", "--model.name", llama]
+    data = ["--data", f"dtrainer.recipes.causal_lm.{data_class}", "--data.train", "a.jsonl", "--data.val_share", "0"]
+    cache = ["--data.cache_dir", "cache"] if data_class == "ChatData" else []
+    command = [*model, *data, *cache, "--trainer.run_dir", "run", "--trainer.max_epochs"]
+    assert main([*command, "1"]) == 0
+    saved = torch.load(path := "run/checkpoints/step-00000001.pt")
+    for newer in ("recipe_format", "at_default", "data.packed_length"):
+        saved["settings"].pop(newer, None)
+    saved["settings"]["data.max_length"] = length
+    torch.save(saved, path)
+    for epochs in ("2", "3"):
+        assert main([*command, epochs]) == 0
+        assert "--data." not in capfd.readouterr().err
+    assert main([*command, "4", "--data.max_length", "99"]) == 0
+    assert f"--data.max_length changed from {length} to 99" in capfd.readouterr().err

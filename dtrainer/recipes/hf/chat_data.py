@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ class ChatData(TokenizedData):
         chat_template: A model or a .jinja file whose template to use, in place of the tokenizer's own.
         chat_template_kwargs: Arguments for the template, such as {"enable_thinking": false}.
     """
+
+    defaults_of_format_1: ClassVar = {"max_length": format_1.MAX_LENGTH}
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class TextData(TokenizedData):
         max_length: The maximum number of tokens in a sequence. By default 512, or the model's limit if that is lower.
         batch_size: The number of sequences in one rank's batch.
     """
+
+    defaults_of_format_1: ClassVar = {"max_length": _DEFAULT_LENGTH}
 
     def __init__(
         self,
