@@ -118,10 +118,10 @@ class CausalLM(NextTokenModule):
         self.tokenizer = own if given in (None, name) else loading.load_tokenizer(given)
 
     def _adopt_tokenizer(self, tokenizer: Any) -> None:
-        is_chosen_by_data = self._data().tokenizer_name is not None  # Else it is the model's, plus a template's tokens.
-        if self.tokenizer is not None and is_chosen_by_data and not self._is_format_1:
+        if self.tokenizer is not None and self.tokenizer is not tokenizer and not self._is_format_1:
             changed = vocabulary.changed_ids(self.tokenizer, tokenizer.get_vocab())
-            if self._is_tokenizer_given and (changed or len(tokenizer) != len(self.tokenizer)):
+            are_both_given = self._is_tokenizer_given and self._data().tokenizer_name is not None
+            if are_both_given and (changed or len(tokenizer) != len(self.tokenizer)):
                 raise UsageError(
                     f"The model's tokenizer is {self.tokenizer.name_or_path} and the data's is "
                     f"{tokenizer.name_or_path}, and their vocabularies differ. Set only one of the two."
