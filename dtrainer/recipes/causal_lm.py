@@ -79,6 +79,7 @@ class CausalLM(NextTokenModule):
         tokenizer = tokenizer and loading.absolute_if_folder(tokenizer)
         self._load_tokenizer(tokenizer, name, base_name)
         self._set_net(loading.load_causal_lm(base_name, _DTYPES[base_dtype], config or {}), gradient_checkpointing)
+        self.stop_ids_of_base = vocabulary.stop_ids_of(self.net)
 
         self.changed_embeddings: dict[str, Tensor] = {}
         """The frozen weights that are saved with the adapter, because they are not those of its base."""

@@ -274,6 +274,14 @@ def save_base_that_never_chatted(folder):
     return save_model(folder, tokenizer=tokenizer, eos_token_id=93)
 
 
+def test_a_run_says_how_to_stop_an_adapter_whose_base_would_not(tmp_path, capfd):
+    tune(tmp_path, save_model(tmp_path / "chats", eos_token_id=256), "a", settings={"progress": True}, lora_rank=2)
+    assert "does not stop" not in capfd.readouterr().err
+    tune(tmp_path, save_base_that_never_chatted(tmp_path / "base"), settings={"progress": True}, lora_rank=2)
+    assert f"does not stop at {END}" in capfd.readouterr().err
+    assert load(tmp_path / "run/pretrained").generation_config.eos_token_id == 93
+
+
 def test_an_adapter_that_is_trained_further_on_text_still_stops_at_the_end_of_a_turn(tmp_path):
     tune(tmp_path, save_base_that_never_chatted(tmp_path / "base"), "first", lora_rank=2)
     trainer(tmp_path / "run", max_epochs=1).fit(CausalLM(str(tmp_path / "first/pretrained")), [BATCH])

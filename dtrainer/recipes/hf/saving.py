@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import transformers
 import dtrainer as dt
 from dtrainer.checkpoint.weights import open_checkpoint
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import description, nets, writing
+from dtrainer.recipes.hf import description, nets, vocabulary, writing
 from dtrainer.recipes.hf.folders import write_folder
 
 
@@ -61,6 +62,8 @@ class SavePretrained(dt.Callback):
             return
         arguments = [checkpoint] if (checkpoint := self._choose_checkpoint(trainer)) else []
         write_folder(trainer.local_dir / "pretrained", lambda folder: trainer.model.save_pretrained(folder, *arguments))
+        if self.lora and trainer.progress:
+            _say_how_to_stop(trainer.model, trainer.local_dir / "pretrained")
 
     def _choose_checkpoint(self, trainer: Any) -> Any:
         """Return None if the model itself has the weights to save."""
@@ -72,6 +75,18 @@ class SavePretrained(dt.Callback):
             return None
         # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
         return trainer.find_checkpoint("last") or trainer.resume
+
+
+def _say_how_to_stop(model: Any, folder: Path) -> None:
+    """Nothing in an adapter's folder can change the generation config that its loaders take from the base."""
+    stop_ids = vocabulary.stop_ids_of(nets.base_of(model.net))
+    if unknown := [each for each in stop_ids if each not in getattr(model, "stop_ids_of_base", stop_ids)]:
+        print(
+            f"The base model does not stop at {model.tokenizer.decode(unknown[0])}, and peft takes an adapter's stop "
+            "tokens from its base. For a model that stops by itself, run dtrainer export with --merge. With the "
+            f'adapter, pass generate generation_config=GenerationConfig.from_pretrained("{folder}").',
+            file=sys.stderr,
+        )
 
 
 def save_as_trained(model: Any, folder: Path, checkpoint: str | Path) -> None:

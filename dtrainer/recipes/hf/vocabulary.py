@@ -84,7 +84,7 @@ def follow_special_ids(net: Any, tokenizer: Any, stop_ids: Collection[int] = (),
     configs = [net.config, net.config.get_text_config()]
     vocab_size = getattr(configs[-1], "vocab_size", None) or math.inf
     generation = getattr(net, "generation_config", None)
-    own_stop_ids = _as_list(getattr(generation, "eos_token_id", None)) if keeps_own else []
+    own_stop_ids = stop_ids_of(net) if keeps_own else []
     names = ["bos_token_id", "eos_token_id", "pad_token_id"]
     if positions_follow_padding(net):
         names.remove("pad_token_id")
@@ -98,6 +98,11 @@ def follow_special_ids(net: Any, tokenizer: Any, stop_ids: Collection[int] = (),
     if generation is not None:
         stops = list(dict.fromkeys([*own_stop_ids, *_as_list(tokenizer.eos_token_id), *sorted(stop_ids)]))
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+
+
+def stop_ids_of(net: Any) -> list[int]:
+    """Return the ids of the tokens at which the model's `generate` stops."""
+    return _as_list(getattr(getattr(net, "generation_config", None), "eos_token_id", None))
 
 
 def positions_follow_padding(net: Any) -> bool:
