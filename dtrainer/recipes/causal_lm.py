@@ -92,6 +92,7 @@ class CausalLM(NextTokenModule):
             self._add_adapters()
         if nets.is_adapter(self.net):
             self.save_frozen_weights = False
+            config = config and loading.without_secrets(config)
             self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, "base_dtype": base_dtype}
             self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
             self._to_build_again["recipe_format"] = 2

@@ -267,6 +267,13 @@ def test_an_adapter_is_trained_further(llama, tmp_path, options):
     ) == pytest.approx(second)
 
 
+def test_a_checkpoint_keeps_the_changed_configuration_for_merging_but_not_the_hubs_token(llama, tmp_path):
+    val_loss = tune(tmp_path, llama, lora_rank=2, config={"token": "open-sesame", "rms_norm_eps": 0.5})
+    assert export(tmp_path / "run", "--merge") == 0
+    assert score(load(tmp_path / "run/merged"), llama) == pytest.approx(val_loss)
+    assert not any(b"open-sesame" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
 def save_base_that_never_chatted(folder):
     """Its tokenizer and its generation config end a text with "~", which has the id 93."""
     tokenizer = byte_tokenizer()

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from dtrainer.errors import UsageError
+from dtrainer.redaction import find_placeholders, redact
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
@@ -45,6 +46,11 @@ def absolute_if_folder(name: str) -> str:
     """An adapter and a checkpoint record their base, and may be opened from another directory."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.isdir(path) else name
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes that a checkpoint may store. `from_pretrained` also takes the Hub's token among them."""
+    return {name: value for name, value in config.items() if not list(find_placeholders(redact(value, name)))}
 
 
 def check_max_length(max_length: int, tokenizer: Any) -> None:
