@@ -214,6 +214,15 @@ def test_another_models_template_adds_its_tokens_to_the_models_given_tokenizer(l
     assert load(folder).config.vocab_size == 259
 
 
+def test_evaluating_on_other_data_leaves_the_template_that_was_trained_with(llama, tmp_path):
+    run = trainer(tmp_path / "run", max_epochs=1)
+    run.fit(model := CausalLM(llama), datamodule=chats(tmp_path, save_tokenizer(tmp_path / "tokenizer", "<a>")))
+    val_loss = run.metrics["val_loss"]
+    run.validate(model, datamodule=chats(tmp_path, llama))
+    model.save_pretrained(tmp_path / "out")
+    assert score(load(tmp_path / "out"), tmp_path / "out") == pytest.approx(val_loss)
+
+
 def test_tokenizers_that_disagree_are_refused(llama, tmp_path):
     model = CausalLM(llama, tokenizer=llama)
     with pytest.raises(ValueError, match="their vocabularies differ"):

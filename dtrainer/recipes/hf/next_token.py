@@ -38,6 +38,7 @@ class NextTokenModule(dt.Module):
     """Whether the run keeps the rules of recipe format 1, which `docs/formats.md` lists."""
     _is_checked = False
     _has_seen_data = False
+    _is_trained = False
     _trace = tracing.Trace()
 
     def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
@@ -66,8 +67,12 @@ class NextTokenModule(dt.Module):
         self._is_format_1 = self.trainer.recipe_format == 1
         self._is_checked = False
         self._has_seen_data = True
+        self._is_trained |= self.trainer.fitting
         data = self._data()
         if isinstance(data, TokenizedData):
+            is_only_evaluated = self._is_trained and not self.trainer.fitting
+            if is_only_evaluated and vocabulary.has_same_ids(data.tokenizer, self.tokenizer):
+                return  # The model keeps the template that it was trained with.
             self._adopt_tokenizer(data.tokenizer)
         elif not self._is_pretrained or self.tokenizer is None:
             return  # Nothing says which tokenizer has made the batches.

@@ -30,6 +30,11 @@ def changed_ids(tokenizer: Any, known: Mapping[str, int]) -> set[int]:
     return {number for token, number in tokenizer.get_vocab().items() if known.get(token) != number}
 
 
+def has_same_ids(tokenizer: Any, other: Any) -> bool:
+    """Return whether `other`, which may be None, has each of the tokenizer's tokens under the same id."""
+    return other is not None and not changed_ids(tokenizer, other.get_vocab())
+
+
 @torch.no_grad()
 def untrained_ids(net: Any, tokenizer: Any, used_ids: Collection[int]) -> set[int]:
     """Return the added tokens that the head cannot tell from one that the data uses, together with that one.
