@@ -85,8 +85,8 @@ def test_an_export_has_the_averages_or_the_trained_weights(llama, tmp_path, rank
 def test_an_export_leaves_the_best_checkpoint_of_a_removed_callback(llama, tmp_path):
     first = tune(tmp_path, llama, settings={"callbacks": [dt.KeepBest("val_loss")]})
     last = tune(tmp_path, llama, settings={"max_epochs": 3})
-    for flags, expected in (([], last), (["--checkpoint", "best"], first)):
-        assert export(tmp_path / "run", *flags) == 0
+    for source, expected in (("run", last), ("run/checkpoints/step-00000002.pt", first)):
+        assert export(tmp_path / source, "-o", tmp_path / "run/model") == 0
         assert score(load(tmp_path / "run/model"), llama) == pytest.approx(expected)
 
 
