@@ -5,7 +5,7 @@ from dtrainer.callbacks.ema import EMA
 from dtrainer.callbacks.monitors import EarlyStopping, KeepBest
 from dtrainer.callbacks.profiler import Profiler
 from dtrainer.checkpoint.export import export_weights
-from dtrainer.checkpoint.weights import load_weights
+from dtrainer.checkpoint.weights import load_callback_states, load_weights
 from dtrainer.data.streams import Stream
 from dtrainer.deferred import defer_init
 from dtrainer.loggers.base import Logger
@@ -30,6 +30,7 @@ __all__ = [
     "Trainer",
     "defer_init",
     "export_weights",
+    "load_callback_states",
     "load_weights",
     "seed_everything",
 ]

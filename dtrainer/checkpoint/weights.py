@@ -48,6 +48,15 @@ def load_weights(
     return state
 
 
+def load_callback_states(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return what each callback's `state_dict` put into a checkpoint, by the callback's name.
+
+    Args:
+        path: As for `load_weights`.
+    """
+    return read_all_tensors(open_checkpoint(path, only=("callbacks",))).states["callbacks"]
+
+
 def _read_weights(path: str | os.PathLike[str], ema: bool | None) -> Checkpoint:
     """Read either a weight or its average, and nothing else of the callbacks' states."""
     checkpoint = open_checkpoint(path, only=("left_out", "model", "callbacks"))

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from dtrainer.errors import UsageError
-from dtrainer.redaction import find_placeholders, redact
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+_SECRETS = ("token", "use_auth_token", "proxies")
 
 
 def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -50,7 +50,7 @@ def absolute_if_folder(name: str) -> str:
 
 def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
     """Return the changes that a checkpoint may store. `from_pretrained` also takes the Hub's token among them."""
-    return {name: value for name, value in config.items() if not list(find_placeholders(redact(value, name)))}
+    return {name: value for name, value in config.items() if name not in _SECRETS}
 
 
 def check_max_length(max_length: int, tokenizer: Any) -> None:

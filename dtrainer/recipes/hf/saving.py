@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 import dtrainer as dt
-from dtrainer.checkpoint.weights import open_checkpoint
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import description, nets, vocabulary, writing
 from dtrainer.recipes.hf.folders import write_folder
@@ -94,7 +92,8 @@ def save_as_trained(model: Any, folder: Path, checkpoint: str | Path) -> None:
 
     The run's data gave the run's model its template, its new tokens and its stop ids. They come from the checkpoint.
     """
-    state = _read_state(checkpoint)
+    states = dt.load_callback_states(checkpoint).values()
+    state = next((each for each in states if isinstance(each, dict) and "transformers_model" in each), None)
     if not state:  # Release f67f80f stored no description, and took nothing from the data.
         writing.save_net_and_tokenizer(model, folder, checkpoint)
         return
@@ -103,12 +102,3 @@ def save_as_trained(model: Any, folder: Path, checkpoint: str | Path) -> None:
         model._add_tokens(new_tokens["ids"], new_tokens["rows"])
     writing.save_net(model, folder, checkpoint)
     description.write_files(state["transformers_model"], folder, [transformers.CONFIG_NAME] if is_adapter else [])
-
-
-def _read_state(checkpoint: str | Path) -> dict[str, Any]:
-    """Return the checkpoint's state of `SavePretrained` if that has a description, and else nothing."""
-    opened = open_checkpoint(checkpoint, only=("callbacks",))
-    assert opened.reader is not None
-    with closing(opened.reader):
-        states = opened.states["callbacks"].values()
-    return next((state for state in states if isinstance(state, dict) and "transformers_model" in state), {})
