@@ -79,6 +79,7 @@ class CausalLM(NextTokenModule):
         tokenizer = tokenizer and loading.absolute_if_folder(tokenizer)
         self._load_tokenizer(tokenizer, name, base_name)
         self._set_net(loading.load_causal_lm(base_name, _DTYPES[base_dtype], config or {}), gradient_checkpointing)
+        self.stop_ids_of_base = vocabulary.stop_ids_of(self.net)
 
         self.changed_embeddings: dict[str, Tensor] = {}
         """The frozen weights that are saved with the adapter, because they are not those of its base."""
@@ -91,6 +92,7 @@ class CausalLM(NextTokenModule):
             self._add_adapters()
         if nets.is_adapter(self.net):
             self.save_frozen_weights = False
+            config = config and loading.without_secrets(config)
             self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, "base_dtype": base_dtype}
             self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
             self._to_build_again["recipe_format"] = 2
@@ -120,7 +122,8 @@ class CausalLM(NextTokenModule):
     def _adopt_tokenizer(self, tokenizer: Any) -> None:
         if self.tokenizer is not None and self.tokenizer is not tokenizer and not self._is_format_1:
             changed = vocabulary.changed_ids(self.tokenizer, tokenizer.get_vocab())
-            if self._is_tokenizer_given and (changed or len(tokenizer) != len(self.tokenizer)):
+            are_both_given = self._is_tokenizer_given and self._data().tokenizer_name is not None
+            if are_both_given and (changed or len(tokenizer) != len(self.tokenizer)):
                 raise UsageError(
                     f"The model's tokenizer is {self.tokenizer.name_or_path} and the data's is "
                     f"{tokenizer.name_or_path}, and their vocabularies differ. Set only one of the two."

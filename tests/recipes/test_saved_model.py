@@ -14,7 +14,7 @@ from tuned_chats import chats, load, save_model, score, tune
 
 import dtrainer as dt
 from dtrainer.launch import main
-from dtrainer.recipes.causal_lm import CausalLM
+from dtrainer.recipes.causal_lm import CausalLM, ChatData
 from dtrainer.recipes.hf import hub_weights
 from dtrainer.recipes.pretraining import Corpus, LanguageModel
 from dtrainer.recipes.transformers_model import TransformersModel
@@ -85,8 +85,8 @@ def test_an_export_has_the_averages_or_the_trained_weights(llama, tmp_path, rank
 def test_an_export_leaves_the_best_checkpoint_of_a_removed_callback(llama, tmp_path):
     first = tune(tmp_path, llama, settings={"callbacks": [dt.KeepBest("val_loss")]})
     last = tune(tmp_path, llama, settings={"max_epochs": 3})
-    for flags, expected in (([], last), (["--checkpoint", "best"], first)):
-        assert export(tmp_path / "run", *flags) == 0
+    for source, expected in (("run", last), ("run/checkpoints/step-00000002.pt", first)):
+        assert export(tmp_path / source, "-o", tmp_path / "run/model") == 0
         assert score(load(tmp_path / "run/model"), llama) == pytest.approx(expected)
 
 
@@ -107,6 +107,12 @@ def test_a_run_never_replaces_the_base_of_its_adapter(llama, tmp_path):
     shutil.copytree(tmp_path / "first/pretrained", tmp_path / "run/pretrained")
     with pytest.raises(ValueError, match="Choose another run_dir"):
         tune(tmp_path, tmp_path / "run/pretrained", lora_rank=2)
+
+
+def test_a_restart_does_not_save_an_adapter_that_is_its_own_base(llama, tmp_path):
+    tune(tmp_path, llama)
+    with pytest.raises(ValueError, match="Choose another run_dir"):
+        tune(tmp_path, tmp_path / "run/pretrained", settings={"resume": "restart"}, lora_rank=2)
 
 
 def test_a_file_that_only_has_an_exports_metadata_is_kept(llama, tmp_path):
@@ -183,6 +189,40 @@ def test_new_tokens_work_for_a_deferred_model_under_fsdp(tmp_path, two_ranks, is
     assert score(auto_class.from_pretrained(tmp_path / "run/pretrained"), tokenizer) == pytest.approx(alone, 1e-4)
 
 
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_model_that_was_just_built_saves_a_checkpoint_with_the_runs_tokens_and_template(llama, tmp_path, rank):
+    val_loss = tune(tmp_path, llama, tokenizer=save_tokenizer(tmp_path / "tokenizer", "<a>"), lora_rank=rank)
+    CausalLM(llama, lora_rank=rank).save_pretrained(out := tmp_path / "out", checkpoint=tmp_path / "run")
+    auto_class = peft.AutoPeftModelForCausalLM if rank else transformers.AutoModelForCausalLM
+    assert score(auto_class.from_pretrained(out), out) == pytest.approx(val_loss)
+    assert {path.name for path in out.iterdir()} == {path.name for path in tmp_path.glob("run/pretrained/[!.]*")}
+
+
+def test_an_adapter_is_not_saved_without_some_of_the_checkpoints_layers(llama, tmp_path):
+    tune(tmp_path, llama, lora_rank=2)
+    with pytest.raises(ValueError, match="which this model's adapter lacks"):
+        CausalLM(llama, lora_rank=2, lora_targets=["q_proj"]).save_pretrained(tmp_path / "out", tmp_path / "run")
+
+
+def test_another_models_template_adds_its_tokens_to_the_models_given_tokenizer(llama, tmp_path):
+    path = chats(tmp_path, llama).train
+    template = str(save_tokenizer(tmp_path / "other", "<a>"))
+    run = trainer(tmp_path / "run", max_epochs=1)
+    data = ChatData(train=path, val=path, chat_template=template, cache_dir=tmp_path / "cache")
+    run.fit(CausalLM(llama, tokenizer=llama), datamodule=data)
+    assert score(load(folder := tmp_path / "run/pretrained"), folder) == pytest.approx(run.metrics["val_loss"])
+    assert load(folder).config.vocab_size == 259
+
+
+def test_evaluating_on_other_data_leaves_the_template_that_was_trained_with(llama, tmp_path):
+    run = trainer(tmp_path / "run", max_epochs=1)
+    run.fit(model := CausalLM(llama), datamodule=chats(tmp_path, save_tokenizer(tmp_path / "tokenizer", "<a>")))
+    val_loss = run.metrics["val_loss"]
+    run.validate(model, datamodule=chats(tmp_path, llama))
+    model.save_pretrained(tmp_path / "out")
+    assert score(load(tmp_path / "out"), tmp_path / "out") == pytest.approx(val_loss)
+
+
 def test_tokenizers_that_disagree_are_refused(llama, tmp_path):
     model = CausalLM(llama, tokenizer=llama)
     with pytest.raises(ValueError, match="their vocabularies differ"):
@@ -234,6 +274,34 @@ def test_an_adapter_is_trained_further(llama, tmp_path, options):
     assert score(
         peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/pretrained"), tokenizer
     ) == pytest.approx(second)
+
+
+def test_a_checkpoint_keeps_the_changed_configuration_for_merging_but_not_the_hubs_token(llama, tmp_path):
+    val_loss = tune(tmp_path, llama, lora_rank=2, config={"token": "open-sesame", "rms_norm_eps": 0.5})
+    assert export(tmp_path / "run", "--merge") == 0
+    assert score(load(tmp_path / "run/merged"), llama) == pytest.approx(val_loss)
+    assert not any(b"open-sesame" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def save_base_that_never_chatted(folder):
+    """Its tokenizer and its generation config end a text with "~", which has the id 93."""
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = "~"
+    return save_model(folder, tokenizer=tokenizer, eos_token_id=93)
+
+
+def test_a_run_says_how_to_stop_an_adapter_whose_base_would_not(tmp_path, capfd):
+    tune(tmp_path, save_model(tmp_path / "chats", eos_token_id=256), "a", settings={"progress": True}, lora_rank=2)
+    assert "does not stop" not in capfd.readouterr().err
+    tune(tmp_path, save_base_that_never_chatted(tmp_path / "base"), settings={"progress": True}, lora_rank=2)
+    assert f"does not stop at {END}" in capfd.readouterr().err
+    assert load(tmp_path / "run/pretrained").generation_config.eos_token_id == 93
+
+
+def test_an_adapter_that_is_trained_further_on_text_still_stops_at_the_end_of_a_turn(tmp_path):
+    tune(tmp_path, save_base_that_never_chatted(tmp_path / "base"), "first", lora_rank=2)
+    trainer(tmp_path / "run", max_epochs=1).fit(CausalLM(str(tmp_path / "first/pretrained")), [BATCH])
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/pretrained").eos_token_id == [93, 256]
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 4}, {"lora_alpha": 1}, {"lora_targets": ["v_proj"]}])

@@ -13,7 +13,7 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +60,14 @@ def _is_plain_lora(model: Any) -> bool:
     return config.init_lora_weights in (True, False, "gaussian")
 
 
-def write_files(description: Mapping[str, Any], folder: Path) -> None:
+def write_files(description: Mapping[str, Any], folder: Path, without: Collection[str] = ()) -> None:
     with zipfile.ZipFile(io.BytesIO(base64.b64decode(description["files"]))) as files:
-        files.extractall(folder)
+        files.extractall(folder, [name for name in files.namelist() if name not in without])
 
 
 def check_is_no_source(folder: Path, sources: Iterable[str], advice: str) -> None:
     """Raise an error if writing `folder` would replace what the run's model is loaded from."""
     for source in sources:
-        if os.path.isdir(source) and Path(source).resolve().is_relative_to(folder.resolve()):
+        is_folder = os.path.isabs(source) or os.path.isdir(source)  # A restart may have moved it aside.
+        if is_folder and Path(source).resolve().is_relative_to(folder.resolve()):
             raise UsageError(f"Writing {folder} would replace {source}, the model that the run starts from. {advice}")

@@ -14,6 +14,7 @@ import transformers
 from dtrainer.errors import UsageError
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+_SECRETS = ("token", "use_auth_token", "proxies")
 
 
 def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -45,6 +46,11 @@ def absolute_if_folder(name: str) -> str:
     """An adapter and a checkpoint record their base, and may be opened from another directory."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.isdir(path) else name
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes that a checkpoint may store. `from_pretrained` also takes the Hub's token among them."""
+    return {name: value for name, value in config.items() if name not in _SECRETS}
 
 
 def check_max_length(max_length: int, tokenizer: Any) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Any
+
+import transformers
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import description, nets
+from dtrainer.recipes.hf import description, nets, vocabulary, writing
 from dtrainer.recipes.hf.folders import write_folder
 
 
@@ -56,6 +60,8 @@ class SavePretrained(dt.Callback):
             return
         arguments = [checkpoint] if (checkpoint := self._choose_checkpoint(trainer)) else []
         write_folder(trainer.local_dir / "pretrained", lambda folder: trainer.model.save_pretrained(folder, *arguments))
+        if self.lora and trainer.progress:
+            _say_how_to_stop(trainer.model, trainer.local_dir / "pretrained")
 
     def _choose_checkpoint(self, trainer: Any) -> Any:
         """Return None if the model itself has the weights to save."""
@@ -67,3 +73,32 @@ class SavePretrained(dt.Callback):
             return None
         # A finished run that was given as `resume` trains nothing, and so writes no checkpoint of its own.
         return trainer.find_checkpoint("last") or trainer.resume
+
+
+def _say_how_to_stop(model: Any, folder: Path) -> None:
+    """Nothing in an adapter's folder can change the generation config that its loaders take from the base."""
+    stop_ids = vocabulary.stop_ids_of(nets.base_of(model.net))
+    if unknown := [each for each in stop_ids if each not in getattr(model, "stop_ids_of_base", stop_ids)]:
+        print(
+            f"The base model does not stop at {model.tokenizer.decode(unknown[0])}, and peft takes an adapter's stop "
+            "tokens from its base. For a model that stops by itself, run dtrainer export with --merge. With the "
+            f'adapter, pass generate generation_config=GenerationConfig.from_pretrained("{folder}").',
+            file=sys.stderr,
+        )
+
+
+def save_as_trained(model: Any, folder: Path, checkpoint: str | Path) -> None:
+    """Save a checkpoint through a language model that has seen no data.
+
+    The run's data gave the run's model its template, its new tokens and its stop ids. They come from the checkpoint.
+    """
+    states = dt.load_callback_states(checkpoint).values()
+    state = next((each for each in states if isinstance(each, dict) and "transformers_model" in each), None)
+    if not state:  # Release f67f80f stored no description, and took nothing from the data.
+        writing.save_net_and_tokenizer(model, folder, checkpoint)
+        return
+    is_adapter = nets.is_adapter(model.net)
+    if is_adapter and (new_tokens := state.get("causal_lm_with_lora", {}).get("new_tokens")):
+        model._add_tokens(new_tokens["ids"], new_tokens["rows"])
+    writing.save_net(model, folder, checkpoint)
+    description.write_files(state["transformers_model"], folder, [transformers.CONFIG_NAME] if is_adapter else [])
