@@ -93,9 +93,9 @@ def run_main_set(options: argparse.Namespace) -> list[rows.Row]:
     deadline = time.monotonic() + budget_s
     peak_tflops = options.peak_tflops
     if peak_tflops is None and device.type == "cuda":
-        from dtrainer.recipes.hf import flops
+        from dtrainer.recipes import throughput
 
-        peak_tflops = flops.peak_tflops(device, "bf16")
+        peak_tflops = throughput.peak_tflops(device, "bf16")
     with tempfile.TemporaryDirectory() as scratch:
         settings = run.Settings(
             device,

@@ -112,6 +112,13 @@ class Module(nn.Module):
         """
         return hooks_of(self).count_samples(batch)
 
+    def before_transfer(self, batch: Any) -> Any:
+        """Return the batch that a step method of training, validation or a test gets. By default it is the loader's.
+
+        This runs on the CPU after `batch_weight`, maybe a step early. So it must depend on nothing but the batch.
+        """
+        return batch
+
     def on_data_ready(self) -> None:
         """Called in each call of the trainer, after the datamodule's `setup`. Fit the layers to the data here.
 

@@ -173,7 +173,8 @@ class EstimateCall:
     def _run_steps(self) -> None:
         call = self._call
         batch_weight = choose_batch_weight(call.model, self._data.source)
-        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, DeviceTransfer(call.world.device))
+        transfer = DeviceTransfer(call.world.device, call.model.before_transfer)
+        prefetcher = Prefetcher(self._repeat_first_step(), batch_weight, transfer)
         self._train_step.start_epoch(prefetcher, self._data.shard())
         for _ in range(_STEPS):
             self._data.advance(self._train_step(prefetcher))

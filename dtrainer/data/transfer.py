@@ -18,13 +18,14 @@ from dtrainer.batches import map_movable
 class DeviceTransfer:
     """Copies batches to one device, in two parts: `start`, and a call of its result. With None, nothing moves."""
 
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
+    def __init__(self, device: torch.device | None, prepare: Callable[[Any], Any] = lambda batch: batch) -> None:
+        self._device, self._prepare = device, prepare
         self._stream = devices.side_stream(device) if device and devices.is_gpu(device) else None
         self.is_async = self._stream is not None
 
     def start(self, batch: Any) -> Callable[[], Any]:
         """Start the copy, and return a function that returns the batch, ready for use on the current stream."""
+        batch = batch if batch is None else self._prepare(batch)
         if self._device is None:
             return lambda: batch
         if self._stream is None:

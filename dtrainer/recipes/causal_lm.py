@@ -16,11 +16,12 @@ from torch import Tensor
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import loading, lora, nets, vocabulary, writing
 from dtrainer.recipes.hf.chat_data import ChatData
-from dtrainer.recipes.hf.next_token import NextTokenModule
+from dtrainer.recipes.hf.next_token import ChooseLossPath, NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
 from dtrainer.recipes.hf.text_data import TextData
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
+from dtrainer.recipes.throughput import Throughput
 
 __all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData"]
 
@@ -94,7 +95,7 @@ class CausalLM(NextTokenModule):
             self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, "base_dtype": base_dtype}
             self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
             self._to_build_again["recipe_format"] = 2
-        self.own_callbacks = [SavePretrained(lora=self._to_build_again)]
+        self.own_callbacks = [SavePretrained(lora=self._to_build_again), ChooseLossPath(), Throughput()]
 
     def on_data_ready(self) -> None:
         self._follow_recipe_format(self.trainer.recipe_format)

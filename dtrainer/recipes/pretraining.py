@@ -15,11 +15,12 @@ import torch
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import flops, loading
+from dtrainer.recipes.hf import loading
 from dtrainer.recipes.hf.corpus import Corpus
-from dtrainer.recipes.hf.next_token import NextTokenModule
+from dtrainer.recipes.hf.next_token import ChooseLossPath, NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
+from dtrainer.recipes.throughput import Throughput
 
 __all__ = ["Corpus", "LanguageModel"]
 
@@ -65,7 +66,7 @@ class LanguageModel(NextTokenModule):
         build = loading.load_causal_lm if pretrained else loading.new_causal_lm
         self._set_net(build(name, torch.float32, self._changes), gradient_checkpointing)
         self._counter = CountTokens()
-        self.own_callbacks = [SavePretrained(), self._counter]
+        self.own_callbacks = [SavePretrained(), self._counter, ChooseLossPath(), Throughput()]
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -107,21 +108,14 @@ class LanguageModel(NextTokenModule):
 
 
 class CountTokens(dt.Callback):
-    """Adds the tokens so far, their speed and the MFU to the rows, and refuses a resume that would miscount them."""
+    """Adds the tokens so far to the rows, and refuses a resume that would miscount them."""
 
     def __init__(self) -> None:
         self.data: dict[str, Any] = {}
         """Describes this launch's `Corpus`. With any other data it is empty."""
 
     def get_training_columns(self, trainer: Any, values: Mapping[str, float]) -> dict[str, float]:
-        if not self.data:
-            return {}
-        model, length = trainer.model, self.data["length"]
-        columns = {"tokens": trainer.samples_seen * length, "sys/tokens_per_s": values["sys/samples_per_s"] * length}
-        if peak := model.peak_tflops or flops.peak_tflops(trainer.world.device, trainer.active_settings["precision"]):
-            done = columns["sys/tokens_per_s"] * flops.flops_per_token(model.net, length)
-            columns["sys/mfu"] = done / (peak * 1e12 * trainer.world.size)
-        return columns
+        return {"tokens": trainer.samples_seen * self.data["length"]} if self.data else {}
 
     def state_dict(self) -> dict[str, Any]:
         return self.data

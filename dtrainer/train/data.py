@@ -122,7 +122,8 @@ class TrainingData:
         batch_weight = choose_batch_weight(self._model, self.source)
         micro_batches = self.source.micro_batches(shard)
         try:
-            transfer = DeviceTransfer(None if hooks_of(self._model).moves_batches else self._world.device)
+            device = None if hooks_of(self._model).moves_batches else self._world.device
+            transfer = DeviceTransfer(device, self._model.before_transfer)
             yield Prefetcher(self._timed(micro_batches, timer), batch_weight, transfer)
         finally:
             self._world.heartbeat("closing the training loader")

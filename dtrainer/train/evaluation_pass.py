@@ -63,7 +63,7 @@ class EvaluationPass:
         self._model, self._method, self._source, self._shard = model, method, source, shard
         self._dataloader_idx, self._strategy, self._world = dataloader_idx, strategy, world
         self._needs_all_ranks = strategy.evaluation_needs_all_ranks
-        self._transfer = DeviceTransfer(None if hooks_of(model).moves_batches else world.device)
+        self._transfer = DeviceTransfer(None if hooks_of(model).moves_batches else world.device, model.before_transfer)
         self._batches = self._rounds = self._order_digest = 0
         self._filler: Any = None
         self._filler_error: Exception | None = None

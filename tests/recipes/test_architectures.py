@@ -25,6 +25,7 @@ from architectures.checks import MODES, Family
 
 PACKABLE = """llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2 gemma3 gemma3_text gemma4_text phi phi3
     gpt2 gpt_neox gpt_oss opt falcon deepseek_v3 glm4_moe llama4_text granite olmo2 smollm3 cohere2""".split()  # noqa: SIM905
+PADDED = {"gemma2", "gpt_oss", "falcon", "llama4_text", "opt"}
 NOT_PACKABLE = ["bamba", "bloom", "lfm2", "qwen3_5_text"]
 
 
@@ -36,6 +37,7 @@ def test_a_family_trains_whole_with_lora_and_packed(tmp_path, name):
     whole, lora, packed = map(family.check, MODES)
     assert whole is None and lora is None
     assert packed is None if name in PACKABLE else "Turn packing off" in packed
+    assert family.is_flat == (name in PACKABLE and name not in PADDED)
 
 
 @pytest.mark.parametrize(

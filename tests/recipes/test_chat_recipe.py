@@ -14,7 +14,8 @@ from toys import At, checkpoint, column, interrupt, rows, trainer
 import dtrainer as dt
 from dtrainer.launch import main
 from dtrainer.recipes.causal_lm import CausalLM, ChatData
-from dtrainer.recipes.hf import loss, tracing
+from dtrainer.recipes.hf import head_loss, tracing
+from dtrainer.recipes.hf.head_loss import HeadShape
 
 PAIRS = list(zip(sentences(16), sentences(16, seed=1), strict=True))
 
@@ -49,7 +50,7 @@ def plain_loss(net, tokenizer, pairs):
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"lora_rank": 2, "gradient_checkpointing": True}])
 @pytest.mark.parametrize("packing", [False, True])
 def test_losses_are_those_of_a_plain_loop(llama, tmp_path, monkeypatch, options, packing):
-    monkeypatch.setattr(loss, "_MIN_CHUNK_TOKENS", 50)
+    monkeypatch.setattr(head_loss, "_MIN_CHUNK_TOKENS", 50)
     model = CausalLM(llama, lr=1e-2, schedule="constant", **options)
     net, expected = copy.deepcopy(model.net), []
     optimizer = torch.optim.AdamW(net.parameters(), 1e-2, weight_decay=0)
@@ -76,7 +77,7 @@ def test_in_bf16_an_untied_model_trains_alike_with_ddp_and_fsdp(two_ranks, tmp_p
     def fit(folder, parallel):
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loss, "_MIN_CHUNK_TOKENS", 16)  # So that the ranks have different numbers of chunks.
+            patch.setattr(head_loss, "_MIN_CHUNK_TOKENS", 16)  # So that the ranks have different numbers of chunks.
             settings = {"max_steps": 4, "log_every": "1 step", "global_batch_size": 3, "precision": "bf16"}
             data = chat_data(name, tmp_path, batch_size=1, packing=True, max_length=100)
             trainer(tmp_path / folder, parallel=parallel, **settings).fit(
@@ -97,22 +98,22 @@ def checkpoint_weights(run_dir):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "is_plain"),
+    ("kind", "changes", "head"),
     [
-        ("llama", {}, True),
-        ("gpt2", {}, True),
-        ("gemma2", {"head_dim": 8, "final_logit_softcapping": 2.0}, False),
-        ("granite", {"logits_scaling": 4.0}, False),
-        ("mixtral", {"output_router_logits": True, "num_local_experts": 2}, True),
+        ("llama", {}, HeadShape()),
+        ("gpt2", {}, HeadShape()),
+        ("gemma2", {"head_dim": 8, "final_logit_softcapping": 2.0}, HeadShape(cap=2.0)),
+        ("granite", {"logits_scaling": 4.0}, HeadShape(scale=0.25)),
+        ("mixtral", {"output_router_logits": True, "num_local_experts": 2}, HeadShape()),
     ],
 )
-def test_the_loss_is_the_models_own_whatever_it_does_to_its_logits(llama, tmp_path, kind, changes, is_plain):
+def test_the_loss_is_the_models_own_whatever_it_does_to_its_logits(llama, tmp_path, kind, changes, head):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **changes, initializer_range=0.5, pad_token_id=None)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
     model, data = CausalLM(str(tmp_path / "model"), tokenizer=llama).eval(), chat_data(llama, tmp_path)
     data.prepare_data(), data.setup()
     batch = next(iter(data.train_dataloader()))
-    assert tracing.trace(model.net).has_plain_head == is_plain
+    assert tracing.trace(model.net).head == head
     mask = torch.arange(batch["input_ids"].shape[1]) < batch["lengths"][:, None]
     expected = model.net(input_ids=batch["input_ids"], attention_mask=mask, labels=batch["labels"]).loss
     torch.testing.assert_close(model.training_step(batch), expected)
@@ -209,14 +210,14 @@ def test_a_decoder_that_does_not_shift_its_labels_still_predicts_the_next_token(
 @pytest.mark.slow
 def test_a_head_that_fsdp_shards_by_itself_is_called_equally_often(llama, tmp_path, two_ranks):
     def fit(run, **settings):
-        before, loss._MIN_CHUNK_TOKENS = loss._MIN_CHUNK_TOKENS, 1
+        before, head_loss._MIN_CHUNK_TOKENS = head_loss._MIN_CHUNK_TOKENS, 1
         try:
             model = CausalLM(llama, config={"tie_word_embeddings": False})
             torch.nn.init.eye_(model.net.lm_head.weight)
             run = trainer(tmp_path / run, max_steps=2, global_batch_size=4, **settings)
             run.fit(model, datamodule=chat_data(llama, tmp_path))
         finally:
-            loss._MIN_CHUNK_TOKENS = before
+            head_loss._MIN_CHUNK_TOKENS = before
         return run.metrics["train_loss"]
 
     expected = pytest.approx(fit("alone"), abs=1e-5)

@@ -65,7 +65,11 @@ def test_a_run_is_a_plain_loop_over_the_mixture(llama, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/pretrained").eos_token == END
     speed = run.metrics["sys/tokens_per_s"]
     assert speed == pytest.approx(16 * run.metrics["sys/samples_per_s"])
-    assert run.metrics["sys/mfu"] == pytest.approx(speed * flops.flops_per_token(net, 16) / 1e9)
+    assert run.metrics["sys/mfu"] == pytest.approx(speed * flops_per_token(net, 16) / 1e9)
+
+
+def flops_per_token(net, length):
+    return float(flops.Flops(net).of_batch(torch.tensor([length]), torch.tensor(length))) / length
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
@@ -74,7 +78,7 @@ def test_flops_are_those_that_torch_counts(is_tied):
     net = transformers.LlamaForCausalLM(config)
     with FlopCounterMode(display=False) as counter:
         net(torch.zeros(1, 64, dtype=torch.int64)).logits.sum().backward()
-    assert flops.flops_per_token(net, 64) == pytest.approx(counter.get_total_flops() / 64, rel=0.01)
+    assert flops_per_token(net, 64) == pytest.approx(counter.get_total_flops() / 64, rel=0.01)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -19,7 +19,7 @@ def check_is_causal(model: Any) -> None:
     if getattr(model.net.config, "ngram", 1) > 1:
         raise UsageError("This model predicts several tokens at each position. Train it with TransformersModel.")
     try:
-        with _evaluating(model):
+        with evaluating(model):
             change = _logits(model, [5, 6, 7, 8]) - _logits(model, [5, 6, 3, 4])
     except UsageError:
         raise
@@ -47,7 +47,7 @@ def check_keeps_apart(model: Any, batch_size: int, packed_length: int) -> None:
     def last_logits(first_tokens: list[int], positions: list[int]) -> Tensor:
         return _logits(model, [*first_tokens, 5, 6], positions, rows=min(batch_size, 2))[:, 2:]
 
-    with _evaluating(model):
+    with evaluating(model):
         packed = last_logits([7, 8], [0, 1, 0, 1])
         leak = packed - last_logits([3, 4], [0, 1, 0, 1])
         effect = last_logits([7, 8], [0, 1, 2, 3]) - last_logits([3, 4], [0, 1, 2, 3])
@@ -70,15 +70,30 @@ def _logits(model: Any, tokens: list[int], positions: list[int] | None = None, r
 
 def _is_negligible(difference: Tensor, effect: Tensor, model: Any) -> bool:
     """It need not be zero, since kernels round differently for other positions and neighbours."""
-    is_half = model.trainer.active_settings["precision"] in _HALF_DTYPES or model.net.dtype.itemsize == 2
-    tolerance = 0.1 if is_half else 0.01
+    tolerance = 0.1 if is_half_precision(model) else 0.01
     # With one mean, because `estimate` takes every mean for 1. NaN is left to the trainer's own check.
     margin = (tolerance * effect.abs() - difference.abs()).mean()
     return not float(margin) < 0
 
 
+def is_half_precision(model: Any) -> bool:
+    return model.trainer.active_settings["precision"] in _HALF_DTYPES or model.net.dtype.itemsize == 2
+
+
+def in_forward(model: Any, function: Callable[[], Tensor]) -> Tensor:
+    """Run the function in the place of `forward`, around which FSDP gathers the weights that are outside the blocks."""
+    before = vars(model).get("forward")
+    model.forward = function
+    try:
+        return model()
+    finally:
+        del model.forward
+        if before:
+            model.forward = before
+
+
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Any) -> Iterator[None]:
     half_dtype = _HALF_DTYPES.get(model.trainer.active_settings["precision"])
     autocast = torch.autocast(model.device.type, half_dtype) if half_dtype else nullcontext()
     modes = {module: module.training for module in model.modules()}

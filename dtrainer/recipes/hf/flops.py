@@ -1,45 +1,60 @@
-"""The arithmetic of model FLOPs utilization (MFU), as the PaLM paper defines it."""
+"""Counts a language model's FLOPs for the MFU, as the PaLM paper does. Nothing that is computed again counts.
+
+A token costs 2 FLOPs for each weight in the forward pass, 2 for its input's gradient, and 2 more if the weight is
+trained. A layer's attention costs 12 for each element of the keys in a token's context, which is its conversation or
+the sliding window.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
-
-_PEAK_TFLOPS = {
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "MI300X": 1307,
-}
-"""The makers' figures for dense matrix products in bf16 and fp16. The first that is in the device's name counts."""
+from torch import Tensor
 
 
-def peak_tflops(device: torch.device, precision: str) -> float | None:
-    """Return the device's peak under autocast, if it is known. A part of a GPU (MIG) has an unknown one."""
-    name = f" {torch.cuda.get_device_name(device)} ".replace("-", " ") if device.type == "cuda" else ""
-    found = (peak for part, peak in _PEAK_TFLOPS.items() if f" {part} " in name)
-    return None if precision not in ("bf16", "fp16") or " MIG " in name else next(found, None)
+class Flops:
+    def __init__(self, net: Any) -> None:
+        config = net.config.get_text_config()
+        head = set((net.get_output_embeddings() or torch.nn.Identity()).parameters())
+        looked_up = {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
+        used_experts = getattr(config, "num_experts_per_tok", None)
+
+        def cost(name: str, weight: Tensor) -> float:
+            # A token passes through only some of the experts, whose weights are stacked in one tensor.
+            share = (
+                used_experts / len(weight)
+                if isinstance(used_experts, int) and weight.ndim == 3 and ".experts." in name
+                else 1
+            )
+            return (6.0 if weight.requires_grad else 4.0) * weight.numel() * share
+
+        named = dict(net.named_parameters())
+        self._for_a_loss = sum(cost(name, each) for name, each in named.items() if each in head)
+        self._for_a_token = sum(cost(name, each) for name, each in named.items() if each not in head | looked_up)
+        self._for_a_key = _attention_costs(config)
+
+    def of_batch(self, lengths: Tensor, tokens_with_loss: Tensor) -> Tensor:
+        """`lengths` are those of the conversations. Only a token that has a loss passes through the head."""
+        attention = sum(
+            cost * (lengths * (lengths.clamp(max=window) if window else lengths)).sum()
+            for window, cost in self._for_a_key.items()
+        )
+        return self._for_a_token * lengths.sum() + self._for_a_loss * tokens_with_loss + attention
 
 
-def flops_per_token(net: Any, sequence_length: int) -> float:
-    """Count the forward and backward passes of the weights and of the attention, and nothing that is computed again."""
-    config, embedding = net.config.get_text_config(), net.get_input_embeddings().weight
-    looked_up = {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
-    if net.get_output_embeddings().weight is embedding:
-        looked_up.discard(embedding)
-    # A token passes through only some of the experts, whose weights are stacked in one tensor.
-    used_experts = getattr(config, "num_experts_per_tok", None)
-    weights = sum(
-        each.numel() * (used_experts / len(each) if used_experts and each.ndim == 3 and ".experts." in name else 1)
-        for name, each in net.named_parameters()
-        if each not in looked_up
-    )
-    heads = getattr(config, "num_attention_heads", 0)
-    head_size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    return 6 * weights + 12 * config.num_hidden_layers * heads * head_size * sequence_length
+def _attention_costs(config: Any) -> dict[int | None, float]:
+    """Return the cost of one key in all layers that have a sliding window of some size, or None."""
+    costs: dict[int | None, float] = defaultdict(float)
+    differs = getattr(config, "per_layer_attributes", None)
+    kinds = getattr(config, "layer_types", None) or [None] * (getattr(config, "num_hidden_layers", None) or 0)
+    for index, kind in enumerate(kinds):
+        layer = config.per_layer_config[index] if differs else config
+        heads = getattr(layer, "num_attention_heads", None)
+        if isinstance(heads, int) and kind in (None, "full_attention", "sliding_attention"):
+            head_size = getattr(layer, "head_dim", None)
+            width = heads * head_size if isinstance(head_size, int) else getattr(layer, "hidden_size", 0)
+            window = None if kind == "full_attention" else getattr(layer, "sliding_window", None)
+            costs[window if isinstance(window, int) else None] += 12.0 * width
+    return costs

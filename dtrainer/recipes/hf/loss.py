@@ -1,39 +1,32 @@
-"""A causal language model's loss, without the logits of all tokens in memory at once.
-
-With a large vocabulary those logits take more memory than anything else, and most are of prompts and padding.
-"""
+"""A causal language model's loss on a batch: the model's own, or the same value by a faster way."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from dtrainer.recipes.hf import IGNORE_INDEX
+from dtrainer.recipes.hf import IGNORE_INDEX, nets
+from dtrainer.recipes.hf.flat_attention import FlatAttention
+from dtrainer.recipes.hf.flat_batches import is_token, next_tokens
+from dtrainer.recipes.hf.head_loss import HeadLoss, HeadShape, losses_and_hits
 
-_LOSS_KEYS = ("labels", "shift_labels", "loss_positions", "lengths")
-_MIN_CHUNK_TOKENS = 256
-
-
-def next_tokens(batch: Mapping[str, Tensor]) -> Tensor:
-    """Return the label that each position of the batch predicts."""
-    return batch["shift_labels"] if "shift_labels" in batch else F.pad(batch["labels"], (-1, 1), value=IGNORE_INDEX)
+_NOT_INPUTS = ("labels", "shift_labels", "loss_positions", "lengths", "conversations", "samples")
 
 
-def cross_entropy(logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-    """Return the mean over the batch's tokens that have a loss."""
-    targets = next_tokens(batch)
-    logits = logits[:, -targets.shape[1] :]  # A learned prompt comes before the batch's tokens.
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE_INDEX)
+class Losses(NamedTuple):
+    """Means over the batch's tokens that have a loss."""
 
-
-def logits_of(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    return net(**_inputs(batch), use_cache=False).logits
+    loss: Tensor
+    """With the model's auxiliary terms."""
+    cross_entropy: Tensor
+    accuracy: Tensor
+    tokens: Tensor
+    """The number of those tokens."""
 
 
 def has_auxiliary_loss(config: Any) -> bool:
@@ -42,63 +35,91 @@ def has_auxiliary_loss(config: Any) -> bool:
     return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
-def models_own_output(net: Any, batch: Mapping[str, Tensor], masks_padding: bool, **options: Any) -> Any:
-    """Run the model with labels, so that the `loss` of its output has the auxiliary terms.
+@dataclass(frozen=True, kw_only=True)
+class LossPath:
+    """One way to compute the loss. The defaults run the model as it is, with all of its logits.
 
     Args:
-        net: A model of transformers.
-        batch: With `lengths`, it has each row's number of tokens before the padding.
-        masks_padding: Give the model an attention mask, which it also applies to the load-balancing loss.
-        options: More arguments for the model.
+        auxiliary: If the model adds terms of its own: the arguments that ask it for them.
+        masks_padding: Keep the padding out of those terms.
+        head: Make the logits with `HeadLoss`.
+        compiles: Compile a part of that.
+        attention: Take flat batches too.
+        uses_kernel: Those are made for the GPU's kernel.
     """
-    inputs = _inputs(batch) | {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
-    with ExitStack() as stack:
-        if masks_padding and "lengths" in batch:
-            columns = torch.arange(batch["input_ids"].shape[1], device=batch["lengths"].device)
-            inputs["attention_mask"] = (columns < batch["lengths"][:, None]).long()
-            # Layers that get a mask are slower, and no longer keep packed conversations apart. Only a z-loss needs
-            # them to have it, since that one also counts the padding's logits.
-            if "position_ids" in batch or not getattr(net.config, "z_loss_coefficient", 0):
-                stack.enter_context(net.base_model.register_forward_pre_hook(_drop_mask, with_kwargs=True))
-        return net(**inputs, **options, use_cache=False)
+
+    auxiliary: dict[str, Any] | None = None
+    masks_padding: bool = True
+    head: HeadShape | None = None
+    compiles: bool = False
+    attention: FlatAttention | None = None
+    uses_kernel: bool = False
+
+    def __call__(self, net: Any, batch: Mapping[str, Any]) -> Losses:
+        if self.head is None:
+            return self._with_all_logits(net, batch)
+        net = nets.base_of(net)
+        attention = self.attention if "conversations" in batch else None
+        with attention.in_use() if attention else nullcontext():
+            hidden, auxiliary_loss = self._hidden_states(net, batch)
+        hidden = hidden.flatten(0, 1)
+        targets = next_tokens(batch).flatten()
+        if "loss_positions" in batch:
+            hidden = hidden.index_select(0, batch["loss_positions"])
+            targets = targets[batch["loss_positions"]]
+        total, hits = HeadLoss(net.get_output_embeddings(), self.head, self.compiles).total(hidden, targets)
+        tokens = (targets != IGNORE_INDEX).sum()
+        cross_entropy = total / tokens
+        loss = cross_entropy if auxiliary_loss is None else cross_entropy + auxiliary_loss
+        if attention:
+            attention.use_in_backward(loss)
+        return Losses(loss, cross_entropy, hits / tokens, tokens)
+
+    def _hidden_states(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Also return the load-balancing loss, for which the whole model must run. It then makes one token's logits."""
+        if self.auxiliary is None:
+            return net.base_model(**_inputs(batch), use_cache=False).last_hidden_state, None
+        outputs: list[Any] = []
+        with net.base_model.register_forward_hook(lambda module, arguments, output: outputs.append(output)):
+            output = self._run_with_auxiliary_terms(net, batch, logits_to_keep=1)
+        if getattr(output, "aux_loss", None) is None:  # Some models balance their experts without a loss.
+            return outputs[0].last_hidden_state, None
+        return outputs[0].last_hidden_state, net.config.get_text_config().router_aux_loss_coef * output.aux_loss
+
+    def _with_all_logits(self, net: Any, batch: Mapping[str, Any]) -> Losses:
+        if self.auxiliary is None:
+            output = net(**_inputs(batch), use_cache=False)
+        else:
+            labels = {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
+            output = self._run_with_auxiliary_terms(
+                net if nets.learns_prompt(net) else nets.base_of(net), batch, **labels
+            )
+        targets = next_tokens(batch)
+        logits = output.logits[:, -targets.shape[1] :]  # A learned prompt comes before the batch's tokens.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.auxiliary is None):
+            losses, hits, _ = losses_and_hits(HeadShape().finish(logits.flatten(0, 1)), targets.flatten())
+        tokens = (targets != IGNORE_INDEX).sum()
+        cross_entropy = losses.sum() / tokens
+        return Losses(
+            cross_entropy if self.auxiliary is None else output.loss, cross_entropy, hits.sum() / tokens, tokens
+        )
+
+    def _run_with_auxiliary_terms(self, net: Any, batch: Mapping[str, Any], **more: Any) -> Any:
+        """The model applies its attention mask to the load-balancing loss too."""
+        inputs = _inputs(batch) | (self.auxiliary or {}) | more
+        with ExitStack() as stack:
+            if self.masks_padding and "lengths" in batch:
+                inputs["attention_mask"] = is_token(batch).long()
+                # Layers that get a mask are slower, and no longer keep packed conversations apart. Only a z-loss needs
+                # them to have it, since that one also counts the padding's logits.
+                if "position_ids" in batch or not getattr(net.config, "z_loss_coefficient", 0):
+                    stack.enter_context(net.base_model.register_forward_pre_hook(_drop_mask, with_kwargs=True))
+            return net(**inputs, use_cache=False)
 
 
 def _drop_mask(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return arguments, keywords | {"attention_mask": None}
 
 
-def _inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value for name, value in batch.items() if name not in _LOSS_KEYS}
-
-
-def chunked_loss(net: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    """Return the cross-entropy, for a model whose logits are just its head's output for its last hidden states."""
-    hidden = net.base_model(**_inputs(batch), use_cache=False).last_hidden_state.flatten(0, 1)
-    targets, head = next_tokens(batch).flatten(), net.get_output_embeddings()
-    if "loss_positions" in batch:
-        hidden, targets = hidden[batch["loss_positions"]], targets[batch["loss_positions"]]
-
-    is_sharded_alone = hasattr(head, "unshard")
-    layer = head.forward if is_sharded_alone else head
-
-    def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(layer(hidden).float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")
-
-    def loss_of_all_chunks(hidden: Tensor) -> Tensor:
-        # Each chunk adds a whole gradient to the head's, so its logits should not be much smaller than the head.
-        size = max(_MIN_CHUNK_TOKENS, hidden.shape[1] // 2)
-        if any(hasattr(each, "unshard") for each in list(head.modules())[1:]):
-            size = len(hidden)  # FSDP gathers that part in each call, so all ranks must call it equally often.
-        *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
-        # The backward pass computes each chunk's logits again, except those of the last, with which it begins.
-        sums = [checkpoint(summed_loss, *chunk, use_reentrant=False) for chunk in earlier]
-        return torch.stack([*sums, summed_loss(*last)]).sum() / (targets != IGNORE_INDEX).sum()
-
-    if not is_sharded_alone:
-        return loss_of_all_chunks(hidden)
-    # FSDP gathers the head when it is called. So all chunks run inside one call, whatever their number on this rank.
-    head.forward = loss_of_all_chunks
-    try:
-        return head(hidden)
-    finally:
-        head.forward = layer
+def _inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if name not in _NOT_INPUTS} | batch.get("conversations", {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,23 @@ import torch
 from torch import Tensor
 
 import dtrainer as dt
+from dtrainer import _compat
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, loss, nets, tracing, vocabulary, writing
+from dtrainer.recipes import throughput
+from dtrainer.recipes.hf import (
+    IGNORE_INDEX,
+    attention_checks,
+    fast_path,
+    flat_batches,
+    flops,
+    loss,
+    nets,
+    tracing,
+    vocabulary,
+    writing,
+)
+from dtrainer.recipes.hf.head_loss import HeadShape
+from dtrainer.recipes.hf.loss import Losses, LossPath
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 Batch = dict[str, Tensor]
@@ -38,6 +55,8 @@ class NextTokenModule(dt.Module):
     """Whether the run keeps the rules of recipe format 1, which `docs/formats.md` lists."""
     _is_checked = False
     _trace = tracing.Trace()
+    _path: LossPath | None = None
+    _flops: flops.Flops | None = None
 
     def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
         self.net = net.train()  # `from_pretrained` returns a model in eval mode.
@@ -64,6 +83,7 @@ class NextTokenModule(dt.Module):
     def on_data_ready(self) -> None:
         self._is_format_1 = self.trainer.recipe_format == 1
         self._is_checked = False
+        self._path = None
         data = self._data()
         if isinstance(data, TokenizedData):
             self._adopt_tokenizer(data.tokenizer)
@@ -141,22 +161,35 @@ class NextTokenModule(dt.Module):
 
         The trainer weights each batch by this, so a step's loss is the mean over all of its tokens.
         """
-        return int((loss.next_tokens(batch) != IGNORE_INDEX).sum())
+        return int((flat_batches.next_tokens(batch) != IGNORE_INDEX).sum())
+
+    def before_transfer(self, batch: Batch) -> Batch:
+        """Turn a padded or packed batch into one row, if the model takes that."""
+        path = self._path
+        if path and path.attention and flat_batches.gains_from_flattening(batch):
+            return flat_batches.flatten(batch, path.uses_kernel)
+        return batch
 
     def training_step(self, batch: Batch) -> Tensor:
-        return self._loss(batch)
+        losses = self._losses(batch)
+        self.log("token_accuracy", losses.accuracy, weight=losses.tokens)
+        if self._flops:
+            lengths = flat_batches.lengths_at_ends(batch)
+            flops = self._flops.of_batch(lengths, losses.tokens)
+            throughput.log_work(self, batch.get("samples", len(lengths)), lengths.sum(), flops)
+        return losses.loss
 
     def on_validation_start(self) -> None:
         self._check_attention()
+        if not self.trainer.fitting:
+            self.choose_loss_path()
 
     def validation_step(self, batch: Batch) -> None:
+        losses = self._losses(batch)
+        self.log("val_loss", losses.loss)
         if self._has_auxiliary_loss() and not self._is_format_1:
-            output = self._run_with_auxiliary_loss(batch)
-            tokens = (loss.next_tokens(batch) != IGNORE_INDEX).sum()
-            self.log("val_loss", output.loss)
-            self.log("val_cross_entropy", loss.cross_entropy(output.logits, batch), weight=tokens)
-        else:
-            self.log("val_loss", self._loss(batch))
+            self.log("val_cross_entropy", losses.cross_entropy, weight=losses.tokens)
+        self.log("val_token_accuracy", losses.accuracy, weight=losses.tokens)
 
     def on_validation_end(self) -> None:
         # This uses the mean over all tokens, because a mean of each batch's perplexity would depend on the batch size.
@@ -165,23 +198,54 @@ class NextTokenModule(dt.Module):
         cross_entropy = metrics["val_cross_entropy" if has_own_column else "val_loss"]
         self.log("val_perplexity", torch.tensor(cross_entropy, dtype=torch.float64).exp())
 
-    def _loss(self, batch: Batch) -> Tensor:
-        if self._has_auxiliary_loss():
-            return self._run_with_auxiliary_loss(batch).loss
-        if self._trace.has_plain_head and not nets.learns_prompt(self.net):
-            return loss.chunked_loss(nets.base_of(self.net), batch)
-        return loss.cross_entropy(loss.logits_of(self.net, batch), batch)
+    # The way to the loss
+
+    def choose_loss_path(self) -> None:
+        """Every rank must call this, once the model has its weights. It chooses once in each call of the trainer."""
+        if self._path:
+            return
+        self._flops = flops.Flops(self.net)
+        own, head = self._own_path(), self._head_shape()
+        if head is None or self._is_format_1 or _compat.is_in_fake_mode():  # `estimate` has no values to compare.
+            self._path = self._unchecked_path()
+            return
+        # FlashAttention's backward pass adds in an order that varies.
+        may_use_kernel = self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+        compiled = self.trainer.active_settings["compile"]
+        wanted = dataclasses.replace(
+            own,
+            head=head,
+            compiles=compiled == "blocks",
+            uses_kernel=may_use_kernel and attention_checks.is_half_precision(self),
+        )
+        steps = ("training_step", "validation_step")
+        has_own_steps = any(getattr(type(self), name) is not getattr(NextTokenModule, name) for name in steps)
+        may_flatten = not has_own_steps and not hasattr(self, "test_step") and compiled in (False, "blocks")
+        self._path, reason = fast_path.choose(self, own, wanted, may_flatten)
+        if reason and self.trainer.world.is_main:
+            print(reason, file=sys.stderr)
+
+    def _losses(self, batch: Batch) -> Losses:
+        return (self._path or self._unchecked_path())(self.net, batch)
+
+    def _unchecked_path(self) -> LossPath:
+        """The trace alone shows that this one is right."""
+        own = self._own_path()
+        return dataclasses.replace(own, head=self._head_shape()) if own.auxiliary is None else own
+
+    def _own_path(self) -> LossPath:
+        # As an argument it stays out of the saved configuration, where it would slow down generation.
+        options = {"output_router_logits": True} if self._balances_experts else {}
+        return LossPath(auxiliary=options if self._has_auxiliary_loss() else None, masks_padding=not self._is_format_1)
+
+    def _head_shape(self) -> HeadShape | None:
+        needs_all_logits = nets.learns_prompt(self.net) or getattr(self.net.config, "z_loss_coefficient", 0)
+        return None if needs_all_logits else self._trace.head
 
     def _has_auxiliary_loss(self) -> bool:
         if self._is_format_1:
             return bool(getattr(self.net.config, "output_router_logits", False))
         return self._balances_experts or loss.has_auxiliary_loss(self.net.config)
-
-    def _run_with_auxiliary_loss(self, batch: Batch) -> Any:
-        # As an argument it stays out of the saved configuration, where it would slow down generation.
-        options = {"output_router_logits": True} if self._balances_experts else {}
-        net = self.net if nets.learns_prompt(self.net) else nets.base_of(self.net)
-        return loss.models_own_output(net, batch, masks_padding=not self._is_format_1, **options)
 
     def _check_attention(self) -> None:
         """Every rank must call this, with the model on its device. It checks once in each call of the trainer."""
@@ -202,3 +266,10 @@ class NextTokenModule(dt.Module):
                 that FSDP has sharded needs this, since no rank has its weights.
         """
         writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
+
+
+class ChooseLossPath(dt.Callback):
+    """This hook is the first that runs after a resume has loaded the weights."""
+
+    def on_fit_start(self, trainer: Any) -> None:
+        trainer.model.choose_loss_path()

@@ -16,14 +16,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dtrainer.recipes.hf import nets
+from dtrainer.recipes.hf.head_loss import HeadShape
+
+_TINY, _HUGE = 2.0**-20, 2.0**40
+"""A cap leaves the first as it is, and brings the second down to itself."""
 
 
 @dataclass
 class Trace:
     """What a model does with text. The defaults are for a model that cannot run without real values."""
 
-    has_plain_head: bool = False
-    """Whether the logits are just a linear layer's output for the last hidden states, and not scaled or capped."""
+    head: HeadShape | None = None
+    """How the logits follow from the last hidden states, if that is by a linear layer, scales and a cap."""
     idle_layers: frozenset[str] = frozenset()
     """The names of the modules that an adapter would not work on: they are not called, as in a vision tower, get no
     gradient, or only look like linear layers."""
@@ -49,7 +53,7 @@ def trace(net: Any) -> Trace:
     idle = {module for module in twin.modules() if module not in working or used.isdisjoint(module.parameters())}
     trained = {name for name, each in net.named_parameters() if each.requires_grad}
     return Trace(
-        has_plain_head=_has_plain_head(twin),
+        head=_find_head_shape(twin),
         idle_layers=frozenset(name for name, module in twin.named_modules() if module in idle),
         uses_all_weights=all(each in used for name, each in twin.named_parameters() if name in trained),
     )
@@ -90,13 +94,14 @@ def _parameters_behind(result: Tensor) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _has_plain_head(twin: Any) -> bool:
-    """Put known values in the place of the hidden states and of the head's output, and see if they arrive unchanged."""
+def _find_head_shape(twin: Any) -> HeadShape | None:
+    """Put known values in the place of the hidden states and of the head's output, and see what becomes of them."""
     head = twin.get_output_embeddings()
     if type(head) is not nn.Linear:
-        return False
+        return None
     hidden = torch.linspace(-99, 99, 2 * head.in_features).view(1, 2, -1)
-    logits = torch.linspace(-99, 99, 2 * head.out_features).view(1, 2, -1)
+    outputs = torch.linspace(-99, 99, 2 * head.out_features).view(1, 2, -1)
+    outputs[0, 0, :2] = torch.tensor([_TINY, _HUGE])
     head_inputs = []
 
     def replace_hidden(module: nn.Module, arguments: Any, output: Any) -> None:
@@ -108,8 +113,14 @@ def _has_plain_head(twin: Any) -> bool:
 
     twin.base_model.register_forward_hook(replace_hidden)
     head.register_forward_pre_hook(record_input)
-    head.register_forward_hook(lambda *_: logits.clone())
+    head.register_forward_hook(lambda *_: outputs.clone())
     try:
-        return torch.equal(_run(twin), logits) and torch.equal(head_inputs[0], hidden)
+        logits = _run(twin)
+        of_tiny, of_huge = logits[0, 0, :2].tolist()
+        scale = of_tiny / _TINY
+        cap = of_huge if of_huge < scale * _HUGE / 2 else None
+        shape = HeadShape((head_inputs[0][0, 0, 0] / hidden[0, 0, 0]).item(), scale, cap)
+        torch.testing.assert_close((head_inputs[0], logits), (hidden * shape.input_scale, shape.finish(outputs)))
     except Exception:  # The model is not built that way: a layer on the meta device got the known values, say.
-        return False
+        return None
+    return shape

@@ -17,7 +17,8 @@ from dtrainer.recipes.causal_lm import CausalLM, ChatData
 
 MODES = ("whole", "LoRA", "packed")
 TOLERANCE = 1e-4
-"""Relative, in float32."""
+GRADIENT_TOLERANCE = 1e-5
+"""Both are relative, in float32. The second is for the families that take flat batches."""
 
 _PAIRS = [("hi", "yo"), ("tell me more", "no"), ("2+2", "it is four")]
 _PACKED_LENGTH = 32
@@ -36,6 +37,8 @@ class Family:
 
     def __init__(self, name: str, folder: Path) -> None:
         self._folder = folder
+        self.is_flat = False
+        """Whether the last check's batch became one row without padding."""
         self._base = str(folder / "base")
         self._tokenizer = _byte_tokenizer()
         tiny.save(name, self._base)
@@ -46,23 +49,29 @@ class Family:
     def check(self, mode: str) -> str | None:
         """Train for one step. Return None if all results are right, or the message with which the recipe refuses."""
         run_dir = self._folder / mode
+        gradients = _CheckGradients()
         try:
-            trainer = self._train(mode, run_dir)
+            trainer = self._train(mode, run_dir, gradients)
         except UsageError as error:
             return str(error)
 
         before = _load(self._base)
-        _compare("train_loss", trainer.metrics["train_loss"], self._cross_entropy(before) + self._auxiliary(before))
+        loss = self._cross_entropy(before) + self._auxiliary(before)
+        _compare("train_loss", trainer.metrics["train_loss"], loss.item())
+        self.is_flat = "conversations" in trainer.model.before_transfer(self._batch(_PAIRS))
+        if self.is_flat and mode != "LoRA":
+            loss.backward()
+            _compare_gradients(gradients.by_name, before)
         saved = run_dir / "pretrained"
         after = peft.PeftModel.from_pretrained(before, saved) if mode == "LoRA" else type(before).from_pretrained(saved)
-        cross_entropy = self._cross_entropy(after)
+        cross_entropy = self._cross_entropy(after).item()
         _compare("log(val_perplexity)", torch.tensor(trainer.metrics["val_perplexity"]).log().item(), cross_entropy)
-        _compare("val_loss", trainer.metrics["val_loss"], cross_entropy + self._auxiliary(after))
+        _compare("val_loss", trainer.metrics["val_loss"], cross_entropy + self._auxiliary(after).item())
         if trainer.metrics["val_loss"] == trainer.metrics["train_loss"]:
             raise Mismatch("the step changed nothing")
         return None
 
-    def _train(self, mode: str, run_dir: Path) -> dt.Trainer:
+    def _train(self, mode: str, run_dir: Path, callback: dt.Callback) -> dt.Trainer:
         tokenizer = str(self._folder / "tokenizer")
         chats = str(self._folder / "chat.jsonl")
         rank = 2 if mode == "LoRA" else None
@@ -70,7 +79,7 @@ class Family:
         model = CausalLM(self._base, lr=1e-2, schedule="constant", tokenizer=tokenizer, lora_rank=rank)
         options = {"max_length": _PACKED_LENGTH, "packing": mode == "packed", "cache_dir": self._folder / "cache"}
         data = ChatData(tokenizer, chats, chats, batch_size=len(_PAIRS), **options)
-        settings = {"device": "cpu", "progress": False, "num_sanity_val_steps": 0, "callbacks": [_CheckGradients()]}
+        settings = {"device": "cpu", "progress": False, "num_sanity_val_steps": 0, "callbacks": [callback]}
         trainer = dt.Trainer(run_dir, max_epochs=1, **settings)
         trainer.fit(model, datamodule=data)
         return trainer
@@ -88,8 +97,7 @@ class Family:
             for name, rows in columns.items()
         }
 
-    @torch.no_grad()
-    def _cross_entropy(self, net: torch.nn.Module) -> float:
+    def _cross_entropy(self, net: torch.nn.Module) -> torch.Tensor:
         """Return the mean over the answers' tokens, with each conversation run alone."""
         logits = []
         labels = []
@@ -97,19 +105,18 @@ class Family:
             batch = self._batch([pair])
             logits.append(net(input_ids=batch["input_ids"], use_cache=False).logits[0, :-1])
             labels.append(batch["labels"][0, 1:])
-        return F.cross_entropy(torch.cat(logits), torch.cat(labels)).item()
+        return F.cross_entropy(torch.cat(logits), torch.cat(labels))
 
-    @torch.no_grad()
-    def _auxiliary(self, net: torch.nn.Module) -> float:
+    def _auxiliary(self, net: torch.nn.Module) -> torch.Tensor:
         """Return what the model's own loss on the masked batch has besides the cross-entropy."""
         if net.config.model_type == "git":  # Its own loss needs an image.
-            return 0.0
+            return torch.zeros(())
         batch = self._batch(_PAIRS)
         output = net(**batch, use_cache=False)
         logits = output.logits.transpose(1, 2)
         if torch.isclose(output.loss, F.cross_entropy(logits, batch["labels"])):
-            return 0.0  # Like BART's decoder, it expects labels that have been shifted.
-        return (output.loss - F.cross_entropy(logits[:, :, :-1], batch["labels"][:, 1:])).item()
+            return torch.zeros(())  # Like BART's decoder, it expects labels that have been shifted.
+        return output.loss - F.cross_entropy(logits[:, :, :-1], batch["labels"][:, 1:])
 
 
 class _CheckGradients(dt.Callback):
@@ -120,6 +127,17 @@ class _CheckGradients(dt.Callback):
         unused = [name for name, each in parameters if each.requires_grad and each.grad is None]
         if unused and not trainer.model.may_skip_parameters:
             raise Mismatch(f"{unused[0]} has no gradient, which DDP would not expect")
+        self.by_name = {
+            name: each.grad.clone() for name, each in trainer.model.net.named_parameters() if each.grad is not None
+        }
+
+
+def _compare_gradients(found: dict[str, torch.Tensor], net: torch.nn.Module) -> None:
+    expected = {name: each.grad for name, each in net.named_parameters() if each.grad is not None}
+    difference = torch.nn.utils.get_total_norm([found.get(name, 0) - each for name, each in expected.items()])
+    relative = float(difference / torch.nn.utils.get_total_norm(expected.values()))
+    if not relative <= GRADIENT_TOLERANCE:
+        raise Mismatch(f"the gradient differs by {relative:.1e}")
 
 
 def _compare(what: str, found: float, expected: float) -> None:

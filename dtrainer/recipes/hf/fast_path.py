@@ -1,0 +1,134 @@
+"""Chooses the fastest way to the loss that gives the model's own loss and gradient. Every rank must call this.
+
+Each way is tried on a few short conversations, with any sliding window made shorter than they are. The gradient is that
+of the embedding's output, which has passed through every layer. Under FSDP, a backward pass belongs to a step, so only
+the loss is compared.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, flat_batches, nets, vocabulary
+from dtrainer.recipes.hf.flat_attention import FlatAttention, NotImplementedForFlat
+from dtrainer.recipes.hf.loss import LossPath
+
+_LENGTHS = (7, 12, 9)
+_WINDOW = 4
+_LEAST_ROUNDING = {False: 5e-5, True: 1e-2}
+"""By whether the model computes in half precision. Two of its own kernels may happen to round alike."""
+
+
+def choose(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> tuple[LossPath, str | None]:
+    """Return the path, and why it is not the fastest.
+
+    Args:
+        model: A `NextTokenModule` on its device.
+        own: The path that runs the model as it is.
+        wanted: The same with `head`.
+        may_flatten: Try flat batches too.
+    """
+    reason = None
+    if may_flatten:
+        try:
+            flat = dataclasses.replace(wanted, attention=FlatAttention(nets.base_of(model.net)))
+        except NotImplementedForFlat as error:
+            reason = str(error)
+        else:
+            for path in [flat, dataclasses.replace(flat, uses_kernel=False)][: 1 + flat.uses_kernel]:
+                if not (fault := _find_fault(model, own, path)):
+                    return path, reason and f"The attention runs for one conversation at a time, because {reason}."
+                reason = fault
+    if own.auxiliary is not None and (fault := _find_fault(model, own, wanted)):
+        return own, f"The model makes all of its logits, and batches are padded, because {fault}."
+    return wanted, reason and f"Batches are padded for this model, because {reason}."
+
+
+def _find_fault(model: Any, own: LossPath, path: LossPath) -> str | None:
+    """All ranks get the same answer."""
+    try:
+        fault = _compare(model, own, path)
+    except NotImplementedForFlat as error:
+        fault = str(error)
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+        fault = f"the faster path fails with {type(error).__name__}: {error!s:.150}"
+    return next(filter(None, model.trainer.world.gather(fault)), None)
+
+
+def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
+    padded = _conversations(vocabulary.count_rows(model.net))
+    batch = flat_batches.flatten(padded, path.uses_kernel) if path.attention else padded
+    gpus = [] if model.device.type == "cpu" else [model.device]
+    with attention_checks.evaluating(model), torch.random.fork_rng(gpus, device_type=model.device.type):
+        with _short_windows(model.net):
+            found = _loss_and_gradient(model, path, batch)
+            expected = _loss_and_gradient(model, own, padded)
+            with sdpa_kernel(SDPBackend.MATH):
+                rounded_otherwise = _loss_and_gradient(model, own, padded)
+        if path.uses_kernel:  # Only in training mode does the attention ask for dropout.
+            model.train()
+            attention_checks.in_forward(model, lambda: path(model.net, _moved(batch, model.device)).loss)
+    for name, value, wanted, other in zip(("loss", "gradient"), found, expected, rounded_otherwise, strict=False):
+        rounding = max(_difference(other, wanted), _LEAST_ROUNDING[attention_checks.is_half_precision(model)])
+        if not (difference := _difference(value, wanted)) <= 2 * rounding:
+            return f"its {name} would differ by {difference:.1e}"
+    return None
+
+
+def _conversations(rows: int) -> dict[str, Tensor]:
+    """The ids are from the first half of the vocabulary, but not the lowest, which are often reserved and untrained."""
+    lengths = torch.tensor(_LENGTHS)
+    ids = (5 + torch.arange(len(lengths) * max(_LENGTHS)).view(len(lengths), -1) * 7 % 11) * max(rows // 32, 1) % rows
+    batch = {"input_ids": ids, "lengths": lengths}
+    has_loss = flat_batches.is_token(batch) & (torch.arange(ids.shape[1]) > 1)
+    return batch | {"labels": ids.where(has_loss, IGNORE_INDEX)}
+
+
+def _loss_and_gradient(model: Any, path: LossPath, batch: dict[str, Any]) -> list[Tensor]:
+    is_token = flat_batches.is_token(batch)
+    batch = _moved(batch, model.device)
+    if nets.is_sharded(model):
+        return [attention_checks.in_forward(model, lambda: path(model.net, batch).loss)]
+    embedded: list[Tensor] = []
+
+    def keep(module: Any, arguments: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # Some models change it in place.
+
+    with torch.enable_grad(), model.net.get_input_embeddings().register_forward_hook(keep):
+        loss = path(model.net, batch).loss
+        (gradient,) = torch.autograd.grad(loss, embedded[0])
+    return [loss.detach(), gradient.cpu()[is_token]]
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(each, device) for name, each in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _difference(value: Tensor, wanted: Tensor) -> float:
+    return float((value.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-30))
+
+
+@contextmanager
+def _short_windows(net: Any) -> Iterator[None]:
+    """Masks take the window from the configuration, and layers keep a copy of it."""
+    modules = list(net.modules())
+    owners = {id(each): each for module in modules for each in (module, getattr(module, "config", None))}
+    windows = [(each, vars(each).get("sliding_window")) for each in owners.values() if hasattr(each, "__dict__")]
+    windows = [(owner, window) for owner, window in windows if isinstance(window, int) and window > _WINDOW]
+    try:
+        for owner, _ in windows:
+            owner.sliding_window = _WINDOW
+        yield
+    finally:
+        for owner, window in windows:
+            owner.sliding_window = window

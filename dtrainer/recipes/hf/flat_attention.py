@@ -1,0 +1,129 @@
+"""Causal attention inside each conversation of a flat batch, through transformers' `AttentionInterface`.
+
+transformers builds no mask for an attention that it does not know, and passes the model's extra arguments down to it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from torch.nn.attention import varlen
+
+from dtrainer import _compat
+
+_NAME = "dtrainer_flat"
+_REPLACEABLE = ("sdpa", "flash_attention_2", "flash_attention_3")
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_NOT_ABOUT_ATTENTION = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
+_SHARES_KEYS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+"""Earlier releases of torch take fewer key heads without being told."""
+
+
+class NotImplementedForFlat(Exception):
+    """The model's attention needs something that only its own implementation has."""
+
+
+class FlatAttention:
+    """Switches a model to this attention, for a forward pass and for what its backward pass computes again."""
+
+    def __init__(self, net: Any) -> None:
+        configs = {id(module.config): module.config for module in net.modules() if hasattr(module, "config")}
+        self._configs = [each for each in configs.values() if isinstance(each, transformers.PreTrainedConfig)]
+        text_config: Any = net.config.get_text_config()
+        if text_config._attn_implementation not in _REPLACEABLE:
+            raise NotImplementedForFlat(f"its attention is {text_config._attn_implementation!r}")
+        if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
+            raise NotImplementedForFlat(f"it has layers of the type {min(others)!r}")
+        self._own = [each._attn_implementation_internal for each in self._configs]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        for config in self._configs:
+            config._attn_implementation_internal = _NAME
+        try:
+            yield
+        finally:
+            for config, own in zip(self._configs, self._own, strict=True):
+                config._attn_implementation_internal = own
+
+    def use_in_backward(self, loss: Tensor) -> None:
+        def start(gradient: Tensor) -> None:
+            stack = ExitStack()
+            stack.enter_context(self.in_use())
+            _compat.call_after_backward(stack.close)
+
+        if loss.requires_grad:
+            loss.register_hook(start)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    conversation_lengths: tuple[int, ...] | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int = 0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The tensors come as (1, heads, tokens, size), and the result is (1, tokens, heads, size)."""
+    for name, argument in {"attention_mask": attention_mask, **others}.items():
+        if name not in _NOT_ABOUT_ATTENTION and argument is not None and argument is not False:
+            raise NotImplementedForFlat(f"its attention takes {name}")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise NotImplementedForFlat("its attention is not causal")
+    if conversation_lengths is not None:
+        return _attend_to_each(query, key, value, conversation_lengths, dropout, scaling, sliding_window), None
+    if cu_seq_lens_q is None:
+        raise NotImplementedForFlat("it passes no arguments on to its attention")
+    if dropout:
+        raise NotImplementedForFlat("its attention has dropout")
+    dtype = torch.get_autocast_dtype(query.device.type) if query.dtype == torch.float32 else query.dtype
+    tensors = [each[0].transpose(0, 1).to(dtype) for each in (query, key, value)]
+    window = (sliding_window - 1 if sliding_window else -1, 0)
+    ends, longest = cu_seq_lens_q, max_length_q
+    output: Any = varlen.varlen_attn(
+        *tensors, ends, ends, longest, longest, scale=scaling, window_size=window, **_SHARES_KEYS
+    )
+    return output[None], None
+
+
+def _attend_to_each(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: tuple[int, ...],
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    if torch.compiler.is_compiling():  # It would be compiled again for each batch's lengths.
+        return torch.compiler.disable(_attend_to_each)(query, key, value, lengths, dropout, scale, window)
+    if not query.is_cpu:  # The GPU's kernel for float32 needs as many key heads as query heads.
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    outputs = []
+    for length, *tensors in zip(lengths, *(each.split(list(lengths), 2) for each in (query, key, value)), strict=True):
+        mask = None
+        if window and length > window:
+            mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        output = F.scaled_dot_product_attention(
+            *tensors, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1)
+
+
+transformers.AttentionInterface.register(_NAME, _attend)

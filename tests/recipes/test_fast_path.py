@@ -1,0 +1,169 @@
+"""Flat batches and the one-pass loss, against the model's own loss on each conversation alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from toys import column, trainer
+from tuned_chats import chats, load, save_model, score
+
+from dtrainer.recipes.causal_lm import CausalLM
+from dtrainer.recipes.hf import flat_attention, flat_batches
+from dtrainer.recipes.hf.chat_data import collate
+from dtrainer.recipes.hf.flops import Flops
+from dtrainer.recipes.hf.head_loss import HeadLoss, HeadShape
+from dtrainer.recipes.hf.loss import LossPath
+from dtrainer.recipes.throughput import peak_tflops
+
+
+def batch_of(*rows):
+    """Each row is a list of the lengths of the conversations that are packed into it."""
+    generator, sequences = torch.Generator().manual_seed(0), []
+    for lengths in rows:
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        ids = torch.randint(256, positions.shape, generator=generator)
+        sequences.append({"input_ids": ids, "labels": ids.where(positions > 1, -100), "position_ids": positions})
+    return collate(sequences)
+
+
+def loss_of_each_alone(net, batch, rows):
+    losses = []
+    for ids, lengths in zip(batch["input_ids"], rows, strict=True):
+        for each in ids[: sum(lengths)].split(lengths):
+            losses.append(F.cross_entropy(net(input_ids=each[None]).logits[0, 1:-1], each[2:], reduction="none"))
+    return torch.cat(losses).mean()
+
+
+def masked_varlen_attention(query, key, value, ends, _, longest, __, *, scale, window_size, **options):
+    """Does what `varlen_attn` documents, which has no kernel for the CPU."""
+    assert ends.dtype == torch.int32 and ends[-1] == len(query) and ends.diff().max() <= longest
+    places = torch.arange(len(query))
+    owners = torch.bucketize(places, ends, right=True)
+    distance = places[:, None] - places
+    mask = (owners[:, None] == owners) & (distance >= -window_size[1])
+    mask &= (distance <= window_size[0]) | (window_size[0] < 0)
+    tensors = (each.float().transpose(0, 1) for each in (query, key, value))
+    return F.scaled_dot_product_attention(*tensors, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+
+
+@pytest.mark.parametrize("uses_kernel", [False, True])
+@pytest.mark.parametrize("rows", [[[9], [3], [14]], [[5, 11, 3], [8, 4]], [[3] * 64, [7] * 3]])
+def test_a_flat_batch_gives_the_gradient_of_each_conversation_alone(tmp_path, monkeypatch, rows, uses_kernel):
+    monkeypatch.setattr(flat_attention.varlen, "varlen_attn", masked_varlen_attention)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.float32)
+    net = load(save_model(tmp_path, "mistral", sliding_window=6))
+    net.gradient_checkpointing_enable({"use_reentrant": False})
+    batch = batch_of(*rows)
+    path = LossPath(head=HeadShape(), attention=flat_attention.FlatAttention(net))
+
+    loss = path(net.train(), flat_batches.flatten(batch, uses_kernel)).loss
+    found = torch.autograd.grad(loss, list(net.parameters()))
+    assert net.config._attn_implementation == "sdpa"
+    expected_loss = loss_of_each_alone(net.eval(), batch, rows)
+    torch.testing.assert_close(loss, expected_loss)
+    torch.testing.assert_close(found, torch.autograd.grad(expected_loss, list(net.parameters())))
+
+
+def test_the_kernels_batches_have_few_shapes_and_little_filling():
+    shapes = set()
+    for count in range(4100, 8192, 97):
+        flat = flat_batches.flatten(batch_of([count // 8] * 7, [count - count // 8 * 7]), for_kernel=True)
+        shapes.add((flat["input_ids"].shape, flat["conversations"]["cu_seq_lens_q"].shape))
+        assert count <= flat["input_ids"].numel() <= 1.25 * count
+    assert len(shapes) == 4
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("shape", [HeadShape(), HeadShape(input_scale=0.5, scale=3.0, cap=2.0)])
+def test_the_one_pass_loss_has_autograds_gradient_however_tokens_are_weighted(shape, is_trained):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(8, 30).double().requires_grad_(is_trained)
+    hidden = torch.randn(600, 8, dtype=torch.float64, requires_grad=True)
+    targets, weights = torch.randint(30, (600,)).where(torch.rand(600) > 0.2, -100), torch.rand(600)
+    logits = shape.scale * head(shape.input_scale * hidden)
+    logits = shape.cap * (logits / shape.cap).tanh() if shape.cap else logits
+    expected = F.cross_entropy(logits, targets, reduction="none")
+
+    total, hits = HeadLoss(head, shape).total(hidden, targets)
+    weighted = (HeadLoss(head, shape).by_token(hidden, targets) * weights).sum()
+    assert hits == (logits.argmax(1) == targets).sum()
+    inputs = [hidden, *(head.parameters() if is_trained else ())]
+    for found, wanted in [(0.3 * total, 0.3 * expected.sum()), (weighted, (expected * weights).sum())]:
+        torch.testing.assert_close(found, wanted)
+        gradients = torch.autograd.grad(wanted, inputs, retain_graph=True)
+        torch.testing.assert_close(torch.autograd.grad(found, inputs), gradients)
+
+
+def ignore_window(attend):
+    return lambda *arguments: attend(*arguments[:-1], None)
+
+
+def spoil_gradient(attend):
+    return lambda query, key, value, *rest: attend(query, key, value.detach(), *rest)
+
+
+def fail(attend):
+    def run(*arguments):
+        raise RuntimeError("no kernel image")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(ignore_window, "loss would differ"), (spoil_gradient, "gradient would differ"), (fail, "no kernel image")],
+)
+def test_a_faulty_fast_path_is_noticed_and_the_run_is_still_right(tmp_path, monkeypatch, capsys, fault, reason):
+    monkeypatch.setattr(flat_attention, "_attend_to_each", fault(flat_attention._attend_to_each))
+    name = save_model(tmp_path / "base", "mistral", sliding_window=30)
+    run = trainer(tmp_path / "run", max_steps=1, log_every="1 step")
+    run.fit(CausalLM(name), datamodule=chats(tmp_path, name, batch_size=4))
+    assert reason in capsys.readouterr().err
+    assert column(tmp_path / "run", "train", "train_loss") == pytest.approx([score(load(name), name)], rel=1e-5)
+
+
+def test_only_the_recipes_own_steps_get_flat_batches(llama, tmp_path):
+    class OwnStep(CausalLM):
+        def training_step(self, batch):
+            shapes.append(batch["labels"].shape)
+            return super().training_step(batch)
+
+    shapes = []
+    for model in CausalLM(llama), OwnStep(llama):
+        model.net.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
+        run = trainer(tmp_path / type(model).__name__, max_steps=1, limit_val_batches=0)
+        run.fit(model, datamodule=(data := chats(tmp_path, llama, batch_size=4)))
+        batch = next(iter(data.train_dataloader()))
+        tokens = int(batch["lengths"].sum())
+        assert shapes[-1] == (batch["input_ids"].shape if isinstance(model, OwnStep) else (1, tokens))
+        assert run.metrics["sys/tokens_per_s"] == pytest.approx(tokens / 4 * run.metrics["sys/samples_per_s"])
+
+
+def test_the_token_accuracy_is_that_of_the_models_logits(llama, tmp_path):
+    run = trainer(tmp_path / "run", max_steps=20)
+    run.fit(model := CausalLM(llama, lr=3e-2), datamodule=(data := chats(tmp_path, llama, batch_size=4)))
+    batch = next(iter(data.val_dataloader()))
+    labels = batch["labels"][:, 1:]
+    hits = model.net(input_ids=batch["input_ids"]).logits[:, :-1].argmax(2) == labels
+    assert 0.05 < run.metrics["val_token_accuracy"] == pytest.approx(float(hits.sum() / (labels >= 0).sum()))
+
+
+def test_a_frozen_weight_and_a_window_cost_fewer_flops(tmp_path):
+    net = load(save_model(tmp_path, "mistral", sliding_window=None))
+    lengths, with_loss, config = torch.tensor([100]), torch.tensor(100), net.config
+    attention = 12 * config.num_hidden_layers * config.hidden_size * 100
+    full = float(Flops(net).of_batch(lengths, with_loss))
+    frozen = float(Flops(copy.deepcopy(net).requires_grad_(False)).of_batch(lengths, with_loss))
+    assert frozen - 100 * attention == pytest.approx((full - 100 * attention) * 2 / 3)
+    config.sliding_window = 10
+    assert float(Flops(net).of_batch(lengths, with_loss)) == pytest.approx(full - 90 * attention)
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [("NVIDIA H20", 148), ("NVIDIA H200", 989), ("NVIDIA GB200", 2500), ("AMD Instinct MI325X", 1307), ("T4", None)],
+)
+def test_a_gpus_peak_is_found_by_its_whole_name(monkeypatch, name, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert peak_tflops(torch.device("cuda"), "bf16") == peak
