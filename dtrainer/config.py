@@ -16,8 +16,8 @@ from dtrainer.redaction import redact
 from dtrainer.state import TrainingState
 
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8")
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 INTERVALS = ("validate_every", "log_every", "checkpoint_every")
 
 

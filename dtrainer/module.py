@@ -62,7 +62,7 @@ class Module(nn.Module):
     """What `precision="auto"` means for this module on a GPU. "bf16" applies only if the GPU has that type."""
 
     prefers_master_weights: bool = False
-    """Set this to True if the step methods may see half-precision weights when the precision is "bf16" or "fp16"."""
+    """Set this to True if the step methods may see half-precision weights when they run under autocast."""
 
     prefers_channels_last: bool = False
     """Set this to True if the model's convolutions should use that memory format on a GPU."""

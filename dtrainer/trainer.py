@@ -69,6 +69,7 @@ class Trainer:
         limit_val_batches: The same, for each validation loader.
         precision: "bf16" and "fp16" run the step methods under autocast. "fp32" uses the model's own dtype, and "tf32"
             also allows TensorFloat-32 in a GPU's matrix products. "auto" is "fp32", unless the module prefers another.
+            "fp8" is "bf16" with float8 products in the blocks' large linear layers, and needs torchao.
         master_weights: With True, the step methods see weights in the half precision, and the optimizers update
             float32 ones. "auto" does that if the module prefers it, and for weights that are in half precision
             already. False trains each weight in the dtype that it has.
@@ -119,7 +120,7 @@ class Trainer:
         num_sanity_val_steps: int = 2,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
-        precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto",
+        precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = "auto",
         master_weights: bool | Literal["auto"] = "auto",
         channels_last: bool | Literal["auto"] = "auto",
         cudnn_benchmark: bool = False,

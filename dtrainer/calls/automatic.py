@@ -33,7 +33,8 @@ class Situation:
 
 def _choose_precision(situation: Situation) -> str:
     model = situation.model
-    preferred = check_choice(f"{type(model).__name__}.preferred_precision", model.preferred_precision, PRECISIONS)
+    choices = tuple(each for each in PRECISIONS if each != "fp8")  # It costs accuracy, so only the user chooses it.
+    preferred = check_choice(f"{type(model).__name__}.preferred_precision", model.preferred_precision, choices)
     if situation.is_gpu and preferred != "fp32" and (preferred != "bf16" or situation.has_bf16):
         return preferred
     # Without fp16's loss scale, the small gradients of float16 weights would be rounded to zero.

@@ -211,6 +211,7 @@ class Call:
             self.strategy,
             self.parallel,
             self.config,
+            self.world,
             self.cleanup,
             trains=trains,
             saved=peek("model"),

@@ -66,6 +66,8 @@ def describe_precision(call: Call) -> str:
     weights += " weights with fp32 masters" if has_masters else " weights"
     if precision == "fp32":
         return weights
+    if precision == "fp8":
+        return f"fp8 in bf16 autocast, {weights}"
     return f"{precision}{' autocast' if call.config.autocast_dtype else ''}, {weights}"
 
 

@@ -34,6 +34,7 @@ class Operations(_compat.DispatchMode):
         lines: The user's line for each of those.
         inputs: By `memory_of`: the tensors that were there before, each with the line that first used it.
         batch: The `memory_of` the batch's tensors.
+        known_types: The classes of the module's and the batch's tensors.
         overwritten: Views of those that have been changed, each with a copy of its earlier values.
     """
 
@@ -44,6 +45,7 @@ class Operations(_compat.DispatchMode):
         self.inputs: dict[int, Line | None] = {}
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self.batch: set[int] = set()
+        self.known_types: set[type] = set()
         self._forbidden = forbidden
         self._parameters = set(map(memory_of, parameters))
         self._stopper = stopper
@@ -54,6 +56,9 @@ class Operations(_compat.DispatchMode):
         """Attention returns its seed in a tensor on the CPU, and takes that back in the backward pass."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(each, "__tensor_flatten__") and each not in self.known_types for each in types):
+            # The step has wrapped its own tensors, as for float8. The wrapper's operations on those come back here.
+            return NotImplemented
         profile = sys.getprofile()
         sys.setprofile(None)
         try:

@@ -68,6 +68,7 @@ def rehearse(step: Step, batch: Any, batch_idx: int, loss_weight: Tensor | None,
     decoys = {each: each.new_zeros(()).expand(each.shape) for each in parameters if each.requires_grad}
     operations = Operations(_changing_tensors(step, decoys.values()), parameters, stopper)
     operations.batch = set(map(memory_of, trees.tensors_in(batch)))
+    operations.known_types = set(map(type, [*state.tensors, *trees.tensors_in(batch)]))
 
     @contextmanager
     def watching(part: str) -> Iterator[None]:

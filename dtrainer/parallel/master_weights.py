@@ -87,7 +87,7 @@ class MasterWeights:
         layer = places[0][0]
         if _compat.spectral_norm_dtype(layer) == torch.float32:
             return False
-        return self.is_on and _can_be_cast(parameter) and not _stays_float32(parameter, layer)
+        return self.is_on and can_be_cast(parameter) and not _stays_float32(parameter, layer)
 
     def follow_model(self) -> None:
         """Find the parameters again. The user's code may have replaced some, or renamed them, as pruning does."""
@@ -98,7 +98,7 @@ class MasterWeights:
         self._first = first_dtypes.find(self._model)
         dtypes = self.dtypes_in_passes()
         self._casts = [_Cast(each, dtype, places[each]) for each, dtype in dtypes.items() if dtype != each.dtype]
-        self._half = [each for each in places if self.is_on and each.dtype in HALF_DTYPES and _can_be_cast(each)]
+        self._half = [each for each in places if self.is_on and each.dtype in HALF_DTYPES and can_be_cast(each)]
 
     # Making the masters
 
@@ -112,7 +112,7 @@ class MasterWeights:
         """
         for parameter, places in find_places(self._model).items():
             is_trained = parameter.requires_grad or parameter in trained_before
-            if not (self.is_on and is_trained and parameter.dtype in HALF_DTYPES and _can_be_cast(parameter)):
+            if not (self.is_on and is_trained and parameter.dtype in HALF_DTYPES and can_be_cast(parameter)):
                 continue
             if trains or _stays_float32(parameter, places[0][0]):
                 for layer, name in places:
@@ -241,7 +241,7 @@ def _is_in_place(tensor: Tensor, place: Place) -> bool:
     return _compat.get_parameter(*place) is tensor
 
 
-def _can_be_cast(parameter: Tensor) -> bool:
+def can_be_cast(parameter: Tensor) -> bool:
     """A tensor subclass, such as a quantized weight, has its own idea of precision."""
     is_plain = shards.is_distributed(parameter) or not hasattr(parameter, "__tensor_flatten__")
     return is_plain and parameter.layout == torch.strided and parameter.dtype in (torch.float32, *HALF_DTYPES)

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from dtrainer import _compat, deferred
 from dtrainer.config import TrainerConfig
+from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
 from dtrainer.module import Module
 from dtrainer.parallel import model_state
 from dtrainer.parallel.activation_checkpointing import checkpointing_activations
 from dtrainer.parallel.compiled_blocks import compiling_blocks
 from dtrainer.parallel.ddp.strategy import DDP
+from dtrainer.parallel.float8 import computing_in_float8
 from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.master_weights import MasterWeights
 from dtrainer.parallel.strategy import Strategy
@@ -30,6 +32,7 @@ def prepare_model(
     strategy: Strategy,
     parallel: DDP | FSDP,
     config: TrainerConfig,
+    world: World,
     cleanup: ExitStack,
     *,
     trains: bool,
@@ -43,6 +46,7 @@ def prepare_model(
         strategy: Spreads the model over the ranks.
         parallel: The trainer's argument.
         config: Its automatic settings must have been chosen.
+        world: The ranks, and this one's device.
         cleanup: Closed when the call ends.
         trains: Whether the call is `fit`.
         saved: The model's state in the checkpoint that will be loaded. Its tensors have shapes and dtypes only.
@@ -61,13 +65,17 @@ def prepare_model(
     if config.channels_last and not strategy.is_sharded:
         _use_channels_last(model)
 
-    # 2. The blocks are checkpointed, and then compiled, so that the compiler sees what is recomputed.
+    # 2. The large linear layers get their float8 products.
+    if config.precision == "fp8":
+        cleanup.enter_context(computing_in_float8(model, wrap, world))
+
+    # 3. The blocks are checkpointed, and then compiled, so that the compiler sees what is recomputed.
     if trains:
         cleanup.enter_context(checkpointing_activations(model, parallel.activation_checkpointing, wrap))
     if config.compile == "blocks":
         cleanup.enter_context(compiling_blocks(model, wrap))
 
-    # 3. The model is sharded, or moved to the device. Each weight gets rank 0's values, unless it will be loaded.
+    # 4. The model is sharded, or moved to the device. Each weight gets rank 0's values, unless it will be loaded.
     strategy.place(masters, config, saved if is_saved_whole else {})
 
 

@@ -17,7 +17,7 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import loading, lora, nets, vocabulary, writing
 from dtrainer.recipes.hf.chat_data import ChatData
 from dtrainer.recipes.hf.next_token import NextTokenModule
-from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
+from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
 from dtrainer.recipes.hf.text_data import TextData
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
@@ -45,6 +45,7 @@ class CausalLM(NextTokenModule):
         lora_targets: The names of the layers that get an adapter. By default the experts and the linear layers
             that text passes through, but not the head or a router.
         base_dtype: The dtype of the frozen weights, with LoRA. Trained weights are always float32.
+        optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
     """
 
     def __init__(
@@ -63,12 +64,14 @@ class CausalLM(NextTokenModule):
         lora_dropout: float = 0.0,
         lora_targets: list[str] | None = None,
         base_dtype: Literal["fp32", "bf16"] = "fp32",
+        optimizer: OptimizerName = "adamw",
     ) -> None:
         super().__init__()
         self.lr = lr
         self.warmup_steps = warmup_steps
         self.weight_decay = weight_decay
         self.schedule = schedule
+        self.optimizer_name = optimizer
         self._settings()
         self._lora = lora.LoraSettings(lora_rank, lora_alpha, lora_dropout, lora_targets)
         name = loading.absolute_if_folder(name)
@@ -105,7 +108,7 @@ class CausalLM(NextTokenModule):
         return self._settings().build(self, matrices(self))
 
     def _settings(self) -> AdamWSettings:
-        return AdamWSettings(self.lr, self.weight_decay, self.schedule, self.warmup_steps)
+        return AdamWSettings(self.lr, self.weight_decay, self.schedule, self.warmup_steps, optimizer=self.optimizer_name)
 
     # The tokenizer
 

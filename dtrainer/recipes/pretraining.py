@@ -18,7 +18,7 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import flops, loading
 from dtrainer.recipes.hf.corpus import Corpus
 from dtrainer.recipes.hf.next_token import NextTokenModule
-from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, matrices
+from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
 
 __all__ = ["Corpus", "LanguageModel"]
@@ -39,6 +39,7 @@ class LanguageModel(NextTokenModule):
         betas: AdamW's betas.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save their memory.
         peak_tflops: One device's peak speed, for the MFU. It is known for common GPUs in bf16 and fp16.
+        optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
     """
 
     def __init__(
@@ -54,10 +55,11 @@ class LanguageModel(NextTokenModule):
         betas: tuple[float, float] = (0.9, 0.95),
         gradient_checkpointing: bool = False,
         peak_tflops: float | None = None,
+        optimizer: OptimizerName = "adamw",
     ) -> None:
         super().__init__()
         loading.check_at_least(0, peak_tflops=peak_tflops)
-        self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, decay_steps, betas)
+        self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, decay_steps, betas, optimizer)
         self.peak_tflops = peak_tflops
         self._name = name
         self._changes = config or {}

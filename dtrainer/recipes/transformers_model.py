@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import dtrainer as dt
 from dtrainer.errors import UsageError, UsageTypeError
 from dtrainer.recipes.hf import IGNORE_INDEX, nets, saving, vocabulary, writing
-from dtrainer.recipes.hf.optimization import AdamWSettings, ScheduleName, all_but_biases_and_norms
+from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, all_but_biases_and_norms
 
 import transformers  # isort: skip  # After the recipe's own imports, which say how to install it.
 
@@ -35,6 +35,7 @@ class TransformersModel(dt.Module):
         schedule: How the learning rate falls to zero after the warmup. "wsd" does so in the last tenth of the run.
         compute_metrics: Gets an `EvalPrediction` of all validation or test samples, and returns a dict of numbers.
         preprocess_logits_for_metrics: Gets each batch's logits and labels, and returns what `compute_metrics` needs.
+        optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
     """
 
     preferred_precision = "bf16"
@@ -51,6 +52,7 @@ class TransformersModel(dt.Module):
         schedule: ScheduleName = "linear",
         compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None,
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        optimizer: OptimizerName = "adamw",
     ) -> None:
         super().__init__()
         inner = nets.base_of(net)
@@ -59,7 +61,7 @@ class TransformersModel(dt.Module):
         self.net: Any = net.train()  # `from_pretrained` returns a model in eval mode.
         self.tokenizer, self.compute_metrics = tokenizer, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
-        self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps)
+        self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, optimizer=optimizer)
         self.own_callbacks = [saving.SavePretrained()]
         self.may_skip_parameters = nets.has_layerdrop(inner.config)
         self.changed_embeddings: dict[str, Tensor] = {}

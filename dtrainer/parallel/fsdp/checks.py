@@ -77,7 +77,8 @@ def check_optimizer(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     if hasattr(optimizer, "consolidate_state_dict"):
         raise UsageTypeError(f"FSDP already shards the optimizer's state. Replace {name} with the optimizer in it.")
-    if any(base.__name__ in _NEED_WHOLE_TENSORS for base in type(optimizer).__mro__):
+    needs_whole_tensors = any(base.__name__ in _NEED_WHOLE_TENSORS for base in type(optimizer).__mro__)
+    if needs_whole_tensors and not getattr(optimizer, "gathers_sharded_tensors", False):
         raise UsageTypeError(
             f"{name} computes each update from a whole matrix, and under FSDP a rank has only some of its rows. "
             "Use an optimizer that treats each element by itself, such as AdamW, or use dt.DDP."

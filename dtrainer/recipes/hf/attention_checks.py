@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dtrainer.errors import UsageError
 
-_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def check_is_causal(model: Any) -> None:

@@ -24,7 +24,7 @@ def peak_tflops(device: torch.device, precision: str) -> float | None:
     """Return the device's peak under autocast, if it is known. A part of a GPU (MIG) has an unknown one."""
     name = f" {torch.cuda.get_device_name(device)} ".replace("-", " ") if device.type == "cuda" else ""
     found = (peak for part, peak in _PEAK_TFLOPS.items() if f" {part} " in name)
-    return None if precision not in ("bf16", "fp16") or " MIG " in name else next(found, None)
+    return None if precision not in ("bf16", "fp16", "fp8") or " MIG " in name else next(found, None)
 
 
 def flops_per_token(net: Any, sequence_length: int) -> float:

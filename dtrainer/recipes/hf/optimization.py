@@ -1,4 +1,4 @@
-"""AdamW and the learning rate schedules, as the Hugging Face Trainer sets them up."""
+"""The optimizers and the learning rate schedules. The default is AdamW, as the Hugging Face Trainer sets it up."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ import transformers
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
+from dtrainer.recipes.hf.adamw_8bit import AdamW8bit, require_torchao
 from dtrainer.recipes.hf.loading import check_at_least
+from dtrainer.recipes.hf.muon import Muon, block_matrices
 
+OptimizerName = Literal["adamw", "adamw_8bit", "muon"]
 ScheduleName = Literal["linear", "cosine", "constant", "wsd"]
 _BIAS_OR_NORM = re.compile(r"bias|(layer|rms)norm|[._]norm\.")
 
@@ -29,21 +32,46 @@ class AdamWSettings:
     warmup_steps: float
     decay_steps: float = 0.1
     betas: tuple[float, float] = (0.9, 0.999)
+    optimizer: OptimizerName = "adamw"
 
     def __post_init__(self) -> None:
         check_at_least(0, lr=self.lr, weight_decay=self.weight_decay)
         check_at_least(0, warmup_steps=self.warmup_steps, decay_steps=self.decay_steps)
         if self.schedule not in get_args(ScheduleName):
             raise UsageError(f"schedule is {self.schedule!r}; expected one of {', '.join(get_args(ScheduleName))}.")
+        if self.optimizer not in get_args(OptimizerName):
+            raise UsageError(f"optimizer is {self.optimizer!r}; expected one of {', '.join(get_args(OptimizerName))}.")
+        if self.optimizer == "adamw_8bit":
+            require_torchao()
 
     def build(self, model: dt.Module, decayed: set[torch.Tensor]) -> list[Any]:
         """Return the result of `configure_optimizers`. Weight decay applies only to the parameters in `decayed`."""
-        groups = [
-            {"params": [p for p in model.parameters() if p in decayed], "weight_decay": self.weight_decay},
-            {"params": [p for p in model.parameters() if p not in decayed], "weight_decay": 0.0},
+        optimizers = self._make_optimizers(model, decayed)
+        schedules = [dt.Schedule(self._make_scheduler(each, model.trainer), every="step") for each in optimizers]
+        return [*optimizers, *schedules]
+
+    def _make_optimizers(self, model: dt.Module, decayed: set[torch.Tensor]) -> list[torch.optim.Optimizer]:
+        def groups(chosen: set[torch.Tensor]) -> list[dict[str, Any]]:
+            parameters = [each for each in model.parameters() if each in chosen]
+            return [
+                {"params": [each for each in parameters if each in decayed], "weight_decay": self.weight_decay},
+                {"params": [each for each in parameters if each not in decayed], "weight_decay": 0.0},
+            ]
+
+        everything: set[torch.Tensor] = set(model.parameters())
+        if self.optimizer == "adamw":
+            return [torch.optim.AdamW(groups(everything), self.lr, self.betas, fused=True)]
+        if self.optimizer == "adamw_8bit":
+            return [AdamW8bit(groups(everything), self.lr, self.betas)]
+
+        for_muon = block_matrices(model)
+        if not for_muon:
+            raise UsageError('optimizer is "muon", but the model has no blocks with matrices for it. Use "adamw".')
+        return [
+            # This scales each matrix's update to the size of AdamW's, so that one learning rate serves both.
+            Muon(groups(for_muon), self.lr, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(groups(everything - for_muon), self.lr, self.betas, fused=True),
         ]
-        optimizer = torch.optim.AdamW(groups, self.lr, self.betas, fused=True)
-        return [optimizer, dt.Schedule(self._make_scheduler(optimizer, model.trainer), every="step")]
 
     def _make_scheduler(self, optimizer: torch.optim.Optimizer, trainer: Any) -> Any:
         def count(steps: float) -> int:
