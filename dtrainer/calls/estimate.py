@@ -94,7 +94,14 @@ class EstimateCall:
 
         fake_tensors = FakeTensors(self._log)
         attention = stand_ins.attention_as_on_gpu() if is_for_gpu else nullcontext()
-        with self._recorder.recording(), torch.enable_grad(), self._log.following_resizes(), fake_tensors, attention:
+        with (
+            torch.compiler.set_stance("force_eager"),  # An optimizer may compile its own update.
+            self._recorder.recording(),
+            torch.enable_grad(),
+            self._log.following_resizes(),
+            fake_tensors,
+            attention,
+        ):
             self._prepare_model()
             self._set_up_training(is_for_gpu)
             failure = self._try_steps()

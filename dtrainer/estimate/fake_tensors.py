@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtrainer import _compat, deferred, shards
+from dtrainer import _compat, deferred
 from dtrainer.deferred.operations import is_view, name_of
 from dtrainer.estimate.memory_log import MemoryLog
 
@@ -32,8 +32,8 @@ class FakeTensors(_compat.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = _compat.tensors_in((args, kwargs))
-        if any(shards.is_distributed(tensor) or deferred.is_deferred(tensor) for tensor in inputs):
-            return NotImplemented  # They come back here with their shards or their values.
+        if any(hasattr(tensor, "__tensor_flatten__") or deferred.is_deferred(tensor) for tensor in inputs):
+            return NotImplemented  # A DTensor comes back here with its shard, and the others with their values.
         if _compat.is_in_fake_mode() or func.namespace in ("prim", "profiler"):
             # DTensor runs an operation on fake tensors of the whole size, only to learn the shape of its result.
             return func(*args, **kwargs)

@@ -89,7 +89,7 @@ def _is_large(layer: Any) -> bool:
 def _make_product(device: torch.device) -> _Product:
     if importlib.util.find_spec("torchao") is None:
         raise UsageError(
-            "precision=\"fp8\" needs torchao. Install dtrainer's torchao extra: in its source folder, run "
+            'precision="fp8" needs torchao. Install dtrainer\'s torchao extra: in its source folder, run '
             "pip install '.[torchao]'."
         )
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training

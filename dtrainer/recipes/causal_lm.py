@@ -71,7 +71,7 @@ class CausalLM(NextTokenModule):
         self.warmup_steps = warmup_steps
         self.weight_decay = weight_decay
         self.schedule = schedule
-        self.optimizer_name = optimizer
+        self.optimizer = optimizer
         self._settings()
         self._lora = lora.LoraSettings(lora_rank, lora_alpha, lora_dropout, lora_targets)
         name = loading.absolute_if_folder(name)
@@ -108,7 +108,9 @@ class CausalLM(NextTokenModule):
         return self._settings().build(self, matrices(self))
 
     def _settings(self) -> AdamWSettings:
-        return AdamWSettings(self.lr, self.weight_decay, self.schedule, self.warmup_steps, optimizer=self.optimizer_name)
+        return AdamWSettings(
+            self.lr, self.weight_decay, self.schedule, self.warmup_steps, optimizer=self.optimizer
+        )
 
     # The tokenizer
 

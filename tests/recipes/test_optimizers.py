@@ -1,6 +1,7 @@
 """The recipes' `optimizer`, against the optimizers of torch and torchao in a plain loop."""
 
 import pickletools
+import re
 import sys
 import zipfile
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from toys import fit_until, trainer
 
 import dtrainer as dt
+from dtrainer.cli import estimate
 from dtrainer.recipes.causal_lm import CausalLM
 from dtrainer.recipes.pretraining import LanguageModel
 from dtrainer.recipes.transformers_model import TransformersModel
@@ -101,6 +103,18 @@ def test_a_run_moves_between_fsdp_ddp_and_one_process_and_ends_with_the_same_wei
     fit(tmp_path / "moved", optimizer, stop_at=1)
     fit_on_two_ranks("moved", dt.FSDP, stop_at=3)
     torch.testing.assert_close(fit(tmp_path / "moved", optimizer), in_one_process, rtol=0, atol=1e-6)
+
+
+def test_estimate_counts_the_8_bit_state(tmp_path):
+    class WithData(dt.DataModule):
+        def train_dataloader(self):
+            return batches()
+
+    model = TransformersModel(make_net(256, 256), optimizer="adamw_8bit")
+    text = estimate.run(trainer(tmp_path, max_steps=1), model, WithData(), 1, is_for_gpu=True)
+    sizes = {name: float(size) for name, size in re.findall(r"(\w+) +([\d.]+) MiB", text)}
+    assert sizes["optimizer"] == pytest.approx(sizes["weights"] / 2, rel=0.05)
+    assert "peak" in sizes
 
 
 @pytest.mark.parametrize(("before", "now"), [("adamw", "muon"), ("muon", "adamw_8bit"), ("adamw_8bit", "adamw")])

@@ -29,7 +29,7 @@ _MIN_ELEMENTS = 4096
 def require_torchao() -> None:
     if importlib.util.find_spec("torchao") is None:
         raise UsageError(
-            "optimizer=\"adamw_8bit\" needs torchao. Install dtrainer's torchao extra: in its source folder, run "
+            'optimizer="adamw_8bit" needs torchao. Install dtrainer\'s torchao extra: in its source folder, run '
             "pip install '.[torchao]'."
         )
 
