@@ -108,9 +108,7 @@ class CausalLM(NextTokenModule):
         return self._settings().build(self, matrices(self))
 
     def _settings(self) -> AdamWSettings:
-        return AdamWSettings(
-            self.lr, self.weight_decay, self.schedule, self.warmup_steps, optimizer=self.optimizer
-        )
+        return AdamWSettings(self.lr, self.weight_decay, self.schedule, self.warmup_steps, optimizer=self.optimizer)
 
     # The tokenizer
 
