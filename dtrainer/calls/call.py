@@ -212,6 +212,7 @@ class Call:
             self.strategy,
             self.parallel,
             self.config,
+            self.world,
             self.cleanup,
             trains=trains,
             saved=peek("model"),

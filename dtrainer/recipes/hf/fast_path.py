@@ -21,6 +21,8 @@ from dtrainer.recipes.hf.flat_attention import FlatAttention, NotImplementedForF
 from dtrainer.recipes.hf.loss import LossPath
 
 _LENGTHS = (7, 12, 9)
+_FILLED_LENGTH = 40
+"""No number of tokens here is a multiple of 16, so no product runs in float8, whose rounding would hide a fault."""
 _WINDOW = 4
 _LEAST_ROUNDING = {False: 5e-5, True: 1e-2}
 """By whether the model computes in half precision. Two of its own kernels may happen to round alike."""
@@ -64,7 +66,7 @@ def _find_fault(model: Any, own: LossPath, path: LossPath) -> str | None:
 
 def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
     padded = _conversations(vocabulary.count_rows(model.net))
-    batch = flat_batches.flatten(padded, path.uses_kernel) if path.attention else padded
+    batch = flat_batches.flatten(padded, path.uses_kernel, _FILLED_LENGTH) if path.attention else padded
     gpus = [] if model.device.type == "cpu" else [model.device]
     with attention_checks.evaluating(model), torch.random.fork_rng(gpus, device_type=model.device.type):
         with _short_windows(model.net):

@@ -65,14 +65,14 @@ def gains_from_flattening(batch: Mapping[str, Any]) -> bool:
     return is_padded_on_the_right and not predicts_from_padding and ("position_ids" in batch or not tokens.all())
 
 
-def flatten(batch: Mapping[str, Tensor], for_kernel: bool) -> dict[str, Any]:
+def flatten(batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_STEP) -> dict[str, Any]:
     """Return the flat batch. `conversations` has the arguments for its attention."""
     tokens = is_token(batch)
     positions = batch.get("position_ids", torch.arange(tokens.shape[1]).expand(tokens.shape))
     lengths = lengths_at_ends(batch)
     lengths = lengths[lengths > 0]
     count = int(lengths.sum())
-    size = _round_up(count) if for_kernel else count
+    size = _round_up(count, min_step) if for_kernel else count
 
     def row(values: Tensor, padding: int) -> Tensor:
         return F.pad(values[tokens], (0, size - count), value=padding)[None]
@@ -80,11 +80,12 @@ def flatten(batch: Mapping[str, Tensor], for_kernel: bool) -> dict[str, Any]:
     targets = row(next_tokens(batch), IGNORE_INDEX)
     has_no_loss = targets[0] == IGNORE_INDEX
     with_loss = size - int(has_no_loss.sum())
-    with_loss = min(size, _round_up(with_loss)) if for_kernel else with_loss  # Those that fill it up have no loss.
+    with_loss = min(size, _round_up(with_loss, min_step)) if for_kernel else with_loss
     flat: dict[str, Any] = {
         "input_ids": row(batch["input_ids"], 0),
         "position_ids": row(positions, 0),
         "shift_labels": targets,
+        # Those that fill the list up have no loss.
         "loss_positions": has_no_loss.argsort(stable=True)[:with_loss],
         "lengths": torch.tensor([count]),
         "samples": torch.tensor(len(tokens)),
@@ -98,6 +99,6 @@ def flatten(batch: Mapping[str, Tensor], for_kernel: bool) -> dict[str, Any]:
     return flat | {"conversations": {"cu_seq_lens_q": ends.int(), "max_length_q": min(longest, size)}}
 
 
-def _round_up(count: int) -> int:
-    step = max(_MIN_STEP, 2 ** (count - 1).bit_length() // (2 * _SIZES_IN_A_DOUBLING))
+def _round_up(count: int, min_step: int) -> int:
+    step = max(min_step, 2 ** (count - 1).bit_length() // (2 * _SIZES_IN_A_DOUBLING))
     return max(1, -(-count // step)) * step

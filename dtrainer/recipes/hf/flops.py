@@ -18,21 +18,18 @@ class Flops:
     def __init__(self, net: Any) -> None:
         config = net.config.get_text_config()
         head = set((net.get_output_embeddings() or torch.nn.Identity()).parameters())
-        looked_up = {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
-        used_experts = getattr(config, "num_experts_per_tok", None)
+        elsewhere = head | {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
+        used_experts: Any = getattr(config, "num_experts_per_tok", None)
 
         def cost(name: str, weight: Tensor) -> float:
             # A token passes through only some of the experts, whose weights are stacked in one tensor.
-            share = (
-                used_experts / len(weight)
-                if isinstance(used_experts, int) and weight.ndim == 3 and ".experts." in name
-                else 1
-            )
+            is_stacked = isinstance(used_experts, int) and weight.ndim == 3 and ".experts." in name
+            share = used_experts / len(weight) if is_stacked else 1
             return (6.0 if weight.requires_grad else 4.0) * weight.numel() * share
 
         named = dict(net.named_parameters())
         self._for_a_loss = sum(cost(name, each) for name, each in named.items() if each in head)
-        self._for_a_token = sum(cost(name, each) for name, each in named.items() if each not in head | looked_up)
+        self._for_a_token = sum(cost(name, each) for name, each in named.items() if each not in elsewhere)
         self._for_a_key = _attention_costs(config)
 
     def of_batch(self, lengths: Tensor, tokens_with_loss: Tensor) -> Tensor:
