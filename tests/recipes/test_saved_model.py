@@ -182,7 +182,9 @@ def test_new_tokens_work_for_a_deferred_model_under_fsdp(tmp_path, two_ranks, is
         torch.manual_seed(0)
         with dt.defer_init():
             model = CausalLM(base, lr=1e-2, schedule="constant", lora_rank=rank)
-        trainer(tmp_path / "run", max_epochs=2, parallel=dt.FSDP()).fit(model, datamodule=chats(tmp_path, tokenizer))
+        run = trainer(tmp_path / "run", max_epochs=2, parallel=dt.FSDP())
+        run.validate(model, datamodule=chats(tmp_path, tokenizer))  # The second call finds the model sharded.
+        run.fit(model, datamodule=chats(tmp_path, tokenizer))
 
     two_ranks.run(fit)
     auto_class = peft.AutoPeftModelForCausalLM if rank else transformers.AutoModelForCausalLM

@@ -14,7 +14,9 @@ _ALIKE_COSINE = 0.999
 
 
 def count_rows(net: Any) -> int:
-    return net.get_input_embeddings().weight.shape[0]
+    embedding = net.get_input_embeddings()
+    # The weight of peft's wrapper for trained tokens is computed, which fails under FSDP.
+    return getattr(embedding, "token_adapter", embedding).weight.shape[0]
 
 
 def size_of(tokenizer: Any) -> int:
