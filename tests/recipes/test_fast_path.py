@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from masked_attention import masked_varlen_attention
 from toys import column, trainer
 from tuned_chats import chats, load, save_model, score
 
@@ -35,18 +36,6 @@ def loss_of_each_alone(net, batch, rows):
     return torch.cat(losses).mean()
 
 
-def masked_varlen_attention(query, key, value, ends, _, longest, __, *, scale, window_size, **options):
-    """Does what `varlen_attn` documents, which has no kernel for the CPU."""
-    assert ends.dtype == torch.int32 and ends[-1] == len(query) and ends.diff().max() <= longest
-    places = torch.arange(len(query))
-    owners = torch.bucketize(places, ends, right=True)
-    distance = places[:, None] - places
-    mask = (owners[:, None] == owners) & (distance >= -window_size[1])
-    mask &= (distance <= window_size[0]) | (window_size[0] < 0)
-    tensors = (each.float().transpose(0, 1) for each in (query, key, value))
-    return F.scaled_dot_product_attention(*tensors, mask, scale=scale, enable_gqa=True).transpose(0, 1)
-
-
 @pytest.mark.parametrize("uses_kernel", [False, True])
 @pytest.mark.parametrize("rows", [[[9], [3], [14]], [[5, 11, 3], [8, 4]], [[3] * 64, [7] * 3]])
 def test_a_flat_batch_gives_the_gradient_of_each_conversation_alone(tmp_path, monkeypatch, rows, uses_kernel):
@@ -57,7 +46,11 @@ def test_a_flat_batch_gives_the_gradient_of_each_conversation_alone(tmp_path, mo
     batch = batch_of(*rows)
     path = LossPath(head=HeadShape(), attention=flat_attention.FlatAttention(net))
 
-    loss = path(net.train(), flat_batches.flatten(batch, uses_kernel)).loss
+    flat = flat_batches.flatten(batch, uses_kernel)
+    if uses_kernel:
+        ends, longest = flat["conversations"].values()
+        assert ends.dtype == torch.int32 and ends[-1] == flat["input_ids"].numel() and ends.diff().max() <= longest
+    loss = path(net.train(), flat).loss
     found = torch.autograd.grad(loss, list(net.parameters()))
     assert net.config._attn_implementation == "sdpa"
     expected_loss = loss_of_each_alone(net.eval(), batch, rows)

@@ -472,13 +472,14 @@ def _own_generator():
 
 
 def _register_autocast():
-    """Of CUDA's rules, it has those for matrix products and for two losses."""
+    """Of CUDA's rules, it has those for matrix products, attention and two losses."""
     everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, library])
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator, dtype in (
         (aten.linear, None),
         (aten.matmul, None),
+        (aten.scaled_dot_product_attention, None),
         (aten.mse_loss, torch.float32),
         (aten.cross_entropy_loss, torch.float32),
     ):
@@ -490,9 +491,9 @@ def _casting_kernel(operator, dtype):
         is_cast = _is_ours(value) and value.is_floating_point() and value.dtype != torch.float64
         return value.to(dtype or torch.get_autocast_dtype(NAME)) if is_cast else value
 
-    def kernel(*arguments):
+    def kernel(*arguments, **options):
         with torch.autocast(NAME, enabled=False):
-            return operator(*map(cast, arguments))
+            return operator(*map(cast, arguments), **options)
 
     return kernel
 

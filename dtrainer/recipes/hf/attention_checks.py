@@ -109,5 +109,6 @@ def evaluating(model: Any) -> Iterator[None]:
         with torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        model.train(modes[model])  # It may do more than set the flags.
         for module, is_training in modes.items():
             module.training = is_training

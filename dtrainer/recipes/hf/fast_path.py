@@ -124,7 +124,9 @@ def _difference(value: Tensor, wanted: Tensor) -> float:
 def _short_windows(net: Any) -> Iterator[None]:
     """Masks take the window from the configuration, and layers keep a copy of it."""
     modules = list(net.modules())
-    owners = {id(each): each for module in modules for each in (module, getattr(module, "config", None))}
+    owners: dict[int, Any] = {
+        id(each): each for module in modules for each in (module, getattr(module, "config", None))
+    }
     windows = [(each, vars(each).get("sliding_window")) for each in owners.values() if hasattr(each, "__dict__")]
     windows = [(owner, window) for owner, window in windows if isinstance(window, int) and window > _WINDOW]
     try:

@@ -22,7 +22,9 @@ _NAME = "dtrainer_flat"
 _REPLACEABLE = ("sdpa", "flash_attention_2", "flash_attention_3")
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _NOT_ABOUT_ATTENTION = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
-_SHARES_KEYS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+_SHARES_KEYS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+)
 """Earlier releases of torch take fewer key heads without being told."""
 
 
@@ -92,11 +94,11 @@ def _attend(
     if dropout:
         raise NotImplementedForFlat("its attention has dropout")
     dtype = torch.get_autocast_dtype(query.device.type) if query.dtype == torch.float32 else query.dtype
-    tensors = [each[0].transpose(0, 1).to(dtype) for each in (query, key, value)]
+    query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
     window = (sliding_window - 1 if sliding_window else -1, 0)
     ends, longest = cu_seq_lens_q, max_length_q
     output: Any = varlen.varlen_attn(
-        *tensors, ends, ends, longest, longest, scale=scaling, window_size=window, **_SHARES_KEYS
+        query, key, value, ends, ends, longest, longest, scale=scaling, window_size=window, **_SHARES_KEYS
     )
     return output[None], None
 
@@ -115,12 +117,13 @@ def _attend_to_each(
     if not query.is_cpu:  # The GPU's kernel for float32 needs as many key heads as query heads.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     outputs = []
-    for length, *tensors in zip(lengths, *(each.split(list(lengths), 2) for each in (query, key, value)), strict=True):
-        mask = None
+    shares_keys = key.shape[1] != query.shape[1]
+    for q, k, v in zip(*(each.split(list(lengths), 2) for each in (query, key, value)), strict=True):
+        length, mask = q.shape[2], None
         if window and length > window:
             mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
         output = F.scaled_dot_product_attention(
-            *tensors, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=shares_keys
         )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1)

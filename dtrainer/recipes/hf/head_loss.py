@@ -172,7 +172,7 @@ class _OnePass(torch.autograd.Function):
         return torch.cat(losses), all_hits
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor, _: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, weights: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         of_hidden, totals = ctx.gradients
         del ctx.gradients
         weight = weights[0] if len(weights) else 0.0

@@ -73,7 +73,9 @@ def check_at_least(minimum: float, **values: float | None) -> None:
 
 def load_causal_lm(name: str, dtype: torch.dtype, config: dict[str, Any]) -> Any:
     try:
-        return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype, **config)
+        # With kernels from the Hub, a run's numbers would depend on what a machine can download.
+        options = {"use_kernels": False, **config}
+        return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=dtype, **options)
     except TypeError as error:
         if unknown := [key for key in config if f"unexpected keyword argument {key!r}" in str(error)]:
             raise UsageError(f"config has {unknown[0]!r}, which is no setting of {name}. Correct it.") from None

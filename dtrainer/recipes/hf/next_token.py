@@ -218,7 +218,7 @@ class NextTokenModule(dt.Module):
             self._path = self._unchecked_path()
             return
         # FlashAttention's backward pass adds in an order that varies.
-        may_use_kernel = self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+        may_use_kernel = self.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
         compiled = self.trainer.active_settings["compile"]
         wanted = dataclasses.replace(
             own,
@@ -247,8 +247,8 @@ class NextTokenModule(dt.Module):
         return LossPath(auxiliary=options if self._has_auxiliary_loss() else None, masks_padding=not self._is_format_1)
 
     def _head_shape(self) -> HeadShape | None:
-        needs_all_logits = nets.learns_prompt(self.net) or getattr(self.net.config, "z_loss_coefficient", 0)
-        return None if needs_all_logits else self._trace.head
+        has_z_loss = bool(getattr(self.net.config, "z_loss_coefficient", 0))
+        return None if has_z_loss or nets.learns_prompt(self.net) else self._trace.head
 
     def _has_auxiliary_loss(self) -> bool:
         if self._is_format_1:
