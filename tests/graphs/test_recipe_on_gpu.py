@@ -20,8 +20,10 @@ def fit(tmp_path, run, options, **settings):
     torch.manual_seed(0)
     name = str(tmp_path / "base")
     trainer = dt.Trainer(tmp_path / run, max_epochs=5, log_every="1 step", **{"device": "cuda", **settings})
+    model, data = CausalLM(name, lr=1e-3, **options), chats(tmp_path, name)
     with watching() as seen:
-        trainer.fit(CausalLM(name, lr=1e-3, **options), datamodule=chats(tmp_path, name))
+        trainer.fit(model, datamodule=data)
+    seen["attention"] = set(model.before_transfer(next(iter(data.val_dataloader())))["conversations"])
     return column(tmp_path / run, "train", "train_loss"), seen
 
 
@@ -31,7 +33,7 @@ def test_flat_steps_are_replayed_so_they_read_nothing_from_the_device(tmp_path, 
         stand_in = mock.patch.object(varlen, "varlen_attn", masked_varlen_attention)
         with contextlib.nullcontext() if devices.GPU_TYPE == "cuda" else stand_in:
             losses, seen = fit(tmp_path, "run", options, cuda_graphs=True)
-        assert "padded" not in seen["printed"] and "one conversation at a time" not in seen["printed"], seen["printed"]
+        assert "cu_seq_lens_q" in seen["attention"], seen["printed"]
         assert seen["training"] > 5 and seen["evaluation"] > 3, seen["printed"]
         assert losses == pytest.approx(fit(tmp_path, "cpu", options, device="cpu")[0], rel=0.01)
 
@@ -43,7 +45,7 @@ def test_without_the_kernel_the_attention_runs_for_each_conversation(tmp_path, g
     def run():
         with mock.patch.object(varlen, "varlen_attn", side_effect=RuntimeError("no kernel image")):
             losses, seen = fit(tmp_path, "run", {})
-        assert "one conversation at a time, because the faster path fails" in seen["printed"]
+        assert "one conversation at a time, because the faster path fails" in seen["printed"], seen["printed"]
         assert losses == pytest.approx(fit(tmp_path, "cpu", {}, device="cpu")[0], rel=0.01)
 
     save_model(tmp_path / "base")

@@ -21,6 +21,7 @@ import warnings
 import weakref
 
 import torch
+import torch.utils._device
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -552,6 +553,7 @@ def _simulate_pinned_memory():
             make(*arguments, **options)
         )
 
+    torch.utils._device._device_constructors()  # It must remember the real ones, for `with torch.device(...)`.
     torch.empty, torch.empty_like = pinning(torch.empty), pinning(torch.empty_like)
     Tensor.pin_memory = lambda tensor: _pin(tensor.clone())
     Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "simulated_pin")
