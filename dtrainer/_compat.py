@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, torchmetrics or Lightning, apart from `torch._foreach_*` and
+"""Every use of a private name of torch, torchmetrics, transformers or Lightning, apart from `torch._foreach_*` and
 what `lightning/trainer/internals.py` has.
 
 These names can change in any release of those libraries. `tests/test_compat.py` checks each function here, so that
@@ -558,6 +558,10 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+MODULE_CALL_NAME = "_wrapped_call_impl"
+"""The name of the function that runs when a module is called."""
+
+
 def is_in_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
@@ -655,6 +659,19 @@ def announcing_metric_syncs(announce: Callable[[], Any]) -> Iterator[None]:
         yield
     finally:
         library.gather_all_tensors = own_gather
+
+
+# transformers
+
+
+def attention_of(config: Any) -> str | None:
+    """Return the name of the attention that the layers with this configuration use, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def set_attention(config: Any, name: str | None) -> None:
+    """Unlike a model's `set_attn_implementation`, this checks nothing, and is quick enough for each step."""
+    config._attn_implementation_internal = name
 
 
 # Lightning

@@ -629,3 +629,18 @@ def test_config_parent():
     config = pytest.importorskip("omegaconf").OmegaConf.create({"models": [{"net": {"width": 1}}]})
     assert _compat.config_parent(config.models[0]) is config.models
     assert _compat.config_parent(config) is None
+
+
+def test_the_name_of_a_modules_call():
+    assert torch.nn.Module.__call__.__code__.co_name == _compat.MODULE_CALL_NAME
+
+
+def test_a_transformers_model_uses_the_attention_that_is_set():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    net, calls = transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_hidden_layers=1)), []
+    transformers.AttentionInterface.register("noted", lambda _, query, *__, **___: (query, calls.append(1)))
+    assert _compat.attention_of(net.config) == "sdpa"
+    _compat.set_attention(net.config, "noted")
+    net(torch.zeros(1, 2, dtype=torch.int64))
+    assert calls == [1] and _compat.attention_of(net.config) == "noted"

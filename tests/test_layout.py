@@ -40,7 +40,7 @@ def test_recipes_use_only_the_public_api():
     used = {name for file, tree in TREES.items() if file.startswith("recipes/") for name in imports(tree)}
     assert {name for name in used if re.match(r"dtrainer(?!\.recipes\.)", name)} == {
         "dtrainer",
-        "dtrainer._compat",  # For torch's private names.
+        "dtrainer._compat",  # For other libraries' private names.
         "dtrainer.errors.UsageError",
         "dtrainer.errors.UsageTypeError",
         "dtrainer.recipe_format",

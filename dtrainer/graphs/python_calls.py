@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from dtrainer import _compat
 from dtrainer.graphs.python_state import PythonState
 from dtrainer.graphs.unsafe import COMMUNICATES, Line, Stopper, Unsafe, best_line, is_model_code, owner_of
 from dtrainer.metrics.torchmetrics_state import is_metric
@@ -103,7 +104,7 @@ class PythonCalls:
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
         is_models = is_model_code(code.co_filename)
-        if is_models or code.co_name == "_wrapped_call_impl":
+        if is_models or code.co_name == _compat.MODULE_CALL_NAME:
             self._follow_batch_index(frame, is_models)
         if code is torch.autograd.backward.__code__ and self.is_in_forward:
             self._stopper.stop("runs a backward pass of its own", self._stopper.line_of(frame))

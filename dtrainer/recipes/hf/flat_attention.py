@@ -38,22 +38,22 @@ class FlatAttention:
     def __init__(self, net: Any) -> None:
         configs = {id(module.config): module.config for module in net.modules() if hasattr(module, "config")}
         self._configs = [each for each in configs.values() if isinstance(each, transformers.PreTrainedConfig)]
-        text_config: Any = net.config.get_text_config()
-        if text_config._attn_implementation not in _REPLACEABLE:
-            raise NotImplementedForFlat(f"its attention is {text_config._attn_implementation!r}")
+        text_config = net.config.get_text_config()
+        if (own := _compat.attention_of(text_config)) not in _REPLACEABLE:
+            raise NotImplementedForFlat(f"its attention is {own!r}")
         if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
             raise NotImplementedForFlat(f"it has layers of the type {min(others)!r}")
-        self._own = [each._attn_implementation_internal for each in self._configs]
+        self._own = [_compat.attention_of(each) for each in self._configs]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         for config in self._configs:
-            config._attn_implementation_internal = _NAME
+            _compat.set_attention(config, _NAME)
         try:
             yield
         finally:
             for config, own in zip(self._configs, self._own, strict=True):
-                config._attn_implementation_internal = own
+                _compat.set_attention(config, own)
 
     def use_in_backward(self, loss: Tensor) -> None:
         def start(gradient: Tensor) -> None:
