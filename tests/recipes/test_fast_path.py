@@ -1,14 +1,16 @@
 """Flat batches and the one-pass loss, against the model's own loss on each conversation alone."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from masked_attention import masked_varlen_attention
 from toys import column, trainer
-from tuned_chats import chats, load, save_model, score
+from tuned_chats import chats, load, save_model, score, tune
 
+import dtrainer as dt
 from dtrainer.recipes.causal_lm import CausalLM
 from dtrainer.recipes.hf import flat_attention, flat_batches
 from dtrainer.recipes.hf.chat_data import collate
@@ -114,6 +116,19 @@ def test_a_faulty_fast_path_is_noticed_and_the_run_is_still_right(tmp_path, monk
     run.fit(CausalLM(name), datamodule=chats(tmp_path, name, batch_size=4))
     assert reason in capsys.readouterr().err
     assert column(tmp_path / "run", "train", "train_loss") == pytest.approx([score(load(name), name)], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_all_ranks_go_on_when_the_fast_path_fails_inside_a_block(two_ranks, tmp_path, is_sharded):
+    def run(folder, **settings):
+        with mock.patch.object(flat_attention, "_attend_to_each", side_effect=RuntimeError("no kernel image")):
+            return tune(tmp_path, name, folder, settings={"max_epochs": 3, "global_batch_size": 4, **settings})
+
+    name = save_model(tmp_path / "base", num_hidden_layers=3)
+    expected = run("alone")
+    found = two_ranks.run(lambda: run("two", parallel=dt.FSDP() if is_sharded else dt.DDP()))
+    assert found == pytest.approx([expected] * 2, rel=1e-4)
 
 
 def test_only_the_recipes_own_steps_get_flat_batches(llama, tmp_path):
