@@ -37,7 +37,7 @@ def parse_options() -> argparse.Namespace:
         choices=[*entries.LINEUPS, *parts.PARTS],
         metavar="NAME",
         help=f"workloads of the main set ({', '.join(entries.LINEUPS)}) or other parts ({', '.join(parts.PARTS)}). "
-        "By default all workloads, and on the CPU also tiny",
+        f"By default all workloads but {', '.join(entries.ONLY_BY_NAME)}, and on the CPU also tiny",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="by default a GPU if there is one")
     parser.add_argument("--markdown", action="store_true", help="print the results as the manual's tables")
@@ -76,7 +76,7 @@ def parse_options() -> argparse.Namespace:
     if options.device is None:
         options.device = "cuda" if torch.cuda.is_available() else "cpu"
     if options.only is None:
-        options.only = list(entries.LINEUPS)
+        options.only = [name for name in entries.LINEUPS if name not in entries.ONLY_BY_NAME]
         if options.device == "cpu" and not options.contestants:
             options.only.append("tiny")
 

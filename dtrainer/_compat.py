@@ -335,6 +335,20 @@ def compiler_settings_for_blocks() -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=limit, skip_nnmodule_hook_guards=False)
 
 
+def compiler_error() -> type[Exception]:
+    """Return the base class of what `torch.compile` raises, which includes the errors of its backend."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def compiling_backward_with_forward() -> AbstractContextManager[None]:
+    """Return a context in which a failure to compile a backward pass is raised by the forward pass."""
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
 @contextmanager
 def calling_before_compiling(callback: Callable[[], None]) -> Iterator[None]:
     """In the `with` block, call `callback` whenever `torch.compile` starts to compile something."""
@@ -662,6 +676,16 @@ def announcing_metric_syncs(announce: Callable[[], Any]) -> Iterator[None]:
 
 
 # transformers
+
+
+def float32_modules_of(net: Any) -> list[str]:
+    """Return patterns for the names of the weights that transformers loads in float32 even for bf16."""
+    return list(getattr(net, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def has_own_loss_function(net: Any) -> bool:
+    """Return whether the user has assigned to a transformers model's `loss_function`."""
+    return hasattr(net, "_loss_function")
 
 
 def attention_of(config: Any) -> str | None:

@@ -87,7 +87,7 @@ class TrainerConfig:
             on_nonfinite=check_choice("on_nonfinite", given.on_nonfinite, ("raise", "skip")),
             seed=_check_optional_count("seed", given.seed, 0),
             deterministic=bool(check_choice("deterministic", given.deterministic, (False, True))),
-            compile=check_choice("compile", given.compile, (False, True, "blocks", *COMPILE_MODES)),
+            compile=check_choice("compile", given.compile, ("auto", False, True, "blocks", *COMPILE_MODES)),
             timeout=parse_seconds("timeout", given.timeout),
             fast_dev_run=_check_fast_dev_run(given.fast_dev_run),
             overfit_batches=_check_limit("overfit_batches", given.overfit_batches) or 0,

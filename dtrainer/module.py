@@ -70,6 +70,9 @@ class Module(nn.Module):
     prefers_cuda_graphs: bool = False
     """Set this to True if the step methods are safe to replay as CUDA graphs. The trainer still checks that."""
 
+    prefers_compile: bool = False
+    """Set this to True if the model's blocks should be compiled on a GPU, in a run that is long enough to repay it."""
+
     own_callbacks: Sequence[Any] = ()
     """`dt.Callback` objects that come with the model. They run before the trainer's, and their state is saved too."""
 
@@ -118,6 +121,14 @@ class Module(nn.Module):
         This runs on the CPU after `batch_weight`, maybe a step early. So it must depend on nothing but the batch.
         """
         return batch
+
+    def choose_settings(self) -> dict[str, Any]:
+        """Return the module's own choices that depend on the hardware or on `trainer.active_settings`, as JSON values.
+
+        They are saved with the run and added to `trainer.active_settings`. A resume, or an evaluation of a checkpoint,
+        takes the saved ones and does not call this. Apply them in `on_data_ready`, which comes next.
+        """
+        return {}
 
     def on_data_ready(self) -> None:
         """Called in each call of the trainer, after the datamodule's `setup`. Fit the layers to the data here.

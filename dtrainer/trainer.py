@@ -88,7 +88,8 @@ class Trainer:
         device: "auto" uses a GPU if there is one.
         parallel: dt.DDP gives each rank the whole model, and dt.FSDP shards it over the ranks.
         compile: "blocks" compiles each repeated block, and a mode of torch.compile the whole step methods. True is
-            "blocks" for a transformers model and under FSDP, and else compiles the step methods.
+            "blocks" for a transformers model and under FSDP, and else compiles the step methods. "auto" is "blocks" on
+            a GPU, if the module prefers it and the run is long enough.
         timeout: Under torchrun, how long a rank may make no progress before the job ends with an error.
         callbacks: Code to run at fixed points, such as dt.KeepBest.
         loggers: Where rows go besides metrics.jsonl and metrics.csv.
@@ -132,7 +133,7 @@ class Trainer:
         resume: str | os.PathLike[str] = "auto",
         device: Literal["auto", "cpu", "cuda"] = "auto",
         parallel: DDP | FSDP = _DEFAULT_PARALLEL,
-        compile: bool | str = False,
+        compile: bool | str = "auto",
         timeout: str = "10 min",
         callbacks: Sequence[Callback] = (),
         loggers: Sequence[Logger] = (),
@@ -355,7 +356,7 @@ class Trainer:
 
     @property
     def active_settings(self) -> dict[str, Any]:
-        """The `precision`, `master_weights`, `channels_last` and `compile` of the current or last call."""
+        """The values that the current or last call uses for the settings that can be "auto", such as `precision`."""
         return self._attributes.active_settings
 
     @property

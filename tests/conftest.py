@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from rank_pool import QUIET_ENVIRONMENT, Ranks
@@ -7,6 +8,11 @@ from s3_server import NO_LOOKUPS
 os.environ.update(QUIET_ENVIRONMENT)
 # A test that names a bucket without starting a store must still stay on this machine.
 os.environ.update(NO_LOOKUPS, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_ENDPOINT_URL_S3="http://127.0.0.1:9")
+
+# The recipes' tokens stay out of the user's cache. Worker processes inherit the folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _token_cache = tempfile.TemporaryDirectory()
+    os.environ["HF_ASSETS_CACHE"] = _token_cache.name
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by marks.

@@ -41,6 +41,7 @@ def test_recipes_use_only_the_public_api():
     assert {name for name in used if re.match(r"dtrainer(?!\.recipes\.)", name)} == {
         "dtrainer",
         "dtrainer._compat",  # For other libraries' private names.
+        "dtrainer.compiling.CompiledOrEager",
         "dtrainer.errors.UsageError",
         "dtrainer.errors.UsageTypeError",
         "dtrainer.recipe_format",

@@ -21,7 +21,7 @@ GPT_ROUNDS_FACTOR = 6
 @dataclass(frozen=True)
 class Options:
     device_type: str
-    """Only the step times of `ddp`, `fsdp` and `deterministic` use a GPU."""
+    """Only `around-training`, and the step times of `ddp`, `fsdp` and `deterministic`, use a GPU."""
     ranks: Sequence[int] | None
     rounds: int
 
@@ -170,6 +170,12 @@ def chat(options: Options) -> Iterator[Figure]:
         yield Figure(f"{case}: the largest gap to TRL's loss in {len(gaps)} steps", max(gaps))
 
 
+def around_training(options: Options) -> Iterator[Figure]:
+    ours, theirs = (launch("around_training", name, device_type=options.device_type) for name in ("dtrainer", "TRL"))
+    for task, seconds in ours.items():
+        yield Figure(task, seconds, f"s, against TRL's {theirs[task]:.3g} s")
+
+
 def pretraining(options: Options) -> Iterator[Figure]:
     for size in (10**8, 10**9):
         with tempfile.TemporaryDirectory() as folder:
@@ -193,5 +199,6 @@ PARTS = {
     "resume": resume,
     "scale": scale,
     "chat": chat,
+    "around-training": around_training,
     "pretraining": pretraining,
 }

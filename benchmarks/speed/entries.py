@@ -17,6 +17,8 @@ class Contestant:
     train: Callable[[Any], None]
     package: str = "torch"
     needs_gpu: bool = False
+    revision: str | None = None
+    """Run the dtrainer of this commit."""
 
 
 _EVERYDAY = {
@@ -38,13 +40,17 @@ _EVERYDAY = {
 }
 _GRAPHS = ["dtrainer-graphs", "dtrainer-lightning-graphs"]
 _RECIPES = {
-    "dtrainer-defaults": Contestant(partial(language_loops.recipe, tuned=False)),
     "dtrainer": Contestant(language_loops.recipe),
-    "dtrainer-compiled": Contestant(partial(language_loops.recipe, compile=True)),
+    "dtrainer-fp8": Contestant(
+        partial(language_loops.recipe, packing=True, precision="fp8"), "torchao", needs_gpu=True
+    ),
+    "dtrainer-released": Contestant(language_loops.recipe, revision="f67f80f"),
 }
 _FINE_TUNING = _RECIPES | {
+    "dtrainer-packed": Contestant(partial(language_loops.recipe, packing=True)),
     "trl-defaults": Contestant(language_loops.trl_defaults, "trl"),
-    "trl": Contestant(language_loops.trl, "trl"),
+    "trl": Contestant(partial(language_loops.trl, packing=False), "trl"),
+    "trl-packed": Contestant(language_loops.trl, "trl"),
 }
 _LORA = _FINE_TUNING | {"unsloth": Contestant(language_loops.unsloth, "unsloth", needs_gpu=True)}
 _PRETRAINING = _RECIPES | {
@@ -69,6 +75,14 @@ def _everyday(gib: float, others: Collection[str]) -> Lineup:
     return Lineup(_EVERYDAY, eager, dict.fromkeys([*eager, "lightning-reduce-overhead", *others], gib))
 
 
+_CHATS_ON_CPU = ["dtrainer", "dtrainer-packed", "trl", "trl-packed"]
+
+
+def _not_tuned_for(contestants: dict[str, Contestant], gib: float) -> Lineup:
+    names = [name for name in (*_CHATS_ON_CPU, "unsloth") if name in contestants]
+    return Lineup(contestants, _CHATS_ON_CPU, dict.fromkeys(names, gib))
+
+
 # The GiB are estimates. Where docs/performance.md gives a peak on an H100, they are that with a margin.
 LINEUPS = {
     "mlp": _everyday(1, _GRAPHS),
@@ -78,25 +92,22 @@ LINEUPS = {
     "gpt2": _everyday(12, ["hand-compiled", "dtrainer-compiled"]),
     "qwen-lora": Lineup(
         _LORA,
-        on_cpu=["dtrainer-defaults", "dtrainer", "trl-defaults", "trl"],
-        on_gpu={"dtrainer-defaults": 44, "dtrainer-compiled": 13, "trl-defaults": 7, "trl": 11, "unsloth": 24},
+        on_cpu=["dtrainer", "dtrainer-packed", "trl-defaults", "trl", "trl-packed"],
+        on_gpu={"dtrainer": 14, "dtrainer-packed": 13, "trl-defaults": 7, "trl-packed": 11, "unsloth": 24},
     ),
-    "qwen-full": Lineup(
-        _FINE_TUNING,
-        on_cpu=["dtrainer-defaults", "dtrainer", "trl"],
-        on_gpu={"dtrainer-compiled": 22, "trl": 19},
-    ),
+    "qwen-full": Lineup(_FINE_TUNING, _CHATS_ON_CPU, on_gpu={"dtrainer-packed": 22, "trl-packed": 19}),
     "llama8b-lora": Lineup(
-        _LORA,
-        on_cpu=["dtrainer", "trl"],
-        on_gpu={"dtrainer-compiled": 52, "trl": 52, "unsloth": 78},
+        _LORA, _CHATS_ON_CPU, on_gpu={"dtrainer-packed": 56, "dtrainer-fp8": 56, "trl-packed": 52, "unsloth": 78}
     ),
-    "llama1b-pretrain": Lineup(
-        _PRETRAINING,
-        on_cpu=["dtrainer-defaults", "dtrainer", "hf"],
-        on_gpu={"dtrainer-defaults": 48, "dtrainer-compiled": 44, "hf": 56},
-    ),
+    "llama1b-pretrain": Lineup(_PRETRAINING, ["dtrainer", "hf"], on_gpu={"dtrainer": 50, "dtrainer-fp8": 50, "hf": 56}),
+    "short-chats": _not_tuned_for(_LORA, 14),
+    "long-chats": _not_tuned_for(_LORA, 78),
+    "experts-full": _not_tuned_for(_FINE_TUNING, 45),
+    "gemma-lora": _not_tuned_for(_LORA, 30),
+    "smollm-lora": Lineup(_LORA, ["dtrainer", "dtrainer-released", "trl", "trl-packed"], {"dtrainer": 4, "trl": 4}),
 }
+ONLY_BY_NAME = ("short-chats", "long-chats", "experts-full", "gemma-lora", "smollm-lora")
+"""These do not fit into the default set's time."""
 CONTESTANT_NAMES = sorted({name for lineup in LINEUPS.values() for name in lineup.contestants})
 
 

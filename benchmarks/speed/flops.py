@@ -57,6 +57,8 @@ def language_cost(work: LanguageWorkload) -> Cost:
 
     with torch.device("meta"):
         net = transformers.AutoModelForCausalLM.from_config(work.config())
+        if "num_experts" in work.shape.more:
+            net.set_experts_implementation("batched_mm")  # The other ways to run experts read the router's values.
         if work.lora_rank:
             net = peft.get_peft_model(net, work.lora_config())
 

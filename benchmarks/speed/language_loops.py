@@ -17,8 +17,8 @@ import dtrainer as dt
 from benchmarks.loops import hugging_face_settings
 from benchmarks.speed.language_workloads import Inputs, LanguageWorkload
 
-PRETRAINING_STEPS = 1000
-"""More than are ever timed."""
+STEPS = 1000
+"""More than are ever timed, and enough for dtrainer to compile by default."""
 
 
 @dataclass
@@ -68,18 +68,12 @@ def lengths_in(row: dict[str, Any]) -> list[int]:
     return [end - start for start, end in itertools.pairwise([*starts, len(row["input_ids"])])]
 
 
-def recipe(trial: LanguageTrial, tuned: bool = True, compile: bool = False) -> None:
-    """dtrainer's recipe. If it is not `tuned`, it gets no option that concerns speed or memory."""
-    settings: dict[str, Any] = {"device": trial.device.type, "gradient_clip_norm": 1.0}
-    if tuned:
-        settings |= {"precision": "bf16" if trial.is_on_gpu else "fp32", "compile": compile, "checkpoint_every": None}
-    if trial.work.is_pretraining:
-        model, data = _pretraining_recipe(trial)
-        settings |= {"max_steps": PRETRAINING_STEPS, "accumulate_grad_batches": trial.work.accumulation}
-    else:
-        model, data = _chat_recipe(trial, tuned)
-        settings |= {"max_epochs": 1}
-    dt.Trainer(trial.folder / "run", **settings).fit(model, datamodule=data)
+def recipe(trial: LanguageTrial, packing: bool = False, **settings: Any) -> None:
+    """dtrainer's recipe. It gets no option that concerns speed or memory, except for these."""
+    settings |= {"device": trial.device.type, "gradient_clip_norm": 1.0, "max_steps": STEPS}
+    model, data = _pretraining_recipe(trial) if trial.work.is_pretraining else _chat_recipe(trial, packing)
+    trainer = dt.Trainer(trial.folder / "run", accumulate_grad_batches=trial.work.accumulation, **settings)
+    trainer.fit(model, datamodule=data)
 
 
 def _pretraining_recipe(trial: LanguageTrial) -> tuple[dt.Module, dt.DataModule]:
@@ -98,7 +92,7 @@ def _pretraining_recipe(trial: LanguageTrial) -> tuple[dt.Module, dt.DataModule]
     return model, data
 
 
-def _chat_recipe(trial: LanguageTrial, tuned: bool) -> tuple[dt.Module, dt.DataModule]:
+def _chat_recipe(trial: LanguageTrial, packing: bool) -> tuple[dt.Module, dt.DataModule]:
     from dtrainer.recipes.causal_lm import CausalLM, ChatData
 
     class CountedChats(ChatData):
@@ -107,19 +101,17 @@ def _chat_recipe(trial: LanguageTrial, tuned: bool) -> tuple[dt.Module, dt.DataM
             loader.collate_fn = trial.counting(loader.collate_fn)
             return loader
 
-    options: dict[str, Any] = {"lora_rank": trial.work.lora_rank}
-    if tuned and trial.work.lora_rank and trial.is_on_gpu:
-        options["base_dtype"] = "bf16"
     data = CountedChats(
         trial.inputs.model,
         str(trial.inputs.chats),
         val_share=0,
         max_length=trial.work.length,
-        batch_size=trial.batch_size(packing=tuned),
-        packing=tuned,
+        batch_size=trial.batch_size(packing),
+        packing=packing,
         cache_dir=trial.folder,
     )
-    return CausalLM(trial.inputs.model, **options), data
+    data.packed_length = trial.work.length
+    return CausalLM(trial.inputs.model, lora_rank=trial.work.lora_rank), data
 
 
 def _attention(trial: LanguageTrial) -> str:
@@ -132,14 +124,14 @@ def trl_defaults(trial: LanguageTrial) -> None:
     _fit_with_trl(trial, trial.inputs.model, trial.work.lora_config(), packing=False, **settings)
 
 
-def trl(trial: LanguageTrial) -> None:
-    """TRL with packing, without activation checkpointing, and with Liger and FlashAttention if they are installed."""
+def trl(trial: LanguageTrial, packing: bool = True) -> None:
+    """TRL without activation checkpointing, and with Liger and FlashAttention if they are installed."""
     has_half_base = trial.work.lora_rank and trial.is_on_gpu
     _fit_with_trl(
         trial,
         trial.inputs.model,
         trial.work.lora_config(),
-        packing=True,
+        packing=packing,
         gradient_checkpointing=False,
         use_liger_kernel=trial.can_use("liger_kernel"),
         padding_free=trial.can_use("flash_attn"),
@@ -204,7 +196,7 @@ def hugging_face(trial: LanguageTrial, compile: bool = False) -> None:
         )
     arguments = transformers.TrainingArguments(
         str(trial.folder),
-        max_steps=PRETRAINING_STEPS,
+        max_steps=STEPS,
         per_device_train_batch_size=work.batch_size,
         gradient_accumulation_steps=work.accumulation,
         use_liger_kernel=trial.can_use("liger_kernel") and not compile,

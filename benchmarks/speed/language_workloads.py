@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 CHATS = 1500
+_SHRUNK_TOO = ("moe_intermediate_size", "sliding_window")
 START, END, PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -32,6 +33,8 @@ class Shape:
     head_dim: int
     vocab_size: int
     tie_word_embeddings: bool
+    more: dict[str, int] = field(default_factory=dict)
+    """The settings that only this kind of model has."""
 
     def shrunk(self) -> Shape:
         """Return an eighth of the width and of the depth, which one CPU thread can train."""
@@ -41,9 +44,10 @@ class Shape:
             intermediate_size=self.intermediate_size // 8,
             num_hidden_layers=self.num_hidden_layers // 8,
             num_attention_heads=self.num_attention_heads // 4,
-            num_key_value_heads=self.num_key_value_heads // 4,
+            num_key_value_heads=max(1, self.num_key_value_heads // 4),
             head_dim=self.head_dim // 2,
             vocab_size=self.vocab_size // 16,
+            more={name: value // 8 if name in _SHRUNK_TOO else value for name, value in self.more.items()},
         )
 
 
@@ -56,15 +60,19 @@ class LanguageWorkload:
     batch_size: int = 4
     """In full sequences. A batch of unpacked chats has twice as many, and so about as many tokens."""
     accumulation: int = 1
+    chat_length: int | None = None
+    """The chats fill about 40% of this. By default it is `length`."""
 
     def shrunk(self) -> LanguageWorkload:
-        return replace(self, shape=self.shape.shrunk(), length=self.length // 8, batch_size=2)
+        return replace(self, shape=self.shape.shrunk(), length=self.length // 8, batch_size=min(self.batch_size, 2))
 
     def config(self) -> Any:
         import transformers
 
         tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-        return transformers.AutoConfig.for_model(**vars(self.shape), **tokens, max_position_embeddings=8192)
+        sizes = dict(vars(self.shape))
+        sizes |= sizes.pop("more")
+        return transformers.AutoConfig.for_model(**sizes, **tokens, max_position_embeddings=32_768)
 
     def lora_config(self) -> Any:
         """Return peft's settings for what the recipe's `lora_rank` does, or None if all weights are trained."""
@@ -79,13 +87,25 @@ class LanguageWorkload:
 QWEN3_06B = Shape("qwen3", 1024, 3072, 28, 16, 8, head_dim=128, vocab_size=151_936, tie_word_embeddings=True)
 LLAMA_1B = Shape("llama", 2048, 8192, 16, 32, 8, head_dim=64, vocab_size=128_256, tie_word_embeddings=True)
 LLAMA_8B = Shape("llama", 4096, 14_336, 32, 32, 8, head_dim=128, vocab_size=128_256, tie_word_embeddings=False)
+GEMMA3_1B = Shape("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262_144, True, {"sliding_window": 512})
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+EXPERTS_1B = replace(QWEN3_06B, model_type="qwen3_moe", num_hidden_layers=24, more=_EXPERTS)
+SMOLLM2_135M = Shape("llama", 576, 1536, 30, 9, 3, head_dim=64, vocab_size=49_152, tie_word_embeddings=True)
 _FULL_SIZE = {
     "qwen-lora": LanguageWorkload(QWEN3_06B, lora_rank=16),
     "qwen-full": LanguageWorkload(QWEN3_06B),
     "llama8b-lora": LanguageWorkload(LLAMA_8B, lora_rank=16),
     "llama1b-pretrain": LanguageWorkload(LLAMA_1B, is_pretraining=True, length=2048, accumulation=4),
+    "short-chats": LanguageWorkload(QWEN3_06B, lora_rank=16, chat_length=40),
+    "long-chats": LanguageWorkload(QWEN3_06B, lora_rank=16, length=20_000, batch_size=1),
+    "experts-full": LanguageWorkload(EXPERTS_1B),
+    "gemma-lora": LanguageWorkload(GEMMA3_1B, lora_rank=16),
 }
-LANGUAGE = {"cuda": _FULL_SIZE, "cpu": {name: work.shrunk() for name, work in _FULL_SIZE.items()}}
+_FOR_ANY_DEVICE = {"smollm-lora": LanguageWorkload(SMOLLM2_135M, lora_rank=16, length=256)}
+LANGUAGE = {
+    "cuda": _FULL_SIZE | _FOR_ANY_DEVICE,
+    "cpu": {name: work.shrunk() for name, work in _FULL_SIZE.items()} | _FOR_ANY_DEVICE,
+}
 
 
 @dataclass(frozen=True)
@@ -120,7 +140,8 @@ class Inputs:
         with device:
             net = transformers.AutoModelForCausalLM.from_config(work.config(), dtype=torch.bfloat16)
         net.save_pretrained(self.model)
-        self.chats.write_text("".join(json.dumps(chat) + "\n" for chat in make_chats(work.length)))
+        chats = make_chats(work.chat_length or work.length)[: CHATS * 1024 // work.length]
+        self.chats.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
 
 
 def _byte_tokenizer() -> Any:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
+import subprocess
 import sys
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +16,7 @@ import torch
 
 from benchmarks.memory import GIB
 from benchmarks.speed import flops, turns
-from benchmarks.speed.entries import Entry
+from benchmarks.speed.entries import LINEUPS, Entry
 from benchmarks.speed.language_workloads import LANGUAGE, Inputs
 from benchmarks.speed.rows import Row, make_row
 from benchmarks.workloads import EVERYDAY
@@ -95,15 +98,24 @@ def _claim_gpu_gib(device: torch.device) -> float:
     return USABLE_SHARE_OF_GPU * free_bytes / GIB
 
 
+def _check_out(revision: str, folder: Path) -> str:
+    """Write that commit's package, and return the folder that has it."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", "--format=zip", revision, "dtrainer"])
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder / revision)
+    return str(folder / revision)
+
+
 def _job(entry: Entry, settings: Settings) -> turns.Job:
     folder = settings.folder / entry.workload / entry.contestant
     inputs = _inputs(entry.workload, settings).folder
     arguments = [entry.workload, entry.contestant, settings.device.type, str(settings.timed_s), str(inputs)]
     # The Hugging Face Trainer would use every GPU that it sees.
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    revision = LINEUPS[entry.workload].contestants[entry.contestant].revision
+    paths = [revision and _check_out(revision, settings.folder), str(ROOT), os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "CUDA_VISIBLE_DEVICES": first_gpu if settings.device.type == "cuda" else "",
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",

@@ -120,7 +120,10 @@ class CallbackRunner:
         for name, callback in self._by_name.items():
             if name in state:
                 callback.load_state_dict(state[name])
-        if state.keys() != self._by_name.keys():
+        # A release may give a module another callback of its own, which the user has not changed.
+        own = self._trainer.model.own_callbacks
+        expected = state.keys() | {name for name, callback in self._by_name.items() if callback in own}
+        if expected != self._by_name.keys():
             self.changes = [change_notice("The set of callbacks", sorted(state), sorted(self._by_name))]
 
     def load_for_evaluation(self, state: Mapping[str, Any]) -> None:

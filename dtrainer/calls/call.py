@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -111,7 +110,7 @@ class Call:
         device = self.world.device
         is_gpu = devices.is_gpu(device)
         (ranks_without_bf16,) = self.world.sync.point("choosing settings", [is_gpu and not devices.has_bf16()])
-        situation = automatic.Situation(
+        self._situation = automatic.Situation(
             model=self.model,
             config=self.config,
             is_gpu=is_gpu or as_on_gpu,
@@ -119,13 +118,28 @@ class Call:
             is_fsdp=isinstance(self.parallel, FSDP),
             wrap=self.parallel.wrap if isinstance(self.parallel, FSDP) else None,
         )
-        self.attributes.automatic = self.world.broadcast(automatic.choose(situation, earlier))
-        self.config = dataclasses.replace(self.config, **self.attributes.automatic)
-        self.attributes.active_settings = {name: getattr(self.config, name) for name in automatic.NAMES}
+        self.attributes.automatic = self.world.broadcast(automatic.choose(self._situation, earlier))
+        self._follow_choices()
+        self._choose("module", earlier["module"] if "module" in earlier else self.model.choose_settings())
         if self.config.precision == "tf32":
             self.cleanup.enter_context(devices.allowing_tf32())
         if self.config.cudnn_benchmark:
             self.cleanup.enter_context(devices.autotuning_cudnn())
+
+    def choose_default_compile(self, total_steps: int | None, batches_per_step: int) -> None:
+        """In a new run, after `choose_settings` and before `prepare_model`."""
+        if automatic.DEFAULT_COMPILE in self.attributes.automatic:
+            steps = self.config.last_step(total_steps)
+            batches = None if steps is None else steps * batches_per_step / self.world.size
+            self._choose(automatic.DEFAULT_COMPILE, automatic.choose_default_compile(self._situation, batches))
+
+    def _choose(self, name: str, value: Any) -> None:
+        self.attributes.automatic[name] = self.world.broadcast(value)
+        self._follow_choices()
+
+    def _follow_choices(self) -> None:
+        self.config = automatic.apply(self.attributes.automatic, self.config)
+        self.attributes.active_settings = automatic.active_settings(self.attributes.automatic, self.config)
 
     def start_graphs(self) -> None:
         """After `choose_settings`. A run that began with graphs may go on under FSDP, which has none."""
@@ -217,6 +231,7 @@ class Call:
             trains=trains,
             saved=peek("model"),
             is_saved_whole=not peek("left_out"),
+            must_compile=automatic.DEFAULT_COMPILE not in self.attributes.automatic,
         )
         if self.config.compile:
             self.cleanup.enter_context(_compat.calling_before_compiling(self._announce_compiling))

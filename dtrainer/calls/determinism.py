@@ -41,7 +41,7 @@ def warn_of_any_call(model: nn.Module, config: TrainerConfig, world: World) -> N
     """Every rank must call this."""
     if len(kinds := sorted(set(world.gather_to_main(describe_arithmetic(world.device))))) > 1:
         world.warn_of_rank_dependence("the results", f"The ranks differ in what they compute with: {'; '.join(kinds)}.")
-    if config.compile:
+    if config.compile not in (False, "auto"):
         world.warn_of_rank_dependence(
             "the results",
             "If the shapes of the batches vary, compile chooses its kernels by those that a rank has seen so far.",

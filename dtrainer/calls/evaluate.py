@@ -79,8 +79,8 @@ class EvaluateCall:
             call.choose_seed(saved.seed if saved else fit_seed)
             if saved:
                 call.attributes.origin = recipe_format.origin_in(loader.peek("settings"))
-            sources = self._open_sources(phase, loaders)
             call.choose_settings(automatic.choices_in(loader.peek("settings")) if saved else call.attributes.automatic)
+            sources = self._open_sources(phase, loaders)
             if phase != "predict":
                 call.start_graphs()
             if not saved:

@@ -209,8 +209,8 @@ def _only_check_sanity(call: Call, loaders: Loaders) -> None:
     """With a limit of 0, run the sanity check, and leave the run folder alone."""
     call.choose_seed(None)
     call.attributes.total_steps = 0
-    sources = loaders.open_only_validation()
     call.choose_settings(earlier={})
+    sources = loaders.open_only_validation()
     if sources:
         call.initialize_lazy_modules("validation_step", next(iter(sources.values())))
     call.prepare_model(trains=False)

@@ -64,6 +64,9 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     data.check_intervals(validates=bool(val_sources))
     attributes.total_steps = data.total_steps
     attributes.why_no_total_steps = run_length.why_no_total_steps(call.config, data.source)
+    if not saver.resumed_from:
+        call.choose_default_compile(data.total_steps, data.batches_per_step)
+        settings.config = call.config
 
     frozen = FrozenWeights(model, world)
     weights = SavedWeights(model, call.strategy, frozen)

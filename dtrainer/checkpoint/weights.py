@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import closing
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dtrainer import _compat, deferred, fingerprints, first_dtypes, shards
@@ -82,6 +83,11 @@ def _frozen_weights_of(base: nn.Module, left_out: fingerprints.LeftOut) -> dict[
         raise UsageError("base is a sharded model, and no rank has its weights. Pass a model that is whole.")
     deferred.materialize(base)
     own = {_compat.uncompiled_name(name): value for name, value in base.state_dict(keep_vars=True).items()}
+    round_to_bf16 = functools.cache(Tensor.bfloat16)  # Tied weights stay tied.
+    for name, weight in own.items():
+        # The run may have rounded its float32 base, as a LoRA run on a GPU does.
+        if left_out.get(name, {}).get("dtype") == "bfloat16" and getattr(weight, "dtype", None) == torch.float32:
+            own[name] = round_to_bf16(weight)
     first = first_dtypes.find(base)
     version = fingerprints.version_of(left_out)
 

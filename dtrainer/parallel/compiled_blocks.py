@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from dtrainer import _compat
+from dtrainer.compiling import CompiledOrEager
 from dtrainer.errors import UsageError
 from dtrainer.parallel.blocks import Classes, call_forward, find_blocks, replacing_forward, transformers_models
 
@@ -27,7 +28,7 @@ _CACHE_FIELDS = ("past_key_values", "cache", "cache_params")
 
 
 @contextmanager
-def compiling_blocks(model: nn.Module, wrap: Classes | None) -> Iterator[None]:
+def compiling_blocks(model: nn.Module, wrap: Classes | None, must_compile: bool) -> Iterator[None]:
     """Compile the blocks that FSDP would find, during the `with` block. The names in the state dict do not change."""
     blocks = find_blocks(model, "wrap", wrap)
     if not blocks:
@@ -37,11 +38,14 @@ def compiling_blocks(model: nn.Module, wrap: Classes | None) -> Iterator[None]:
         )
     with ExitStack() as stack:
         stack.enter_context(_compat.compiler_settings_for_blocks())
+        if not must_compile:
+            stack.enter_context(_compat.compiling_backward_with_forward())
         for module in transformers_models(model):
             if "use_cache" in inspect.signature(module.forward).parameters:
                 stack.enter_context(replacing_forward(module, _forward_without_default_cache))
+        compiled = _compiled if must_compile else functools.cache(_compiled_or_eager)
         for block in blocks:
-            stack.enter_context(replacing_forward(block, functools.partial(_forward, _kind_of(block))))
+            stack.enter_context(replacing_forward(block, functools.partial(_forward, compiled, _kind_of(block))))
         yield
 
 
@@ -51,7 +55,7 @@ def _kind_of(block: nn.Module) -> str:
     return f"{type(block).__name__}_{zlib.crc32(repr(shapes).encode()):08x}"
 
 
-def _forward(kind: str, block: nn.Module, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _forward(compiled: Any, kind: str, block: nn.Module, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_compiling():  # It is inside another block.
         return call_forward(block, earlier, *arguments, **keywords)
     if any(map(_is_cache, (*arguments, *keywords.values()))):
@@ -60,7 +64,7 @@ def _forward(kind: str, block: nn.Module, earlier: Any, /, *arguments: Any, **ke
             warnings.warn("Blocks that get a key-value cache are not compiled. Pass use_cache=False.", stacklevel=1)
         return call_forward(block, earlier, *arguments, **keywords)
     purpose = "training" if torch.is_grad_enabled() else "evaluation"
-    return _compiled(f"{kind}_for_{purpose}")(block, earlier, *arguments, **keywords)
+    return compiled(f"{kind}_for_{purpose}")(block, earlier, *arguments, **keywords)
 
 
 @functools.cache
@@ -72,6 +76,10 @@ def _compiled(name: str) -> Callable[..., Any]:
     """
     code = call_forward.__code__.replace(co_name=name)
     return torch.compile(types.FunctionType(code, call_forward.__globals__))
+
+
+def _compiled_or_eager(name: str) -> Callable[..., Any]:
+    return CompiledOrEager(_compiled(name), call_forward, "The model's blocks run")
 
 
 def _forward_without_default_cache(model: Any, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:

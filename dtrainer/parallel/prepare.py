@@ -38,6 +38,7 @@ def prepare_model(
     trains: bool,
     saved: Mapping[str, Any] | None,
     is_saved_whole: bool,
+    must_compile: bool,
 ) -> None:
     """Each call of the trainer calls this once, on every rank. A checkpoint's values and optimizers come afterwards.
 
@@ -51,6 +52,7 @@ def prepare_model(
         trains: Whether the call is `fit`.
         saved: The model's state in the checkpoint that will be loaded. Its tensors have shapes and dtypes only.
         is_saved_whole: False if that leaves out frozen weights. All initial weights are then needed, to check those.
+        must_compile: Whether the user has asked for compiling. If not, blocks that fail to compile run eagerly.
     """
     saved = saved or {}
     wrap = parallel.wrap if isinstance(parallel, FSDP) else None
@@ -73,7 +75,7 @@ def prepare_model(
     if trains:
         cleanup.enter_context(checkpointing_activations(model, parallel.activation_checkpointing, wrap))
     if config.compile == "blocks":
-        cleanup.enter_context(compiling_blocks(model, wrap))
+        cleanup.enter_context(compiling_blocks(model, wrap, must_compile))
 
     # 4. The model is sharded, or moved to the device. Each weight gets rank 0's values, unless it will be loaded.
     strategy.place(masters, config, saved if is_saved_whole else {})

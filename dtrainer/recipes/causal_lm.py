@@ -16,16 +16,15 @@ from torch import Tensor
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import loading, lora, nets, vocabulary, writing
 from dtrainer.recipes.hf.chat_data import ChatData
-from dtrainer.recipes.hf.next_token import ChooseLossPath, NextTokenModule
+from dtrainer.recipes.hf.next_token import NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
 from dtrainer.recipes.hf.text_data import TextData
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
-from dtrainer.recipes.throughput import Throughput
 
 __all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData"]
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class CausalLM(NextTokenModule):
@@ -40,12 +39,14 @@ class CausalLM(NextTokenModule):
         schedule: How the learning rate falls to zero after the warmup. "wsd" does so in the last tenth of the run.
         tokenizer: The tokenizer, if it is neither the data's nor that of name. The model gets rows for new tokens.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save their memory.
+            "auto" does so on a GPU if the largest batch would not fit otherwise.
         lora_rank: Train LoRA adapters of this rank, and freeze the rest. Checkpoints then leave the rest out.
         lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default it is twice the rank.
         lora_dropout: The dropout on the adapters' inputs.
         lora_targets: The names of the layers that get an adapter. By default the experts and the linear layers
             that text passes through, but not the head or a router.
-        base_dtype: The dtype of the frozen weights, with LoRA. Trained weights are always float32.
+        base_dtype: The dtype of the frozen weights, with LoRA. "auto" is "bf16" if the passes use bf16 weights.
+            Trained weights are always float32.
         optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
     """
 
@@ -59,12 +60,12 @@ class CausalLM(NextTokenModule):
         *,
         schedule: ScheduleName = "linear",
         tokenizer: str | None = None,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | Literal["auto"] = "auto",
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         lora_dropout: float = 0.0,
         lora_targets: list[str] | None = None,
-        base_dtype: Literal["fp32", "bf16"] = "fp32",
+        base_dtype: Literal["auto", "fp32", "bf16"] = "auto",
         optimizer: OptimizerName = "adamw",
     ) -> None:
         super().__init__()
@@ -73,6 +74,7 @@ class CausalLM(NextTokenModule):
         self.weight_decay = weight_decay
         self.schedule = schedule
         self.optimizer = optimizer
+        self.base_dtype = base_dtype
         self._settings()
         self._lora = lora.LoraSettings(lora_rank, lora_alpha, lora_dropout, lora_targets)
         name = loading.absolute_if_folder(name)
@@ -97,13 +99,24 @@ class CausalLM(NextTokenModule):
         if nets.is_adapter(self.net):
             self.save_frozen_weights = False
             config = config and loading.without_secrets(config)
-            self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer, "base_dtype": base_dtype}
+            self._to_build_again = {"name": name, "config": config, "tokenizer": tokenizer}
+            self._to_build_again["base_dtype"] = "fp32" if base_dtype == "auto" else base_dtype
             self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
             self._to_build_again["recipe_format"] = 2
-        self.own_callbacks = [SavePretrained(lora=self._to_build_again), ChooseLossPath(), Throughput()]
+        self.own_callbacks = [SavePretrained(lora=self._to_build_again), *self._recipe_callbacks()]
+
+    def choose_settings(self) -> dict[str, Any]:
+        if not (self.base_dtype == "auto" and nets.is_adapter(self.net)):
+            return {}
+        settings = self.trainer.active_settings
+        is_rounded_in_passes = settings["precision"] in ("bf16", "fp8") and settings["master_weights"] is True
+        return {"base_dtype": "bf16" if is_rounded_in_passes else "fp32"}
 
     def on_data_ready(self) -> None:
         self._follow_recipe_format(self.trainer.recipe_format)
+        if self.base_dtype == "auto" and self.trainer.active_settings.get("base_dtype") == "bf16":
+            lora.round_base_to_bf16(self.net)
+            self._to_build_again["base_dtype"] = "bf16"
         super().on_data_ready()
 
     def configure_optimizers(self) -> list[Any]:
@@ -190,8 +203,8 @@ class CausalLM(NextTokenModule):
 
 def _check_lora(settings: lora.LoraSettings, base_dtype: str, uses_lora: bool) -> None:
     if base_dtype not in _DTYPES:
-        raise UsageError(f'base_dtype is {base_dtype!r}; expected "fp32" or "bf16".')
-    if not uses_lora and base_dtype != "fp32":
+        raise UsageError(f'base_dtype is {base_dtype!r}; expected "auto", "fp32" or "bf16".')
+    if not uses_lora and base_dtype not in ("auto", "fp32"):
         raise UsageError(
             "base_dtype is for the frozen weights, and needs lora_rank. Half precision would round a trained weight's "
             "small updates away. With the trainer's precision bf16, the passes use bf16 weights in any case."

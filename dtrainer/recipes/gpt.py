@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
+from dtrainer.recipes import throughput
+from dtrainer.recipes.head_loss import HeadLoss, HeadShape
 
 BYTE_VALUES = 256
 
@@ -42,6 +44,7 @@ class GPT(dt.Module):
     preferred_precision = "bf16"
     prefers_master_weights = True
     prefers_cuda_graphs = True
+    prefers_compile = True
 
     def __init__(
         self,
@@ -75,14 +78,19 @@ class GPT(dt.Module):
         self.head.weight = self.tokens.weight
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
+        self.own_callbacks = [throughput.Throughput()]
+        self._weights_in_products = sum(each.numel() for each in (*self.blocks.parameters(), self.head.weight))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Map token ids of shape (batch, length) to next-token logits of shape (batch, length, vocab_size)."""
+        return self.head(self._hidden_states(tokens))
+
+    def _hidden_states(self, tokens: Tensor) -> Tensor:
         length = tokens.shape[1]
         if length > self.context:
             raise UsageError(f"The data's context is {length}, and the model's is {self.context}. Make them equal.")
         x = self.tokens(tokens) + self.positions.weight[:length]
-        return self.head(self.norm(self.blocks(x)))
+        return self.norm(self.blocks(x))
 
     def loss(self, blocks: Tensor) -> Tensor:
         """Return the mean next-token cross-entropy, in nats, for token ids of shape (batch, length + 1)."""
@@ -91,13 +99,34 @@ class GPT(dt.Module):
 
     # All blocks have the same length, so a mean over blocks is a mean over tokens, and no batch_weight is needed.
     def training_step(self, batch: Tensor) -> Tensor:
-        return self.loss(batch)
+        loss, accuracy = self._loss_and_accuracy(batch)
+        self.log("token_accuracy", accuracy, weight=len(batch))
+        length = batch.shape[1] - 1
+        flops = 6 * self._weights_in_products + 12 * len(self.blocks) * self.head.in_features * length
+        throughput.log_work(self, len(batch), len(batch) * length, len(batch) * length * flops)
+        return loss
 
     def validation_step(self, batch: Tensor) -> None:
-        self.log("val_loss", self.loss(batch))
+        self._evaluate(batch, "val")
 
     def test_step(self, batch: Tensor) -> None:
-        self.log("test_loss", self.loss(batch))
+        self._evaluate(batch, "test")
+
+    def _evaluate(self, batch: Tensor, phase: str) -> None:
+        loss, accuracy = self._loss_and_accuracy(batch)
+        self.log(f"{phase}_loss", loss)
+        self.log(f"{phase}_token_accuracy", accuracy, weight=len(batch))
+
+    def _loss_and_accuracy(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of bytes are small. Those of a larger vocabulary are made a chunk at a time."""
+        inputs, targets = blocks[:, :-1], blocks[:, 1:].flatten()
+        if self.head.out_features == BYTE_VALUES or torch.compiler.is_compiling():
+            logits = self(inputs).flatten(0, 1)
+            return F.cross_entropy(logits, targets), (logits.argmax(1) == targets).sum() / len(targets)
+        compiles = self._trainer is not None and self.trainer.active_settings["compile"] == "blocks"
+        head = HeadLoss(self.head, HeadShape(), compiles)
+        total, hits = head.total(self._hidden_states(inputs).flatten(0, 1), targets)
+        return total / len(targets), hits / len(targets)
 
     def predict_step(self, batch: Sequence[str]) -> list[str]:
         return [self.generate(prompt) for prompt in batch]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -17,10 +17,9 @@ import dtrainer as dt
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import loading
 from dtrainer.recipes.hf.corpus import Corpus
-from dtrainer.recipes.hf.next_token import ChooseLossPath, NextTokenModule
+from dtrainer.recipes.hf.next_token import NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, matrices
 from dtrainer.recipes.hf.saving import SavePretrained
-from dtrainer.recipes.throughput import Throughput
 
 __all__ = ["Corpus", "LanguageModel"]
 
@@ -39,6 +38,7 @@ class LanguageModel(NextTokenModule):
         weight_decay: AdamW's weight decay. It applies to matrices, and not to biases or norms.
         betas: AdamW's betas.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save their memory.
+            "auto" does so on a GPU if a batch would not fit otherwise.
         peak_tflops: One device's peak speed, for the MFU. It is known for common GPUs in bf16 and fp16.
         optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
     """
@@ -54,13 +54,14 @@ class LanguageModel(NextTokenModule):
         schedule: ScheduleName = "wsd",
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.95),
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | Literal["auto"] = "auto",
         peak_tflops: float | None = None,
         optimizer: OptimizerName = "adamw",
     ) -> None:
         super().__init__()
         loading.check_at_least(0, peak_tflops=peak_tflops)
         self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, decay_steps, betas, optimizer)
+        self.optimizer = optimizer
         self.peak_tflops = peak_tflops
         self._name = name
         self._changes = config or {}
@@ -68,7 +69,7 @@ class LanguageModel(NextTokenModule):
         build = loading.load_causal_lm if pretrained else loading.new_causal_lm
         self._set_net(build(name, torch.float32, self._changes), gradient_checkpointing)
         self._counter = CountTokens()
-        self.own_callbacks = [SavePretrained(), self._counter, ChooseLossPath(), Throughput()]
+        self.own_callbacks = [SavePretrained(), self._counter, *self._recipe_callbacks()]
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -38,10 +38,11 @@ def peak_tflops(device: torch.device, precision: str) -> float | None:
     return None if precision in ("fp32", "tf32") or " MIG " in name else next(found, None)
 
 
-def log_work(model: dt.Module, samples: Any, tokens: Any, flops: Any) -> None:
-    """Log a training batch's totals. Each is a number or a tensor."""
+def log_work(model: dt.Module, samples: Any, tokens: Any, flops: Any = None) -> None:
+    """Log a training batch's totals. Each is a number or a tensor. Without `flops`, there is no MFU."""
     model.log("sys/tokens_per_sample", tokens / samples, weight=samples)
-    model.log("sys/flops_per_sample", flops / samples, weight=samples)
+    if flops is not None:
+        model.log("sys/flops_per_sample", flops / samples, weight=samples)
 
 
 class Throughput(dt.Callback):
@@ -53,6 +54,7 @@ class Throughput(dt.Callback):
         samples_per_s = values["sys/samples_per_s"]
         columns = {"sys/tokens_per_s": values["sys/tokens_per_sample"] * samples_per_s}
         given = getattr(trainer.model, "peak_tflops", None)
-        if peak := given or peak_tflops(trainer.world.device, trainer.active_settings["precision"]):
+        peak = given or peak_tflops(trainer.world.device, trainer.active_settings["precision"])
+        if peak and "sys/flops_per_sample" in values:
             columns["sys/mfu"] = values["sys/flops_per_sample"] * samples_per_s / (peak * 1e12 * trainer.world.size)
         return columns

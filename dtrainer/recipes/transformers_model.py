@@ -14,13 +14,30 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import dtrainer as dt
+from dtrainer import _compat
 from dtrainer.errors import UsageError, UsageTypeError
-from dtrainer.recipes.hf import IGNORE_INDEX, nets, saving, vocabulary, writing
+from dtrainer.recipes import throughput
+from dtrainer.recipes.head_loss import HeadShape
+from dtrainer.recipes.hf import (
+    IGNORE_INDEX,
+    fast_path,
+    flat_batches,
+    flops,
+    loss,
+    nets,
+    saving,
+    tracing,
+    vocabulary,
+    writing,
+)
+from dtrainer.recipes.hf.loss import LossPath
 from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, all_but_biases_and_norms
 
 import transformers  # isort: skip  # After the recipe's own imports, which say how to install it.
 
 __all__ = ["TransformersModel"]
+
+_KEYS_OF_TEXT = {"input_ids", "labels", "attention_mask", "position_ids"}
 
 
 class TransformersModel(dt.Module):
@@ -62,7 +79,7 @@ class TransformersModel(dt.Module):
         self.tokenizer, self.compute_metrics = tokenizer, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.settings = AdamWSettings(lr, weight_decay, schedule, warmup_steps, optimizer=optimizer)
-        self.own_callbacks = [saving.SavePretrained()]
+        self.own_callbacks = [saving.SavePretrained(), fast_path.ChooseLossPath(), throughput.Throughput()]
         self.may_skip_parameters = nets.has_layerdrop(inner.config)
         self.changed_embeddings: dict[str, Tensor] = {}
         """The frozen weights that are saved with an adapter, because they are not those of its base."""
@@ -73,9 +90,14 @@ class TransformersModel(dt.Module):
         self._input_names = {*arguments, "label", "label_ids"}
         self._label_names = transformers.utils.find_labels(type(inner))
         self._options = {"use_cache": False} if "use_cache" in arguments else {}
-        self._predicts_next_token = inner.can_generate() and not inner.config.is_encoder_decoder
+        self._generates = inner.can_generate()
+        self._predicts_next_token = self._generates and not inner.config.is_encoder_decoder
         self._averages_over_samples = "ForCTC" in type(inner).__name__
         self._not_predictions = {"loss", "past_key_values", *getattr(inner.config, "keys_to_ignore_at_inference", ())}
+        self._head = _head_of_plain_language_model(net)
+        self.prefers_compile = self.prefers_compile or self._head is not None
+        self._path: LossPath | None = None
+        self._flops: flops.Flops | None = None
 
     def dataloader(self, dataset: Any, batch_size: int = 8, collate_fn: Any = None, **options: Any) -> DataLoader[Any]:
         """Return a `DataLoader` that drops the columns that the model does not take, and then collates the rest.
@@ -95,6 +117,7 @@ class TransformersModel(dt.Module):
         return DataLoader(dataset, batch_size, collate_fn=_Collate(self._input_names, collate_fn), **options)
 
     def on_data_ready(self) -> None:
+        self._path = None
         tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)  # A processor may have one.
         if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) and self.trainer.recipe_format > 1:
             vocabulary.follow_special_ids(nets.base_of(self.net), tokenizer)
@@ -111,8 +134,25 @@ class TransformersModel(dt.Module):
         assert labels is not None
         return int((labels[:, int(self._predicts_next_token) :] != IGNORE_INDEX).sum())
 
+    def choose_loss_path(self) -> None:
+        """Every rank must call this. A causal language model gets the fast path of `CausalLM`, if its loss stays."""
+        self._flops = flops.Flops(self.net) if self._predicts_next_token else None
+        has_own_steps = fast_path.has_own_steps(self, TransformersModel, "forward")
+        if self._head is None or has_own_steps or self.trainer.recipe_format == 1 or _compat.is_in_fake_mode():
+            return
+        # `compute_metrics` needs the logits of each sample, so its batches must keep their shape.
+        path = fast_path.choose(self, LossPath(auxiliary={}), self._head, may_flatten=self.compute_metrics is None)
+        self._path = path if path.head else None
+
+    def before_transfer(self, batch: Any) -> Any:
+        return self._path.prepare(batch) if self._path and self._is_for_path(batch) else batch
+
     def training_step(self, batch: Mapping[str, Any]) -> Tensor:
-        return self._run(batch).loss
+        if self._path and self._is_for_path(batch):
+            return self._run_path(self._path, batch, prefix="")
+        output = self._run(batch)
+        self._log_tokens(batch, self._log_accuracy(batch, output, prefix=""))
+        return output.loss
 
     def validation_step(self, batch: Mapping[str, Any]) -> Any:
         return self._evaluate(batch, "val")
@@ -154,9 +194,44 @@ class TransformersModel(dt.Module):
             raise UsageError(f"The model returned no loss for a batch with {', '.join(batch)}. It needs {labels}.")
         return output
 
+    def _is_for_path(self, batch: Mapping[str, Any]) -> bool:
+        return "conversations" in batch or {"input_ids", "labels"} <= batch.keys() <= _KEYS_OF_TEXT
+
+    def _run_path(self, path: LossPath, batch: Mapping[str, Any], prefix: str) -> Tensor:
+        losses = path(self.net, batch)
+        self.log(f"{prefix}token_accuracy", losses.accuracy, weight=losses.tokens)
+        if not prefix:
+            self._log_tokens(batch, losses.tokens)
+        return losses.loss
+
+    def _log_accuracy(self, batch: Mapping[str, Any], output: Any, prefix: str) -> Tensor | None:
+        """If the model generates text, log its token accuracy, and return the number of tokens that have a loss."""
+        labels, logits = batch.get("labels"), getattr(output, "logits", None)
+        if not (self._generates and isinstance(labels, Tensor) and isinstance(logits, Tensor)):
+            return None
+        if logits.shape[:-1] != labels.shape:
+            return None
+        targets = flat_batches.next_tokens(batch) if self._predicts_next_token else labels
+        tokens = (targets != IGNORE_INDEX).sum()
+        self.log(f"{prefix}token_accuracy", (logits.argmax(-1) == targets).sum() / tokens.clamp(min=1), weight=tokens)
+        return tokens
+
+    def _log_tokens(self, batch: Mapping[str, Any], tokens_with_loss: Tensor | None) -> None:
+        ids = batch.get("input_ids")
+        if not (isinstance(ids, Tensor) and ids.ndim == 2):
+            return
+        if self._flops and tokens_with_loss is not None:
+            self._flops.log(self, batch, tokens_with_loss)
+        else:
+            throughput.log_work(self, len(ids), flat_batches.is_token(batch).sum())
+
     def _evaluate(self, batch: Mapping[str, Any], phase: str) -> Any:
+        if self._path and self._is_for_path(batch) and self.compute_metrics is None:
+            self.log(f"{phase}_loss", self._run_path(self._path, batch, prefix=f"{phase}_"))
+            return None
         output = self._run(batch)
         self.log(f"{phase}_loss", output.loss)
+        self._log_accuracy(batch, output, prefix=f"{phase}_")
         if self.compute_metrics is None:
             return None
         predictions = self._predictions(output)
@@ -179,6 +254,21 @@ class _Collate:
         if not kept[0].keys() - {"label", "label_ids", "labels"}:
             raise UsageError(f"The model takes none of the columns {list(samples[0])} as input. Tokenize the dataset.")
         return self.collate(kept)
+
+
+def _head_of_plain_language_model(net: Any) -> HeadShape | None:
+    """Return None unless the model's loss is transformers' own for the next token, with at most ordinary LoRA."""
+    inner = nets.base_of(net)
+    is_unchanged = type(inner).__module__.startswith("transformers.models.") and "forward" not in vars(inner)
+    if not (is_unchanged and transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(inner.config), None) is type(inner)):
+        return None
+    if nets.is_adapter(net):
+        adapter = net.active_peft_config
+        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
+            return None
+    if _compat.has_own_loss_function(inner) or loss.needs_all_logits(net):
+        return None
+    return tracing.trace(inner).head
 
 
 def _has_resized_embeddings(net: Any) -> bool:

@@ -72,7 +72,9 @@ class SavedSettings:
         """After a resume: the checkpoint's settings."""
         self.changes: list[Notice] = []
         """After a resume: notices of the settings that differ from the checkpoint's."""
-        self._config, self._arguments, self._state = config, _model_and_data(cli_settings), state
+        self.config = config
+        self._arguments = _model_and_data(cli_settings)
+        self._state = state
         self._hparams = hparams
         self._automatic = automatic
         self._origin = origin
@@ -83,7 +85,7 @@ class SavedSettings:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            **self._config.as_dict(),
+            **self.config.as_dict(),
             **self._arguments,
             **self._arithmetic,
             "hparams": self._hparams,
@@ -94,7 +96,7 @@ class SavedSettings:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = redact_saved({**_NEWER_SETTINGS, "hparams": self._hparams, **state}, self.state_dict())
-        self.saved, now = state, self._config.as_dict()
+        self.saved, now = state, self.config.as_dict()
         self.changes = [
             Change(name, _as_typed(name, state[name]), _as_typed(name, value), self._affects_weights(name))
             for name, value in now.items()
@@ -123,16 +125,16 @@ class SavedSettings:
 
     def _reopens(self, saved: Mapping[str, Any]) -> bool:
         """Raising or removing a limit reopens a finished run, even one that stopped early."""
-        limits = [(saved[name], getattr(self._config, name)) for name in ("max_epochs", "max_steps", "sample_budget")]
+        limits = [(saved[name], getattr(self.config, name)) for name in ("max_epochs", "max_steps", "sample_budget")]
         is_raised = any(before and (now is None or now > before) for before, now in limits)
-        return is_raised and not self._config.limit_reached(self._state)
+        return is_raised and not self.config.limit_reached(self._state)
 
     def _affects_weights(self, name: str) -> bool:
         """A limit does so if the run has gone past it."""
         state = self._state
         reached = {"max_steps": state.step, "max_epochs": state.epoch, "sample_budget": state.samples_seen}
         if name in reached:
-            limit = getattr(self._config, name)
+            limit = getattr(self.config, name)
             return limit is not None and limit < min(reached[name], self.saved[name] or reached[name])
         return name in _AFFECT_WEIGHTS
 
@@ -152,7 +154,7 @@ class SavedSettings:
 
     def refuse_to_mix_overfitting(self, run_dir: str) -> None:
         """In one folder, the checkpoints of an attempt to overfit would replace those of the real run."""
-        before, now = self.saved["overfit_batches"], self._config.overfit_batches
+        before, now = self.saved["overfit_batches"], self.config.overfit_batches
         if bool(before) != bool(now):
             raise UsageError(
                 f"The run in {run_dir} has overfit_batches={before}, and this launch has {now}. Overfitting and real "

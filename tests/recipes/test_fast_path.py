@@ -1,6 +1,7 @@
 """Flat batches and the one-pass loss, against the model's own loss on each conversation alone."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from masked_attention import masked_varlen_attention
 from toys import column, trainer
-from tuned_chats import chats, load, save_model, score, tune
+from tuned_chats import EXPERTS, chats, load, save_model, score, tune
 
 import dtrainer as dt
+from dtrainer.parallel import compiled_blocks
+from dtrainer.recipes import head_loss
 from dtrainer.recipes.causal_lm import CausalLM
-from dtrainer.recipes.hf import flat_attention, flat_batches
+from dtrainer.recipes.head_loss import HeadLoss, HeadShape
+from dtrainer.recipes.hf import fast_path, flat_attention, flat_batches, memory
 from dtrainer.recipes.hf.chat_data import collate
 from dtrainer.recipes.hf.flops import Flops
-from dtrainer.recipes.hf.head_loss import HeadLoss, HeadShape
 from dtrainer.recipes.hf.loss import LossPath
 from dtrainer.recipes.throughput import peak_tflops
 
@@ -155,6 +158,58 @@ def test_the_token_accuracy_is_that_of_the_models_logits(llama, tmp_path):
     labels = batch["labels"][:, 1:]
     hits = model.net(input_ids=batch["input_ids"]).logits[:, :-1].argmax(2) == labels
     assert 0.05 < run.metrics["val_token_accuracy"] == pytest.approx(float(hits.sum() / (labels >= 0).sum()))
+
+
+@pytest.mark.slow
+def test_a_steady_step_compiles_nothing(tmp_path, monkeypatch):
+    def backend(graph, inputs):
+        compiled_at.append(run.step)
+        return graph
+
+    compiled_at, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=backend))
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(flat_attention.varlen, "varlen_attn", masked_varlen_attention)
+    for module in (compiled_blocks._compiled, head_loss._compiled_run_chunk):
+        module.cache_clear()
+    find = fast_path._find_fastest
+    monkeypatch.setattr(
+        fast_path,
+        "_find_fastest",
+        lambda model, own, wanted, flat: find(model, own, dataclasses.replace(wanted, uses_kernel=True), flat),
+    )
+    name = save_model(tmp_path / "base", max_position_embeddings=2048)
+    pairs = [("q", "a" * (length * 97 % 900 + 1)) for length in range(16)]
+    run = trainer(tmp_path / "run", max_epochs=3, compile="blocks")
+    try:
+        model = CausalLM(name, lora_rank=2)
+        run.fit(model, datamodule=chats(tmp_path, name, pairs, max_length=1000, shuffle=True))
+    finally:
+        for module in (compiled_blocks._compiled, head_loss._compiled_run_chunk):
+            module.cache_clear()
+    assert model._path.uses_kernel and run.step == 24
+    assert compiled_at and max(compiled_at) <= 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("llama", {}), ("gemma3_text", {"head_dim": 32}), ("qwen3_moe", EXPERTS)]
+)
+def test_the_activations_estimate_is_near_what_autograd_saves(tmp_path, kind, changes):
+    def saved_bytes(length):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = net.base_model(input_ids=torch.arange(length)[None], use_cache=False)
+        assert output.last_hidden_state.requires_grad
+        return sum(sizes.values())
+
+    net = load(save_model(tmp_path, kind, hidden_size=64, intermediate_size=256, **changes)).bfloat16().train()
+    for_a_token = (saved_bytes(200) - saved_bytes(100)) / 100
+    assert memory.activation_bytes(net, value_bytes=2, is_compiled=False) == pytest.approx(for_a_token, rel=0.4)
 
 
 def test_a_frozen_weight_and_a_window_cost_fewer_flops(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from toys import trainer
 
 from dtrainer.errors import UsageError
 from dtrainer.launch import main
@@ -132,3 +133,16 @@ def test_at_gpt2s_size_it_has_gpt2s_parameters():
     with torch.device("meta"):
         model = GPT(layers=12, heads=12, width=768, context=1024, vocab_size=50257)
     assert sum(p.numel() for p in model.parameters()) == 124_439_808
+
+
+@pytest.mark.parametrize("vocab_size", [256, 300])
+def test_a_step_has_the_plain_gradient_and_logs_its_accuracy_and_speed(vocab_size):
+    torch.manual_seed(0)
+    model, blocks = GPT(width=16, context=100, vocab_size=vocab_size), torch.randint(3, (4, 101))
+    losses = model.training_step(blocks), model.loss(blocks)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    accuracy = (model(blocks[:, :-1]).argmax(2) == blocks[:, 1:]).float().mean().item()
+    run = trainer("run", max_steps=1)
+    run.fit(model, torch.utils.data.DataLoader(blocks, 4))
+    assert 0 < run.metrics["token_accuracy"] == pytest.approx(accuracy)
+    assert run.metrics["sys/tokens_per_s"] == pytest.approx(100 * run.metrics["sys/samples_per_s"])

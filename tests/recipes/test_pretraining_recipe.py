@@ -152,3 +152,19 @@ def test_wrong_settings_are_named(llama, tmp_path, config, options, message):
     with pytest.raises(ValueError, match=message):
         model, data = LanguageModel(llama, config), corpus(llama, tmp_path, **options)
         trainer(tmp_path / "run", max_epochs=1).fit(model, datamodule=data)
+
+
+def test_separate_documents_have_the_loss_of_each_alone(llama, tmp_path):
+    model = LanguageModel(llama, pretrained=True)
+    data = corpus(llama, tmp_path, separate_documents=True, batch_size=2, sequence_length=32)
+    scores = trainer(tmp_path / "run").validate(model, datamodule=data)
+    losses = []
+    for tokens in data.val_sets["web"]:
+        starts = [index + 1 for index, token in enumerate(tokens[:-2]) if token == data.tokenizer.eos_token_id]
+        logits = torch.cat([model.net(part[None]).logits[0] for part in tokens[:-1].tensor_split(starts)])
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:]).item())
+    assert scores["val_loss/web"] == pytest.approx(sum(losses) / len(losses), abs=1e-5)
+    data.separate_documents = False
+    assert (
+        abs(trainer(tmp_path / "run").validate(model, datamodule=data)["val_loss/web"] - scores["val_loss/web"]) > 1e-3
+    )

@@ -267,3 +267,21 @@ def test_tiny_weights_are_exact_and_interleaved():
     others = {index: turns(index)[0] for index in range(100_000) if turns(index)[0]}
     assert len(others) == len(set(others.values())) == 30
     assert min(np.diff(list(others))) > 3000
+
+
+def test_text_data_tokenizes_once_unless_its_cache_is_damaged(llama, tmp_path, monkeypatch):
+    def launch():
+        data = TextData(llama, source, val_share=0, cache_dir=tmp_path / "cache")
+        data.prepare_data()
+        data.setup()
+        return [data.tokenizer.decode(each) for each in data.train_set]
+
+    texts, passes, encode = sentences(30), [], DocumentEncoder.encode
+    source = write_jsonl(tmp_path / "text.jsonl", [{"text": text} for text in texts])
+    monkeypatch.setattr(DocumentEncoder, "encode", lambda *arguments: passes.append(1) or encode(*arguments))
+    assert launch() == launch() == [text + END for text in texts] and len(passes) == 1
+    (file,) = (tmp_path / "cache").glob("*/*.npz")
+    damaged = bytearray(file.read_bytes())
+    damaged[400] ^= 1
+    file.write_bytes(damaged)
+    assert launch() == [text + END for text in texts] and len(passes) == 2

@@ -180,3 +180,28 @@ def test_common_mistakes_are_named(tmp_path):
         trainer(tmp_path).validate(model, model.dataloader([{"input_ids": samples[0]["input_ids"], "class": 1}]))
     with pytest.raises(TypeError, match="net is a Linear"):
         TransformersModel(torch.nn.Linear(1, 1))
+
+
+def smoothed_loss(logits, labels, **_):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=0.01)
+
+
+@pytest.mark.parametrize("change", [None, "own loss", "unshifted labels"])
+def test_a_language_model_trains_on_flat_batches_only_if_that_keeps_its_loss(tmp_path, change):
+    net, samples, collate = make("next token")
+    if change == "own loss":
+        net.loss_function = smoothed_loss
+    elif change:
+        sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+        net = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, dropout=0.0, init_std=1, **sizes))
+    model = TransformersModel(net, TOKENIZER)
+    loader = model.dataloader(samples, 4, collate)
+    batch = next(iter(loader))
+    expected, rows_seen = net(**batch).loss.item(), []
+    net.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows_seen.append(len(inputs[0])))
+    run = trainer(tmp_path / "run", max_steps=1)
+    run.fit(model, loader)
+    assert run.metrics["train_loss"] == pytest.approx(expected, rel=1e-5)
+    assert rows_seen[-1] == (4 if change else 1)
+    assert run.metrics["sys/tokens_per_sample"] == batch["attention_mask"].sum() / 4
+    assert "token_accuracy" in run.metrics

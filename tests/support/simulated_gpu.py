@@ -87,6 +87,10 @@ def get_device_name(device):
     return "Simulated GPU"
 
 
+def get_device_properties(device):
+    return types.SimpleNamespace(total_memory=80 * 2**30)
+
+
 def max_memory_allocated(device):
     return 0
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import vocabulary
+from dtrainer.recipes.hf.tokenized_data import Packing
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
@@ -33,20 +34,20 @@ def check_is_causal(model: Any) -> None:
         )
 
 
-def check_keeps_apart(model: Any, batch_size: int, packed_length: int) -> None:
+def check_keeps_apart(model: Any, packing: Packing) -> None:
     """Raise an error unless a conversation in a packed sequence gets the logits that it gets alone.
 
     transformers masks the attention wherever `position_ids` start again, but not in every model and kernel.
     """
     chunk_size = getattr(model.net.config.get_text_config(), "attention_chunk_size", None)
-    if chunk_size and packed_length > chunk_size:
+    if chunk_size and packing.length > chunk_size:
         raise UsageError(
             f"This model attends within chunks of {chunk_size} tokens, whose ends would cut the conversations in a "
-            f"packed sequence of {packed_length}. Pack shorter sequences, or turn packing off."
+            f"packed sequence of {packing.length}. Use shorter sequences, or turn {packing.option} off."
         )
 
     def last_logits(first_tokens: list[int], positions: list[int]) -> Tensor:
-        return _logits(model, [*first_tokens, 5, 6], positions, rows=min(batch_size, 2))[:, 2:]
+        return _logits(model, [*first_tokens, 5, 6], positions, rows=min(packing.batch_size, 2))[:, 2:]
 
     with evaluating(model):
         packed = last_logits([7, 8], [0, 1, 0, 1])
@@ -56,10 +57,12 @@ def check_keeps_apart(model: Any, batch_size: int, packed_length: int) -> None:
     if not _is_negligible(leak, effect, model):
         raise UsageError(
             "This model lets one conversation affect the next in a packed sequence, as recurrent layers do, and "
-            "FlashAttention does with a batch_size above 1. Turn packing off."
+            f"FlashAttention does with a batch_size above 1. Turn {packing.option} off."
         )
     if not _is_negligible(packed - alone, effect, model):
-        raise UsageError("This model gives a packed conversation other positions than it has alone. Turn packing off.")
+        raise UsageError(
+            f"This model gives a packed conversation other positions than it has alone. Turn {packing.option} off."
+        )
 
 
 def _logits(model: Any, tokens: list[int], positions: list[int] | None = None, rows: int = 1) -> Tensor:

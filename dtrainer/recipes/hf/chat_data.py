@@ -32,7 +32,7 @@ from dtrainer.recipes.hf.loading import check_at_least, check_val_share
 from dtrainer.recipes.hf.packing import pack
 from dtrainer.recipes.hf.records import Record, read_records
 from dtrainer.recipes.hf.sources import find_files
-from dtrainer.recipes.hf.tokenized_data import TokenizedData
+from dtrainer.recipes.hf.tokenized_data import Packing, TokenizedData, most_tokens_in_a_batch
 
 _CHARACTERS_TO_SHOW = 600
 _NO_LIMIT = 10**9
@@ -156,6 +156,12 @@ class ChatData(TokenizedData):
     def stop_ids(self) -> Collection[int]:
         return sorted({each for source in self._sources for each in source.summary.stop_ids})
 
+    def packing_in_use(self) -> Packing | None:
+        return Packing("packing", self.batch_size, self.packed_length_in_use) if self.packing else None
+
+    def most_tokens(self, is_padded: bool) -> int:
+        return most_tokens_in_a_batch(self.train_set.lengths(), self.batch_size, is_padded)
+
     def preview(self, count: int) -> Iterator[str]:
         """Yield the first records of `train` as text, for `dtrainer preview`."""
         tokenizing = self._tokenizing()
@@ -246,6 +252,12 @@ class _Sequences(Dataset[dict[str, Tensor]]):
 
     def __len__(self) -> int:
         return len(self._groups)
+
+    def lengths(self) -> np.ndarray:
+        of_conversations = np.diff(self._tokens.offsets)
+        if isinstance(self._groups, np.ndarray):
+            return of_conversations[self._groups].sum(1)
+        return np.array([of_conversations[group].sum() for group in self._groups])
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         parts = [self._conversation(each) for each in self._groups[index]]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -23,7 +24,7 @@ from dtrainer.recipes.hf.mixture import Mixture, Turns
 from dtrainer.recipes.hf.shard_writer import ShardWriter
 from dtrainer.recipes.hf.sources import find_files
 from dtrainer.recipes.hf.token_shards import TokenShards
-from dtrainer.recipes.hf.tokenized_data import TokenizedData
+from dtrainer.recipes.hf.tokenized_data import Packing, TokenizedData
 
 
 class Corpus(TokenizedData):
@@ -40,6 +41,7 @@ class Corpus(TokenizedData):
         val_sequences: How many sequences to hold out from each source, up to about 5% of it.
         field: The key of the text in a record.
         cache_dir: Where the shards are kept. By default in Hugging Face's cache.
+        separate_documents: Keep attention inside each document of a sequence, and start each at position 0.
     """
 
     def __init__(
@@ -53,6 +55,8 @@ class Corpus(TokenizedData):
         val_sequences: int = 256,
         field: str = "text",
         cache_dir: Path | None = None,
+        *,
+        separate_documents: bool = False,
     ) -> None:
         loading.check_at_least(1, tokens=tokens, sequence_length=sequence_length, batch_size=batch_size)
         loading.check_at_least(0, val_sequences=val_sequences)
@@ -67,6 +71,7 @@ class Corpus(TokenizedData):
         self.val_sequences = val_sequences
         self.field = field
         self.cache_dir = cache_dir
+        self.separate_documents = separate_documents
         self.sample_budget = None if tokens is None else math.ceil(tokens / sequence_length)
 
     def prepare_data(self) -> None:
@@ -113,13 +118,27 @@ class Corpus(TokenizedData):
             raise UsageError("The mixture is one endless epoch, so max_epochs cannot end the run. Set tokens.")
         if trainer and trainer.limit_train_batches is not None:
             raise UsageError("With limit_train_batches, the same batches would fill the budget. Set max_steps instead.")
-        return DataLoader(self.train_set, self.batch_size, collate_fn=collate)
+        return DataLoader(self.train_set, self.batch_size, collate_fn=self._collate())
 
     def val_dataloader(self) -> Any:
-        loaders = {name: DataLoader(each, self.batch_size, collate_fn=collate) for name, each in self.val_sets.items()}
+        to_batch = self._collate()
+        loaders = {name: DataLoader(each, self.batch_size, collate_fn=to_batch) for name, each in self.val_sets.items()}
         if not self.val_sequences:
             return None
         return loaders if len(loaders) > 1 else next(iter(loaders.values()))
+
+    def packing_in_use(self) -> Packing | None:
+        return Packing("separate_documents", self.batch_size, self.sequence_length) if self.separate_documents else None
+
+    def most_tokens(self, is_padded: bool) -> int:
+        return self.batch_size * self.sequence_length
+
+    def _collate(self) -> Callable[[list[Tensor]], dict[str, Tensor]]:
+        if not self.separate_documents:
+            return collate
+        self._check_documents_are_separated()
+        encoder = DocumentEncoder(self.tokenizer)
+        return functools.partial(_collate_with_positions, start=encoder.start, end=encoder.end)
 
     def _locate(self, name: str) -> tuple[list[Path], Path]:
         """Return a source's files of text, and the folder of its shards. A folder of shards has no such files."""
@@ -186,6 +205,19 @@ def collate(sequences: list[Tensor]) -> dict[str, Tensor]:
     tokens = torch.stack(sequences)
     inputs = tokens[:, :-1].contiguous()
     return {"input_ids": inputs, "labels": inputs, "shift_labels": tokens[:, 1:].contiguous()}
+
+
+def _collate_with_positions(sequences: list[Tensor], start: list[int], end: list[int]) -> dict[str, Tensor]:
+    """`start` and `end` are the tokens around each document."""
+    batch = collate(sequences)
+    ids = batch["input_ids"]
+    if end:
+        follows_end = F.pad(ids == end[-1], (1, -1))
+        begins = follows_end & ~F.pad(follows_end, (1, -1))  # With some tokenizers, that token also starts the next.
+    else:
+        begins = ids == start[0]
+    index = torch.arange(ids.shape[1]).expand(ids.shape)
+    return batch | {"position_ids": index - (index * begins).cummax(1).values}
 
 
 def _check_weights(weights: dict[str, float] | None, sources: dict[str, str]) -> None:

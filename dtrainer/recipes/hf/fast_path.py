@@ -8,6 +8,7 @@ the loss is compared.
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import dtrainer as dt
+from dtrainer.recipes.head_loss import HeadShape
 from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, flat_batches, nets, vocabulary
 from dtrainer.recipes.hf.flat_attention import FlatAttention, NotImplementedForFlat
 from dtrainer.recipes.hf.loss import LossPath
@@ -28,15 +31,44 @@ _LEAST_ROUNDING = {False: 5e-5, True: 1e-2}
 """By whether the model computes in half precision. Two of its own kernels may happen to round alike."""
 
 
-def choose(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> tuple[LossPath, str | None]:
-    """Return the path, and why it is not the fastest.
+class ChooseLossPath(dt.Callback):
+    """This hook is the first that runs after a resume has loaded the weights."""
+
+    def on_fit_start(self, trainer: Any) -> None:
+        trainer.model.choose_loss_path()
+
+
+def has_own_steps(model: Any, recipe: type, *more: str) -> bool:
+    """Return whether a subclass of `recipe` has changed a method that gets the batches, or one of `more`."""
+    names = ("training_step", "validation_step", "test_step", *more)
+    return any(getattr(type(model), name, None) is not getattr(recipe, name, None) for name in names)
+
+
+def choose(model: Any, own: LossPath, head: HeadShape, may_flatten: bool) -> LossPath:
+    """Return the path. If it is not the fastest, say why.
 
     Args:
-        model: A `NextTokenModule` on its device.
+        model: A module on its device, whose `net` is a causal language model.
         own: The path that runs the model as it is.
-        wanted: The same with `head`.
+        head: What the model does around its head.
         may_flatten: Try flat batches too.
     """
+    # FlashAttention's backward pass adds in an order that varies.
+    may_use_kernel = model.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
+    compiled = model.trainer.active_settings["compile"]
+    wanted = dataclasses.replace(
+        own,
+        head=head,
+        compiles=compiled == "blocks",
+        uses_kernel=may_use_kernel and attention_checks.is_half_precision(model),
+    )
+    path, reason = _find_fastest(model, own, wanted, may_flatten and compiled in (False, "blocks"))
+    if reason and model.trainer.world.is_main:
+        print(reason, file=sys.stderr)
+    return path
+
+
+def _find_fastest(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> tuple[LossPath, str | None]:
     reason = None
     if may_flatten:
         try:

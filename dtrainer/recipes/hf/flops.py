@@ -8,10 +8,15 @@ the sliding window.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import dtrainer as dt
+from dtrainer.recipes import throughput
+from dtrainer.recipes.hf import flat_batches, nets
 
 
 class Flops:
@@ -19,18 +24,20 @@ class Flops:
         config = net.config.get_text_config()
         head = set((net.get_output_embeddings() or torch.nn.Identity()).parameters())
         elsewhere = head | {module.weight for module in net.modules() if isinstance(module, torch.nn.Embedding)}
-        used_experts: Any = getattr(config, "num_experts_per_tok", None)
 
         def cost(name: str, weight: Tensor) -> float:
-            # A token passes through only some of the experts, whose weights are stacked in one tensor.
-            is_stacked = isinstance(used_experts, int) and weight.ndim == 3 and ".experts." in name
-            share = used_experts / len(weight) if is_stacked else 1
-            return (6.0 if weight.requires_grad else 4.0) * weight.numel() * share
+            return (6.0 if weight.requires_grad else 4.0) * weight.numel() * nets.share_in_use(name, weight, config)
 
         named = dict(net.named_parameters())
         self._for_a_loss = sum(cost(name, each) for name, each in named.items() if each in head)
         self._for_a_token = sum(cost(name, each) for name, each in named.items() if each not in elsewhere)
         self._for_a_key = _attention_costs(config)
+
+    def log(self, model: dt.Module, batch: Mapping[str, Any], tokens_with_loss: Tensor) -> None:
+        """Log a training batch's work, for `Throughput`."""
+        lengths = flat_batches.lengths_at_ends(batch)
+        flops = self.of_batch(lengths, tokens_with_loss)
+        throughput.log_work(model, batch.get("samples", len(lengths)), lengths.sum(), flops)
 
     def of_batch(self, lengths: Tensor, tokens_with_loss: Tensor) -> Tensor:
         """`lengths` are those of the conversations. Only a token that has a loss passes through the head."""

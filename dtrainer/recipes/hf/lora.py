@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import loading, require, vocabulary
 
@@ -194,6 +196,15 @@ def add_empty_adapter(net: Any, settings: dict[str, Any]) -> Any:
     """Return a peft model of any kind, without values, from its configuration as a dict."""
     net.name_or_path = settings["base_model_name_or_path"] or ""
     return _peft().get_peft_model(net, _peft().get_peft_config(settings))
+
+
+def round_base_to_bf16(adapted: Any) -> None:
+    """Give the frozen weights the dtypes that `from_pretrained` gives them for bf16."""
+    kept = _compat.float32_modules_of(adapted.get_base_model())
+    for name, parameter in adapted.named_parameters():
+        stays = parameter.requires_grad or any(re.search(pattern, name) for pattern in kept)
+        if parameter.dtype == torch.float32 and not stays:
+            parameter.data = parameter.data.bfloat16()
 
 
 def merge(adapted: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dtrainer.recipes.head_loss import HeadLoss, HeadShape, losses_and_hits
 from dtrainer.recipes.hf import IGNORE_INDEX, nets
 from dtrainer.recipes.hf.flat_attention import FlatAttention
-from dtrainer.recipes.hf.flat_batches import is_token, next_tokens
-from dtrainer.recipes.hf.head_loss import HeadLoss, HeadShape, losses_and_hits
+from dtrainer.recipes.hf.flat_batches import flatten, gains_from_flattening, is_token, next_tokens
 
 _NOT_INPUTS = ("labels", "shift_labels", "loss_positions", "lengths", "conversations", "samples")
 
@@ -35,6 +35,10 @@ def has_auxiliary_loss(config: Any) -> bool:
     return bool(getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
 
 
+def needs_all_logits(net: Any) -> bool:
+    return bool(getattr(net.config, "z_loss_coefficient", 0)) or nets.learns_prompt(net)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LossPath:
     """One way to compute the loss. The defaults run the model as it is, with all of its logits.
@@ -54,6 +58,10 @@ class LossPath:
     compiles: bool = False
     attention: FlatAttention | None = None
     uses_kernel: bool = False
+
+    def prepare(self, batch: Any) -> Any:
+        """On the host: turn a padded or packed batch into one row, if this path takes that."""
+        return flatten(batch, self.uses_kernel) if self.attention and gains_from_flattening(batch) else batch
 
     def __call__(self, net: Any, batch: Mapping[str, Any]) -> Losses:
         if self.head is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 
 def is_adapter(net: Any) -> bool:
@@ -31,3 +31,20 @@ def has_layerdrop(config: Any) -> bool:
         has_layerdrop(value) if isinstance(value, transformers.PreTrainedConfig) else "layerdrop" in name and value
         for name, value in vars(config).items()
     )
+
+
+def is_stack_of_experts(name: str, weight: Tensor) -> bool:
+    """Return whether the parameter holds one matrix for each expert."""
+    return weight.ndim == 3 and ".experts." in name
+
+
+def share_in_use(name: str, weight: Tensor, config: Any) -> float:
+    """Return the share of the parameter that one token passes through. It is below 1 for a stack of experts."""
+    used_experts = getattr(config, "num_experts_per_tok", None)
+    return used_experts / len(weight) if isinstance(used_experts, int) and is_stack_of_experts(name, weight) else 1
+
+
+def checkpoint_activations(net: Any) -> None:
+    # Newer releases of transformers have renamed this method.
+    enable = getattr(net, "activation_checkpointing_enable", None) or net.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

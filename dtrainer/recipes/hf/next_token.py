@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ import dtrainer as dt
 from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.recipes import throughput
+from dtrainer.recipes.head_loss import HeadShape
 from dtrainer.recipes.hf import (
     IGNORE_INDEX,
     attention_checks,
@@ -22,14 +22,16 @@ from dtrainer.recipes.hf import (
     flat_batches,
     flops,
     loss,
+    memory,
     nets,
     saving,
     tracing,
     vocabulary,
     writing,
 )
-from dtrainer.recipes.hf.head_loss import HeadShape
 from dtrainer.recipes.hf.loss import Losses, LossPath
+from dtrainer.recipes.hf.memory import CheckpointIfNeeded
+from dtrainer.recipes.hf.optimization import OptimizerName
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 Batch = dict[str, Tensor]
@@ -43,9 +45,12 @@ class NextTokenModule(dt.Module):
     preferred_precision = "bf16"
     prefers_master_weights = True
     prefers_cuda_graphs = True
+    prefers_compile = True
+    defaults_of_format_1: ClassVar = {"gradient_checkpointing": False, "base_dtype": "fp32"}
 
     net: Any
     tokenizer: Any
+    optimizer: OptimizerName
 
     _is_pretrained = True
     _known_tokens: Mapping[str, int] | None = None
@@ -61,15 +66,17 @@ class NextTokenModule(dt.Module):
     _path: LossPath | None = None
     _flops: flops.Flops | None = None
 
-    def _set_net(self, net: Any, gradient_checkpointing: bool) -> None:
+    def _set_net(self, net: Any, gradient_checkpointing: bool | Literal["auto"]) -> None:
         self.net = net.train()  # `from_pretrained` returns a model in eval mode.
         self._trace = tracing.trace(net)
         self.may_skip_parameters = not self._trace.uses_all_weights or nets.has_layerdrop(net.config)
         self._new_tokens: set[int] = set()
-        if gradient_checkpointing:
-            # Newer releases of transformers have renamed this method.
-            enable = getattr(net, "activation_checkpointing_enable", None) or net.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
+        self._checkpointing = CheckpointIfNeeded(gradient_checkpointing)
+        if gradient_checkpointing is True:
+            nets.checkpoint_activations(net)
+
+    def _recipe_callbacks(self) -> list[dt.Callback]:
+        return [fast_path.ChooseLossPath(), self._checkpointing, throughput.Throughput()]
 
     @property
     def max_positions(self) -> int | None:
@@ -173,18 +180,13 @@ class NextTokenModule(dt.Module):
 
     def before_transfer(self, batch: Batch) -> Batch:
         """Turn a padded or packed batch into one row, if the model takes that."""
-        path = self._path
-        if path and path.attention and flat_batches.gains_from_flattening(batch):
-            return flat_batches.flatten(batch, path.uses_kernel)
-        return batch
+        return self._path.prepare(batch) if self._path else batch
 
     def training_step(self, batch: Batch) -> Tensor:
         losses = self._losses(batch)
         self.log("token_accuracy", losses.accuracy, weight=losses.tokens)
         if self._flops:
-            lengths = flat_batches.lengths_at_ends(batch)
-            flops = self._flops.of_batch(lengths, losses.tokens)
-            throughput.log_work(self, batch.get("samples", len(lengths)), lengths.sum(), flops)
+            self._flops.log(self, batch, losses.tokens)
         return losses.loss
 
     def on_validation_start(self) -> None:
@@ -217,21 +219,18 @@ class NextTokenModule(dt.Module):
         if head is None or self._is_format_1 or _compat.is_in_fake_mode():  # `estimate` has no values to compare.
             self._path = self._unchecked_path()
             return
-        # FlashAttention's backward pass adds in an order that varies.
-        may_use_kernel = self.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
-        compiled = self.trainer.active_settings["compile"]
-        wanted = dataclasses.replace(
-            own,
-            head=head,
-            compiles=compiled == "blocks",
-            uses_kernel=may_use_kernel and attention_checks.is_half_precision(self),
-        )
-        steps = ("training_step", "validation_step")
-        has_own_steps = any(getattr(type(self), name) is not getattr(NextTokenModule, name) for name in steps)
-        may_flatten = not has_own_steps and not hasattr(self, "test_step") and compiled in (False, "blocks")
-        self._path, reason = fast_path.choose(self, own, wanted, may_flatten)
-        if reason and self.trainer.world.is_main:
-            print(reason, file=sys.stderr)
+        self._path = fast_path.choose(self, own, head, may_flatten=self._takes_flat_batches())
+
+    def _takes_flat_batches(self) -> bool:
+        return not fast_path.has_own_steps(self, NextTokenModule)
+
+    def fits_without_checkpointing(self) -> bool:
+        """After `choose_loss_path`, on a GPU. It is taken to fit if the data does not know its batches."""
+        path, data = self._path, self._data()
+        if path is None or self._is_format_1:
+            return True
+        tokens = data.most_tokens(is_padded=path.attention is None) if isinstance(data, TokenizedData) else None
+        return tokens is None or memory.fits(self, tokens, self.optimizer, makes_all_logits=path.head is None)
 
     def _losses(self, batch: Batch) -> Losses:
         return (self._path or self._unchecked_path())(self.net, batch)
@@ -247,8 +246,7 @@ class NextTokenModule(dt.Module):
         return LossPath(auxiliary=options if self._has_auxiliary_loss() else None, masks_padding=not self._is_format_1)
 
     def _head_shape(self) -> HeadShape | None:
-        has_z_loss = bool(getattr(self.net.config, "z_loss_coefficient", 0))
-        return None if has_z_loss or nets.learns_prompt(self.net) else self._trace.head
+        return None if loss.needs_all_logits(self.net) else self._trace.head
 
     def _has_auxiliary_loss(self) -> bool:
         if self._is_format_1:
@@ -262,8 +260,8 @@ class NextTokenModule(dt.Module):
         self._is_checked = True
         attention_checks.check_is_causal(self)
         data = self._data()
-        if getattr(data, "packing", False):
-            attention_checks.check_keeps_apart(self, data.batch_size, data.packed_length_in_use)
+        if isinstance(data, TokenizedData) and (packing := data.packing_in_use()):
+            attention_checks.check_keeps_apart(self, packing)
 
     def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
         """Write the model, or with LoRA its adapter, and the tokenizer to `folder`, for `from_pretrained`.
@@ -277,10 +275,3 @@ class NextTokenModule(dt.Module):
             writing.save_net_and_tokenizer(self, Path(folder), checkpoint)
         else:
             saving.save_as_trained(self, Path(folder), checkpoint)
-
-
-class ChooseLossPath(dt.Callback):
-    """This hook is the first that runs after a resume has loaded the weights."""
-
-    def on_fit_start(self, trainer: Any) -> None:
-        trainer.model.choose_loss_path()

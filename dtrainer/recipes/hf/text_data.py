@@ -1,9 +1,7 @@
-"""Documents for fine-tuning, tokenized at each launch and kept in memory."""
+"""Documents for fine-tuning, tokenized once and kept in memory."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,12 +15,11 @@ from torch.utils.data import DataLoader
 from dtrainer import recipe_format
 from dtrainer.errors import UsageError
 from dtrainer.recipes import held_out
-from dtrainer.recipes.hf import IGNORE_INDEX, documents, files
-from dtrainer.recipes.hf.document_encoder import DocumentEncoder
+from dtrainer.recipes.hf import IGNORE_INDEX, text_tokens
 from dtrainer.recipes.hf.format_1 import text as format_1
 from dtrainer.recipes.hf.loading import check_at_least, check_max_length, check_val_share
 from dtrainer.recipes.hf.sources import find_files
-from dtrainer.recipes.hf.tokenized_data import TokenizedData
+from dtrainer.recipes.hf.tokenized_data import TokenizedData, most_tokens_in_a_batch
 
 Batch = dict[str, Tensor]
 
@@ -48,6 +45,7 @@ class TextData(TokenizedData):
         field: The key of the text in a record.
         max_length: The maximum number of tokens in a sequence. By default 512, or the model's limit if that is lower.
         batch_size: The number of sequences in one rank's batch.
+        cache_dir: Where the tokens are kept between launches. By default in Hugging Face's cache.
     """
 
     defaults_of_format_1: ClassVar = {"max_length": _DEFAULT_LENGTH}
@@ -61,6 +59,7 @@ class TextData(TokenizedData):
         field: str = "text",
         max_length: int | None = None,
         batch_size: int = 8,
+        cache_dir: Path | None = None,
     ) -> None:
         if train is None:
             raise UsageError("TextData has no train; expected a file, a folder, a pattern or a dataset's name.")
@@ -75,6 +74,14 @@ class TextData(TokenizedData):
         self.field = field
         self.max_length = max_length
         self.batch_size = batch_size
+        self.cache_dir = cache_dir
+
+    def prepare_data(self) -> None:
+        version = recipe_format.of(self)
+        if version > 1 and self.tokenizer.is_fast:
+            self._load(find_files(self.train, version, self.val))
+            if self.val:
+                self._load(find_files(self.val, version))
 
     def setup(self) -> None:
         self._format = recipe_format.of(self)
@@ -101,6 +108,9 @@ class TextData(TokenizedData):
     def val_dataloader(self) -> DataLoader[Tensor] | None:
         return self._loader(self.val_set, shuffle=False) if self.val_set else None
 
+    def most_tokens(self, is_padded: bool) -> int:
+        return most_tokens_in_a_batch([len(each) for each in self.train_set], self.batch_size, is_padded)
+
     def _loader(self, sequences: Any, shuffle: bool) -> DataLoader[Tensor]:
         return DataLoader(sequences, self.batch_size, shuffle=shuffle, collate_fn=pad)
 
@@ -121,33 +131,20 @@ class TextData(TokenizedData):
         if self._format == 1:
             found = [_Document(tokens, False) for tokens in format_1.tokenize(paths, self.field, self.tokenizer)]
         else:
-            found = list(self._tokenize(source, paths))
+            found = self._documents(source, paths)
         if not any(len(document.tokens) > 1 for document in found):
             raise UsageError(f"{source} contains no text; expected at least one document that is not blank or null.")
         return found
 
-    def _tokenize(self, source: str, paths: list[Path]) -> Iterator[_Document]:
-        are_records: collections.deque[bool] = collections.deque()
+    def _load(self, paths: list[Path]) -> text_tokens.TextTokens:
+        return text_tokens.load(paths, self.field, self.tokenizer, self.cache_dir)
 
-        def read_pieces() -> Iterator[documents.Piece]:
-            for path in paths:
-                is_record = not files.is_text(path)
-                for piece in documents.read_pieces(path, self.field):
-                    are_records.append(is_record)
-                    yield piece
-
-        blank = 0
-        parts = []
-        for pieces, encoded in DocumentEncoder(self.tokenizer).encode_batches(read_pieces()):
-            blank += pieces.count(documents.BLANK)
-            for piece, tokens in zip(pieces, encoded, strict=True):
-                parts.append(tokens)
-                is_record = are_records.popleft()
-                if piece.is_last:
-                    yield _Document(torch.from_numpy(np.concatenate(parts).astype(np.int32)), is_record)
-                    parts = []
-        if blank:
-            self._say(f"{source}: left out {blank:,} documents that are blank or null.")
+    def _documents(self, source: str, paths: list[Path]) -> list[_Document]:
+        loaded = self._load(paths)
+        if loaded.blank:
+            self._say(f"{source}: left out {int(loaded.blank):,} documents that are blank or null.")
+        tokens = torch.from_numpy(loaded.tokens[: loaded.lengths.sum()].astype(np.int32))
+        return list(map(_Document, tokens.split(loaded.lengths.tolist()), loaded.are_records.tolist()))
 
     def _sequences(self, found: list[_Document]) -> list[Tensor]:
         """Consecutive sequences overlap by one token, so that each token after the first is predicted exactly once."""

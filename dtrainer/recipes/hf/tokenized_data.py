@@ -4,11 +4,33 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf.loading import load_tokenizer
+
+_BATCHES_TO_DRAW = 10_000
+
+
+class Packing(NamedTuple):
+    """Describes sequences that hold several conversations or documents, which must not attend to each other."""
+
+    option: str
+    """The name of the option that turns it on."""
+    batch_size: int
+    length: int
+
+
+def most_tokens_in_a_batch(lengths: Any, batch_size: int, is_padded: bool) -> int:
+    """The longest sequence is taken to meet the largest of many random batches. All the longest hardly ever meet."""
+    longest = int(np.max(lengths))
+    if is_padded:
+        return longest * min(batch_size, len(lengths))
+    others = np.random.default_rng(0).choice(lengths, (_BATCHES_TO_DRAW, min(batch_size, len(lengths)) - 1))
+    return longest + int(others.sum(1).max())
 
 
 class TokenizedData(dt.DataModule):
@@ -37,6 +59,14 @@ class TokenizedData(dt.DataModule):
     def stop_ids(self) -> Collection[int]:
         """After `setup`: return the ids of the tokens with which the data teaches the model to stop."""
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+
+    def packing_in_use(self) -> Packing | None:
+        """After `setup`: return how the sequences are packed, if they are."""
+        return None
+
+    def most_tokens(self, is_padded: bool) -> int | None:
+        """After `setup`: return the number of tokens in the largest training batch, if that is known."""
+        return None
 
     def _model(self) -> Any:
         return None if self.trainer is None else self.trainer.model

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dtrainer.recipes.head_loss import HeadShape
 from dtrainer.recipes.hf import nets
-from dtrainer.recipes.hf.head_loss import HeadShape
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 """A cap leaves the first as it is, and brings the second down to itself."""

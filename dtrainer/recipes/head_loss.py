@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dtrainer.compiling import CompiledOrEager
+
 _MIN_CHUNK_TOKENS = 256
 _LOGITS_IN_A_CHUNK_ON_GPU = 2**27
 
@@ -64,7 +66,7 @@ def _run_chunk(outputs: Tensor, targets: Tensor, shape: HeadShape, needs_gradien
 
 @functools.cache
 def _compiled_run_chunk() -> Callable[..., Any]:
-    return torch.compile(_run_chunk)
+    return CompiledOrEager(torch.compile(_run_chunk), _run_chunk, "The loss runs")
 
 
 @dataclass
