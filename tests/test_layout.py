@@ -78,6 +78,7 @@ def test_private_names_of_torch_and_torchmetrics_are_only_in_compat():
         "_current_frames",
         "_getframe",
         "_fields",
+        "_asdict",
         "_replace",
         "_actions",
     }  # Python's own, and argparse's.

@@ -179,16 +179,17 @@ def test_a_steady_step_compiles_nothing(tmp_path, monkeypatch):
         lambda model, own, wanted, flat: find(model, own, dataclasses.replace(wanted, uses_kernel=True), flat),
     )
     name = save_model(tmp_path / "base", max_position_embeddings=2048)
-    pairs = [("q", "a" * (length * 97 % 900 + 1)) for length in range(16)]
-    run = trainer(tmp_path / "run", max_epochs=3, compile="blocks")
+    pairs = [("q", "a" * (length * 97 % 900 + 1)) for length in range(8)]
+    run = trainer(tmp_path / "run", max_epochs=3, compile="blocks", limit_val_batches=0)
     try:
         model = CausalLM(name, lora_rank=2)
         run.fit(model, datamodule=chats(tmp_path, name, pairs, max_length=1000, shuffle=True))
     finally:
         for module in (compiled_blocks._compiled, head_loss._compiled_run_chunk):
             module.cache_clear()
-    assert model._path.uses_kernel and run.step == 24
-    assert compiled_at and max(compiled_at) <= 8
+    assert model._path.uses_kernel and run.step == 12
+    assert len(set(compiled_at)) == 2  # For the first size of a batch, and then once for all sizes.
+    assert max(compiled_at) < 8
 
 
 @pytest.mark.parametrize(

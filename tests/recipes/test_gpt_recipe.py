@@ -139,6 +139,7 @@ def test_at_gpt2s_size_it_has_gpt2s_parameters():
 def test_a_step_has_the_plain_gradient_and_logs_its_accuracy_and_speed(vocab_size):
     torch.manual_seed(0)
     model, blocks = GPT(width=16, context=100, vocab_size=vocab_size), torch.randint(3, (4, 101))
+    model.norm.bias.data = 1000 * model.tokens.weight[0].detach()  # It then predicts token 0.
     losses = model.training_step(blocks), model.loss(blocks)
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
     accuracy = (model(blocks[:, :-1]).argmax(2) == blocks[:, 1:]).float().mean().item()

@@ -193,7 +193,7 @@ def test_a_language_model_trains_on_flat_batches_only_if_that_keeps_its_loss(tmp
         net.loss_function = smoothed_loss
     elif change:
         sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
-        net = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, dropout=0.0, init_std=1, **sizes))
+        net = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, dropout=0.0, init_std=1.0, **sizes))
     model = TransformersModel(net, TOKENIZER)
     loader = model.dataloader(samples, 4, collate)
     batch = next(iter(loader))
