@@ -644,3 +644,40 @@ def test_a_transformers_model_uses_the_attention_that_is_set():
     _compat.set_attention(net.config, "noted")
     net(torch.zeros(1, 2, dtype=torch.int64))
     assert calls == [1] and _compat.attention_of(net.config) == "noted"
+
+
+def test_compiler_error():
+    def fail(graph, inputs):
+        raise OSError("no C compiler")
+
+    with pytest.raises(_compat.compiler_error(), match="no C compiler"):
+        torch.compile(lambda x: x + 1, backend=fail)(torch.ones(1))
+
+
+@pytest.mark.slow
+def test_compiling_backward_with_forward():
+    def has_compiled_backward(context):
+        torch.compiler.reset()
+        compiled = []
+        backend = aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=lambda g, _: compiled.append(g) or g)
+        with context:
+            torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1, requires_grad=True))
+        return bool(compiled)
+
+    from torch._dynamo.backends.common import aot_autograd
+
+    assert not has_compiled_backward(contextlib.nullcontext())
+    assert has_compiled_backward(_compat.compiling_backward_with_forward())
+
+
+def test_a_transformers_models_own_loss_and_float32_modules():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    with torch.device("meta"):
+        net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+        experts = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(num_hidden_layers=1))
+    assert _compat.float32_modules_of(net) == []
+    assert "e_score_correction_bias" in _compat.float32_modules_of(experts)
+    assert not _compat.has_own_loss_function(net)
+    net.loss_function = torch.nn.functional.cross_entropy
+    assert _compat.has_own_loss_function(net)

@@ -13,9 +13,10 @@ from toys import At, checkpoint, column, interrupt, rows, trainer
 
 import dtrainer as dt
 from dtrainer.launch import main
+from dtrainer.recipes import head_loss
 from dtrainer.recipes.causal_lm import CausalLM, ChatData
 from dtrainer.recipes.head_loss import HeadShape
-from dtrainer.recipes.hf import head_loss, tracing
+from dtrainer.recipes.hf import tracing
 
 PAIRS = list(zip(sentences(16), sentences(16, seed=1), strict=True))
 
