@@ -21,7 +21,7 @@ GPT_ROUNDS_FACTOR = 6
 @dataclass(frozen=True)
 class Options:
     device_type: str
-    """Only `around-training`, and the step times of `ddp`, `fsdp` and `deterministic`, use a GPU."""
+    """Only `preferences`, `around-training`, and the step times of `ddp`, `fsdp` and `deterministic`, use a GPU."""
     ranks: Sequence[int] | None
     rounds: int
 
@@ -170,6 +170,19 @@ def chat(options: Options) -> Iterator[Figure]:
         yield Figure(f"{case}: the largest gap to TRL's loss in {len(gaps)} steps", max(gaps))
 
 
+def preferences(options: Options) -> Iterator[Figure]:
+    from benchmarks.costs.preferences import CASES
+
+    for case in CASES:
+        ours, theirs = (
+            launch("preferences", name, case, device_type=options.device_type) for name in ("dtrainer", "TRL")
+        )
+        gaps = [abs(own - other) for own, other in zip(ours["losses"], theirs["losses"], strict=True)]
+        yield Figure(f"{case}: the largest gap to TRL's loss in {len(gaps)} steps", max(gaps))
+        yield Figure(f"{case}: speed", ours["speed"], f"pairs/s, against TRL's {theirs['speed']:.3g}")
+        yield Figure(f"{case}: peak memory", ours["mib"], f"MiB, against TRL's {theirs['mib']:,.0f}")
+
+
 def around_training(options: Options) -> Iterator[Figure]:
     ours, theirs = (launch("around_training", name, device_type=options.device_type) for name in ("dtrainer", "TRL"))
     for task, seconds in ours.items():
@@ -199,6 +212,7 @@ PARTS = {
     "resume": resume,
     "scale": scale,
     "chat": chat,
+    "preferences": preferences,
     "around-training": around_training,
     "pretraining": pretraining,
 }

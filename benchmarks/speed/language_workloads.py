@@ -61,7 +61,7 @@ class LanguageWorkload:
     """In full sequences. A batch of unpacked chats has twice as many, and so about as many tokens."""
     accumulation: int = 1
     chat_length: int | None = None
-    """The chats fill about 40% of this. By default it is `length`."""
+    """The chats fill about 40% of this on average, and none exceeds `length`. By default it is `length`."""
 
     def shrunk(self) -> LanguageWorkload:
         return replace(self, shape=self.shape.shrunk(), length=self.length // 8, batch_size=min(self.batch_size, 2))
@@ -101,7 +101,7 @@ _FULL_SIZE = {
     "experts-full": LanguageWorkload(EXPERTS_1B),
     "gemma-lora": LanguageWorkload(GEMMA3_1B, lora_rank=16),
 }
-_FOR_ANY_DEVICE = {"smollm-lora": LanguageWorkload(SMOLLM2_135M, lora_rank=16, length=256)}
+_FOR_ANY_DEVICE = {"smollm-lora": LanguageWorkload(SMOLLM2_135M, lora_rank=16, length=512, chat_length=256)}
 LANGUAGE = {
     "cuda": _FULL_SIZE | _FOR_ANY_DEVICE,
     "cpu": {name: work.shrunk() for name, work in _FULL_SIZE.items()} | _FOR_ANY_DEVICE,
@@ -140,7 +140,7 @@ class Inputs:
         with device:
             net = transformers.AutoModelForCausalLM.from_config(work.config(), dtype=torch.bfloat16)
         net.save_pretrained(self.model)
-        chats = make_chats(work.chat_length or work.length)[: CHATS * 1024 // work.length]
+        chats = make_chats(work.length, work.chat_length)[: CHATS * 1024 // work.length]
         self.chats.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
 
 
@@ -163,14 +163,14 @@ def _prose() -> str:
     return " ".join(word for word in words if word.isascii())
 
 
-def make_chats(max_length: int) -> list[dict[str, Any]]:
-    """Return questions and answers whose lengths are log-normal, and which fill about 40% of `max_length`."""
+def make_chats(max_length: int, scale: int | None = None) -> list[dict[str, Any]]:
+    """Return questions and answers whose lengths are log-normal. They fill about 40% of `scale`, or of `max_length`."""
     draw = random.Random(0)
     prose = _prose()
 
     def message(role: str, median_share: float, largest_share: float) -> list[dict[str, str]]:
-        share = min(median_share * draw.lognormvariate(0, 0.7), largest_share)
-        length = 1 + int(share * max_length)
+        length = median_share * (scale or max_length) * draw.lognormvariate(0, 0.7)
+        length = 1 + int(min(length, largest_share * max_length))
         start = draw.randrange(len(prose) - length)
         return [{"role": role, "content": prose[start : start + length]}]
 

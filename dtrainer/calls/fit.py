@@ -78,7 +78,8 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
     data.repeat_earlier_orders()
     if world.is_main and call.attributes.automatic.get("master_weights") is False:
         model_warnings.warn_of_half_precision_weights(call.model)
-    sanity_names = None if first_step else _check_sanity(call, training.validation)
+    # A callback may have left its set-up unfinished, because the ranks have agreed to stop.
+    sanity_names = None if first_step or world.sync.signal else _check_sanity(call, training.validation)
     loop = _build_loop(call, training, recorder, validation_setup, sanity_names)
     record.before_loop(loop)
 

@@ -1,4 +1,4 @@
-"""Parses and runs the commands that need no model: report, inspect, export, download and doctor."""
+"""Parses and runs the commands that need no model: report, inspect, export, generate, download and doctor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from dtrainer.cli import doctor, download, self_test, weights
+from dtrainer.cli import doctor, download, generate, push, self_test, weights
 from dtrainer.cli.console import is_first_rank, printable, show
 from dtrainer.errors import UsageError
 from dtrainer.report import write_report
@@ -17,6 +17,7 @@ TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
     "export": "Write a checkpoint's weights as safetensors, or a recipe's model for from_pretrained.",
+    "generate": "Answer a prompt with a run's language model, or chat with it.",
     "download": "Copy a run from a bucket to a local folder.",
     "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
 }
@@ -48,6 +49,14 @@ def run(command: str, arguments: Sequence[str]) -> None:
         show(download.download(given.source, given.folder, given.weights))
     elif command == "inspect":
         show(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
+    elif command == "generate":
+        generate.run(
+            given.source, given.checkpoint, given.prompt, given.system, given.max_new_tokens, given.temperature
+        )
+    elif given.push is not None:
+        show(push.push(given.source, given.checkpoint, given.ema, given.merge, given.push, given.public))
+    elif given.public:
+        raise UsageError("--public is for --push. Add --push NAME.")
     else:
         show(weights.export(given.source, given.checkpoint, given.output, given.ema, given.merge))
 
@@ -55,14 +64,22 @@ def run(command: str, arguments: Sequence[str]) -> None:
 def _make_parser(command: str) -> _Parser:
     parser = _Parser(prog=f"dtrainer {command}", description=TOOLS[command], allow_abbrev=False)
     add = parser.add_argument
-    if command in ("inspect", "export"):
+    if command in ("inspect", "export", "generate"):
         add("source", type=_path, metavar="CHECKPOINT_OR_RUN_DIR", help="A checkpoint, or a run folder.")
         default = "the last" if command == "inspect" else "the best if there is one, else the last"
         add("--checkpoint", choices=["best", "last"], help=f"Which checkpoint of a run folder. By default {default}.")
     if command == "inspect":
         add("--tensors", action="store_true", help="Also list each tensor of the model.")
+    if command == "generate":
+        add("--prompt", metavar="TEXT", help="Answer this and end. Without it, each line that you type is answered.")
+        add("--system", metavar="TEXT", help="The system prompt.")
+        add("--max-new-tokens", type=int, default=512, metavar="N", help="The longest answer. By default 512.")
+        add("--temperature", type=float, default=0.0, help="By default 0, which takes the likeliest tokens.")
     if command == "export":
-        add(
+        destination = parser.add_mutually_exclusive_group()
+        destination.add_argument("--push", metavar="NAME", help="Upload to this private model on the Hugging Face Hub.")
+        add("--public", action="store_true", help="Let --push make a public model, or upload to one.")
+        destination.add_argument(
             "--output",
             "-o",
             type=_path,

@@ -24,7 +24,7 @@ from dtrainer.storage.names import CHECKPOINTS
 
 def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
     """Return the output of `inspect` for a checkpoint, or for a run folder's "best" or "last" checkpoint."""
-    checkpoint = _read(source, which, prefers_best=False, only=("state", "settings", "data", *exporting.STATES))
+    checkpoint = read(source, which, prefers_best=False, only=("state", "settings", "data", *exporting.STATES))
     if checkpoint.reader:
         checkpoint.reader.close()
     state, data, settings = (checkpoint.states[name] for name in ("state", "data", "settings"))
@@ -64,9 +64,15 @@ def export(
     source: Location, which: str | None, output: Location | None, ema: bool | None, merges: bool = False
 ) -> Location:
     """Write a checkpoint's weights, and return the path of the one file, of the index, or of a model's folder."""
+    checkpoint = read(source, which, prefers_best=True, only=exporting.STATES)
+    return export_checkpoint(checkpoint, source, output, ema, merges)
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint, source: Location, output: Location | None, ema: bool | None, merges: bool
+) -> Location:
     exporting.require_safetensors()
-    checkpoint = _read(source, which, prefers_best=True, only=exporting.STATES)
-    recipe_state = _find_recipe_state(checkpoint)
+    recipe_state = find_recipe_state(checkpoint)
     wants_file = output is not None and output.suffix == ".safetensors"
     if merges or (recipe_state and not wants_file):
         return _export_folder(checkpoint, recipe_state, source, output, ema, merges)
@@ -81,7 +87,7 @@ def export(
     return written
 
 
-def _find_recipe_state(checkpoint: Checkpoint) -> dict[str, Any]:
+def find_recipe_state(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the state of the recipes' `SavePretrained` if a folder can be written from it, and else nothing."""
     for state in checkpoint.states["callbacks"].values():
         if not isinstance(state, dict):
@@ -139,7 +145,7 @@ def _beside(checkpoint: Location) -> Location:
     return (checkpoint.resolve() if checkpoint.name in ("", "..") else checkpoint).with_suffix(".safetensors")
 
 
-def _read(source: Location, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
+def read(source: Location, which: str | None, prefers_best: bool, only: tuple[str, ...]) -> Checkpoint:
     """`source` is a checkpoint, a run folder, or the `checkpoints` folder inside one. No tensor is read yet."""
     if folder := folder_at(source):
         return folder.read(which or ("best" if prefers_best and folder.has_best() else "last"), only)

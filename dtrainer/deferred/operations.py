@@ -58,6 +58,8 @@ def needs_own_memory(operation: Any) -> bool:
 
 def can_record_result(operation: Any) -> bool:
     """Return whether the operation makes one new tensor, at a cost of about one pass over that tensor."""
+    if operation.namespace == "dtrainer":  # The recipes' quantization.
+        return True
     name = name_of(operation)
     is_pointwise = bool(name) and torch.Tag.pointwise in operation.tags
     return is_pointwise or name in FACTORIES or name in LIKE_FACTORIES or name in _COPIES

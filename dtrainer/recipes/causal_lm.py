@@ -8,23 +8,26 @@ dtrainer --model dtrainer.recipes.causal_lm.CausalLM --model.name distilbert/dis
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import loading, lora, nets, vocabulary, writing
+from dtrainer.recipes.hf import loading, lora, nets, nf4, vocabulary, writing
 from dtrainer.recipes.hf.chat_data import ChatData
 from dtrainer.recipes.hf.next_token import NextTokenModule
 from dtrainer.recipes.hf.optimization import AdamWSettings, OptimizerName, ScheduleName, matrices
+from dtrainer.recipes.hf.preference_data import PreferenceData
 from dtrainer.recipes.hf.saving import SavePretrained
 from dtrainer.recipes.hf.text_data import TextData
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 __all__ = ["CausalLM", "ChatData", "SavePretrained", "TextData"]
 
-_DTYPES = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES = {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "nf4": torch.bfloat16}
 
 
 class CausalLM(NextTokenModule):
@@ -46,8 +49,10 @@ class CausalLM(NextTokenModule):
         lora_targets: The names of the layers that get an adapter. By default the experts and the linear layers
             that text passes through, but not the head or a router.
         base_dtype: The dtype of the frozen weights, with LoRA. "auto" is "bf16" if the passes use bf16 weights.
-            Trained weights are always float32.
+            "nf4" keeps the blocks' linear layers in 4 bits, which is QLoRA. Trained weights are always float32.
         optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
+        samples: The prompts to answer at each validation, or how many to take from the validation data.
+        sample_tokens: The most tokens in such an answer.
     """
 
     def __init__(
@@ -65,8 +70,10 @@ class CausalLM(NextTokenModule):
         lora_alpha: float | None = None,
         lora_dropout: float = 0.0,
         lora_targets: list[str] | None = None,
-        base_dtype: Literal["auto", "fp32", "bf16"] = "auto",
+        base_dtype: Literal["auto", "fp32", "bf16", "nf4"] = "auto",
         optimizer: OptimizerName = "adamw",
+        samples: int | list[str] = 2,
+        sample_tokens: int = 64,
     ) -> None:
         super().__init__()
         self.lr = lr
@@ -84,7 +91,11 @@ class CausalLM(NextTokenModule):
         base_name = adapter.base_model_name_or_path if adapter else name
         tokenizer = tokenizer and loading.absolute_if_folder(tokenizer)
         self._load_tokenizer(tokenizer, name, base_name)
-        self._set_net(loading.load_causal_lm(base_name, _DTYPES[base_dtype], config or {}), gradient_checkpointing)
+        with dt.defer_init() if base_dtype == "nf4" else nullcontext():
+            net = loading.load_causal_lm(base_name, _DTYPES[base_dtype], config or {})
+        self._set_net(net, gradient_checkpointing)
+        to_quantize = lora.default_layers(net, self._trace.idle_layers) if base_dtype == "nf4" else []
+        layers_to_quantize = [net.get_submodule(each) for each in to_quantize]
         self.stop_ids_of_base = vocabulary.stop_ids_of(self.net)
 
         self.changed_embeddings: dict[str, Tensor] = {}
@@ -96,6 +107,9 @@ class CausalLM(NextTokenModule):
             self._open_adapter(name, adapter)
         elif lora_rank:
             self._add_adapters()
+        if base_dtype == "nf4":  # After peft has opened an adapter, since some kinds change the base.
+            with dt.defer_init():
+                nf4.quantize_layers(self.net, layers_to_quantize)
         if nets.is_adapter(self.net):
             self.save_frozen_weights = False
             config = config and loading.without_secrets(config)
@@ -103,7 +117,10 @@ class CausalLM(NextTokenModule):
             self._to_build_again["base_dtype"] = "fp32" if base_dtype == "auto" else base_dtype
             self._to_build_again |= {f"lora_{option}": value for option, value in vars(self._lora).items()}
             self._to_build_again["recipe_format"] = 2
-        self.own_callbacks = [SavePretrained(lora=self._to_build_again), *self._recipe_callbacks()]
+        self.own_callbacks = [
+            SavePretrained(lora=self._to_build_again),
+            *self._recipe_callbacks(samples, sample_tokens),
+        ]
 
     def choose_settings(self) -> dict[str, Any]:
         if not (self.base_dtype == "auto" and nets.is_adapter(self.net)):
@@ -113,6 +130,8 @@ class CausalLM(NextTokenModule):
         return {"base_dtype": "bf16" if is_rounded_in_passes else "fp32"}
 
     def on_data_ready(self) -> None:
+        if isinstance(self._data(), PreferenceData) and type(self).training_step is CausalLM.training_step:
+            raise UsageError("CausalLM would teach the rejected answers too. Use dtrainer.recipes.preferences.DPO.")
         self._follow_recipe_format(self.trainer.recipe_format)
         if self.base_dtype == "auto" and self.trainer.active_settings.get("base_dtype") == "bf16":
             lora.round_base_to_bf16(self.net)
@@ -203,7 +222,7 @@ class CausalLM(NextTokenModule):
 
 def _check_lora(settings: lora.LoraSettings, base_dtype: str, uses_lora: bool) -> None:
     if base_dtype not in _DTYPES:
-        raise UsageError(f'base_dtype is {base_dtype!r}; expected "auto", "fp32" or "bf16".')
+        raise UsageError(f'base_dtype is {base_dtype!r}; expected "auto", "fp32", "bf16" or "nf4".')
     if not uses_lora and base_dtype not in ("auto", "fp32"):
         raise UsageError(
             "base_dtype is for the frozen weights, and needs lora_rank. Half precision would round a trained weight's "

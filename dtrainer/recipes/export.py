@@ -50,19 +50,42 @@ class Export:
         except OSError as error:
             raise UsageError(f"Cannot write {folder}: {error}. Choose another folder with --output.") from None
 
+    def load(self, folder: Path) -> Any:
+        """Return a causal language model with the checkpoint's weights. The empty `folder` gets its tokenizer."""
+        if self._lora:
+            model = self._load_with_base(folder)
+            writing.save_for_generation(model.net, model.tokenizer, folder)
+            return model.net
+        assert self._description
+        check_is_causal_lm(self._description["class_name"], self.checkpoint)
+        if "adapter" in self._description:
+            self._write_without_base(folder)
+            return CausalLM(str(folder)).net
+        model_class, config = self._unpack_description(folder)
+        weights = writing.of_net(dt.load_weights(self.checkpoint, ema=self.ema))
+        net = model_class.from_pretrained(None, config=config, state_dict=weights, use_kernels=False)
+        net.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        return net
+
     def _choose_writer(self, merges: bool) -> Callable[[Path], None]:
         if self._lora:
             return self._write_merged if merges else self._write_adapter
         return self._write_without_base
 
-    def _write_without_base(self, folder: Path) -> None:
-        """The checkpoint has all weights, or all of an adapter's, so a model without values is enough."""
+    def _unpack_description(self, folder: Path) -> tuple[Any, Any]:
+        """Write its files, and return the model's class and its configuration."""
         assert self._description
         description.write_files(self._description, folder)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model_class = getattr(transformers, self._description["class_name"])
         if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
             raise UsageError(f"{self.checkpoint} names {model_class}, which is no model of transformers.")
+        return model_class, config
+
+    def _write_without_base(self, folder: Path) -> None:
+        """The checkpoint has all weights, or all of an adapter's, so a model without values is enough."""
+        assert self._description
+        model_class, config = self._unpack_description(folder)
         with torch.device("meta"):
             net = model_class(config)
         if adapter := self._description.get("adapter"):
@@ -81,11 +104,15 @@ class Export:
         writing.save_for_generation(model.net, model.tokenizer, folder)
 
     def _write_merged(self, folder: Path) -> None:
-        model = self._build_with_base(folder)
-        model.load_state_dict(dt.load_weights(self.checkpoint, base=model, ema=self.ema))
+        model = self._load_with_base(folder)
         net = lora.merge(model.net)
         writing.save_whole(net, folder)
         writing.save_for_generation(net, model.tokenizer, folder)
+
+    def _load_with_base(self, folder: Path) -> CausalLM:
+        model = self._build_with_base(folder)
+        model.load_state_dict(dt.load_weights(self.checkpoint, base=model, ema=self.ema))
+        return model
 
     def _build_with_base(self, folder: Path) -> CausalLM:
         """Build the run's `CausalLM` again. The files of its tokenizer are written to `folder` on the way."""
@@ -110,6 +137,11 @@ class Export:
         else:
             vocabulary.follow_special_ids(nets.base_of(model.net), model.tokenizer)
         return model
+
+
+def check_is_causal_lm(class_name: str, source: str) -> None:
+    if class_name not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        raise UsageError(f"{source} has a {class_name}; expected a causal language model. Use trainer.predict for it.")
 
 
 def _take_special_ids(net: Any, folder: Path) -> None:

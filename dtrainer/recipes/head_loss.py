@@ -86,9 +86,9 @@ class HeadLoss:
         losses, hits = self._inside_head(hidden, targets, has_one_weight=True)
         return losses.sum(), hits.sum()
 
-    def by_token(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return each token's loss, for an objective that weighs them differently, as one of sequences does."""
-        return self._inside_head(hidden, targets, has_one_weight=False)[0]
+    def by_token(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's loss and hit, for an objective that weighs them differently, as one of sequences does."""
+        return self._inside_head(hidden, targets, has_one_weight=False)
 
     def _inside_head(self, hidden: Tensor, targets: Tensor, has_one_weight: bool) -> tuple[Tensor, Tensor]:
         hidden = hidden if self.shape.input_scale == 1 else hidden * self.shape.input_scale

@@ -41,6 +41,8 @@ class LanguageModel(NextTokenModule):
             "auto" does so on a GPU if a batch would not fit otherwise.
         peak_tflops: One device's peak speed, for the MFU. It is known for common GPUs in bf16 and fp16.
         optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
+        samples: The prompts to answer at each validation, or how many to take from the validation data.
+        sample_tokens: The most tokens in such an answer.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class LanguageModel(NextTokenModule):
         gradient_checkpointing: bool | Literal["auto"] = "auto",
         peak_tflops: float | None = None,
         optimizer: OptimizerName = "adamw",
+        samples: int | list[str] = 2,
+        sample_tokens: int = 64,
     ) -> None:
         super().__init__()
         loading.check_at_least(0, peak_tflops=peak_tflops)
@@ -69,7 +73,7 @@ class LanguageModel(NextTokenModule):
         build = loading.load_causal_lm if pretrained else loading.new_causal_lm
         self._set_net(build(name, torch.float32, self._changes), gradient_checkpointing)
         self._counter = CountTokens()
-        self.own_callbacks = [SavePretrained(), self._counter, *self._recipe_callbacks()]
+        self.own_callbacks = [SavePretrained(), self._counter, *self._recipe_callbacks(samples, sample_tokens)]
 
     @functools.cached_property
     def tokenizer(self) -> Any:

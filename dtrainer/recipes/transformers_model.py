@@ -25,6 +25,7 @@ from dtrainer.recipes.hf import (
     flops,
     loss,
     nets,
+    predicting,
     saving,
     tracing,
     vocabulary,
@@ -53,6 +54,8 @@ class TransformersModel(dt.Module):
         compute_metrics: Gets an `EvalPrediction` of all validation or test samples, and returns a dict of numbers.
         preprocess_logits_for_metrics: Gets each batch's logits and labels, and returns what `compute_metrics` needs.
         optimizer: "adamw_8bit" keeps AdamW's state in 8 bits. "muon" uses Muon for the blocks' matrices.
+        predict_with_generate: The predictions are generated ids, for `compute_metrics` and from `trainer.predict`.
+        generation_options: Arguments of transformers' `generate`, such as {"num_beams": 4}.
     """
 
     preferred_precision = "bf16"
@@ -70,11 +73,21 @@ class TransformersModel(dt.Module):
         compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None,
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         optimizer: OptimizerName = "adamw",
+        predict_with_generate: bool = False,
+        generation_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         inner = nets.base_of(net)
         if not isinstance(inner, transformers.PreTrainedModel):
             raise UsageTypeError(f"net is a {type(net).__name__}; expected a model of transformers, or of peft.")
+        if predict_with_generate and not inner.can_generate():
+            raise UsageError(
+                f"predict_with_generate is set, and a {type(inner).__name__} cannot generate. Leave it out."
+            )
+        if generation_options and not predict_with_generate:
+            raise UsageError("generation_options has no effect without predict_with_generate. Set that too.")
+        self.predict_with_generate = predict_with_generate
+        self.generation_options = generation_options or {}
         self.net: Any = net.train()  # `from_pretrained` returns a model in eval mode.
         self.tokenizer, self.compute_metrics = tokenizer, compute_metrics
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
@@ -161,12 +174,16 @@ class TransformersModel(dt.Module):
         return self._evaluate(batch, "test")
 
     def predict_step(self, batch: Mapping[str, Any]) -> Any:
+        if self.predict_with_generate:
+            return self._generate(batch)
         return self._predictions(self(**{**self._options, **batch}))
 
     def on_validation_end(self, outputs: Sequence[Any] = ()) -> None:
         if not (self.compute_metrics and outputs):
             return
         phases, predictions, labels = zip(*outputs, strict=True)
+        if self.predict_with_generate and not self.preprocess_logits_for_metrics:
+            predictions = (predicting.join(list(predictions), self._pad_id()),)
         metrics = self.compute_metrics(transformers.EvalPrediction(_concatenate(predictions), _concatenate(labels)))
         if not isinstance(metrics, Mapping):
             raise UsageTypeError(
@@ -234,11 +251,19 @@ class TransformersModel(dt.Module):
         self._log_accuracy(batch, output, prefix=f"{phase}_")
         if self.compute_metrics is None:
             return None
-        predictions = self._predictions(output)
+        predictions = self._generate(batch) if self.predict_with_generate else self._predictions(output)
         labels = _single_or_tuple([batch[name] for name in self._label_names if name in batch])
         if self.preprocess_logits_for_metrics:
             predictions = self.preprocess_logits_for_metrics(predictions, labels)
         return phase, predictions, labels
+
+    def _generate(self, batch: Mapping[str, Any]) -> Tensor:
+        return predicting.generate(self.net, batch, self.generation_options, self._pad_id())
+
+    def _pad_id(self) -> int:
+        base = nets.base_of(self.net)
+        given = [self.generation_options.get("pad_token_id"), base.generation_config.pad_token_id]
+        return next(each for each in (*given, *vocabulary.stop_ids_of(base), 0) if each is not None)
 
     def _predictions(self, output: Any) -> Any:
         return _single_or_tuple([value for name, value in output.items() if name not in self._not_predictions])

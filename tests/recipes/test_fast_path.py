@@ -84,7 +84,7 @@ def test_the_one_pass_loss_has_autograds_gradient_however_tokens_are_weighted(sh
     expected = F.cross_entropy(logits, targets, reduction="none")
 
     total, hits = HeadLoss(head, shape).total(hidden, targets)
-    weighted = (HeadLoss(head, shape).by_token(hidden, targets) * weights).sum()
+    weighted = (HeadLoss(head, shape).by_token(hidden, targets)[0] * weights).sum()
     assert hits == (logits.argmax(1) == targets).sum()
     inputs = [hidden, *(head.parameters() if is_trained else ())]
     for found, wanted in [(0.3 * total, 0.3 * expected.sum()), (weighted, (expected * weights).sum())]:

@@ -50,6 +50,10 @@ def check_parameters(model: nn.Module, loaded: Collection[Tensor]) -> None:
         "they are complex, sparse, quantized or of a tensor subclass. Use dense real parameters, or dt.DDP.",
     )
     refuse(
+        (each for each in named.values() if each.ndim and not each.is_floating_point() and torch.__version__ < "2.12"),
+        "they are integers, which FSDP takes from torch 2.12 on. Upgrade torch, or use dt.DDP.",
+    )
+    refuse(
         (each.weight for each in embeddings if each.sparse),
         "their gradients are sparse. Build embeddings with sparse=False, and replace SparseAdam with Adam.",
     )

@@ -51,7 +51,7 @@ def choose_units(root: nn.Module, model: nn.Module, wrap: Classes | None, master
     ordered = [units[module] for module in model.modules() if module in units] + [Unit(root, stays_gathered=True)]
     by_owner = parameters_by_owner(root, list(units))
     for unit in ordered:
-        found = {dtypes[parameter] for parameter in by_owner[unit.module] if parameter.ndim}
+        found = {dtypes[parameter] for parameter in filter(_takes_units_dtype, by_owner[unit.module])}
         if masters.is_on and len(found) == 1 and found <= set(HALF_DTYPES):
             (unit.half_dtype,) = found
     return ordered
@@ -81,6 +81,11 @@ def find_owners(root: nn.Module, units: Sequence[nn.Module]) -> dict[Tensor, lis
     return owners
 
 
+def _takes_units_dtype(parameter: Tensor) -> bool:
+    """FSDP does not gather scalars, and gathers integers, such as a quantized weight's bytes, as they are."""
+    return bool(parameter.ndim) and parameter.is_floating_point()
+
+
 def _repeated(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     """Return the blocks that are in a list of layers, or have a class that another one has too."""
     listed = {item for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential) for item in each}
@@ -107,7 +112,7 @@ def _layers_of_another_dtype(
     model: nn.Module, parameters: list[Tensor], working: set[Tensor], dtypes: dict[Tensor, torch.dtype]
 ) -> list[nn.Module]:
     """Return the layers that must leave the unit with these parameters, for it to be gathered in half precision."""
-    gathered = [parameter for parameter in parameters if parameter.ndim]
+    gathered = list(filter(_takes_units_dtype, parameters))
     half_dtype = next((dtypes[parameter] for parameter in gathered if parameter in working), None)
     others = {parameter for parameter in gathered if half_dtype and dtypes[parameter] != half_dtype}
     if not others:
@@ -118,7 +123,7 @@ def _layers_of_another_dtype(
         if parameter not in others:
             continue
         (layer, _), *tied_places = places[parameter]
-        has_one_dtype = {dtypes[each] for each in layer.parameters() if each.ndim} == {dtypes[parameter]}
+        has_one_dtype = {dtypes[each] for each in filter(_takes_units_dtype, layer.parameters())} == {dtypes[parameter]}
         if tied_places or not (has_one_dtype and has_forward(layer)):
             seen = listing(str(each) for each in (dtypes[parameter], half_dtype))
             raise UsageError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import vocabulary
 from dtrainer.recipes.hf.tokenized_data import Packing
+
+Result = TypeVar("Result")
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
@@ -89,7 +91,7 @@ def is_half_precision(model: Any) -> bool:
     return model.trainer.active_settings["precision"] in _HALF_DTYPES or model.net.dtype.itemsize == 2
 
 
-def in_forward(model: Any, function: Callable[[], Tensor]) -> Tensor:
+def in_forward(model: Any, function: Callable[[], Result]) -> Result:
     """Run the function in the place of `forward`, around which FSDP gathers the weights that are outside the blocks."""
     before = vars(model).get("forward")
     model.forward = function
@@ -103,7 +105,9 @@ def in_forward(model: Any, function: Callable[[], Tensor]) -> Tensor:
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    half_dtype = _HALF_DTYPES.get(model.trainer.active_settings["precision"])
+    half_dtype = None
+    with suppress(UsageError):  # The model has no trainer.
+        half_dtype = _HALF_DTYPES.get(model.trainer.active_settings["precision"])
     autocast = torch.autocast(model.device.type, half_dtype) if half_dtype else nullcontext()
     modes = {module: module.training for module in model.modules()}
     try:
@@ -112,6 +116,7 @@ def evaluating(model: Any) -> Iterator[None]:
         with torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        torch.clear_autocast_cache()  # Inside a training step, it would go on to use casts that have no gradient.
         model.train(modes[model])  # It may do more than set the flags.
         for module, is_training in modes.items():
             module.training = is_training

@@ -7,23 +7,24 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from dtrainer import recipe_format
 from dtrainer.errors import UsageError
 from dtrainer.recipes import held_out
-from dtrainer.recipes.hf import IGNORE_INDEX, cache
+from dtrainer.recipes.hf import cache
 from dtrainer.recipes.hf.chat import choosing, showing
 from dtrainer.recipes.hf.chat import tokens as cached_tokens
+from dtrainer.recipes.hf.chat.batches import as_row, collate
+from dtrainer.recipes.hf.chat.encoder import EncodedRecord
 from dtrainer.recipes.hf.chat.tokenizing import Tokenizing
 from dtrainer.recipes.hf.chat.tokens import Summary, Tokens
 from dtrainer.recipes.hf.format_1 import chat as format_1
@@ -60,6 +61,8 @@ class ChatData(TokenizedData):
     """
 
     defaults_of_format_1: ClassVar = {"max_length": format_1.MAX_LENGTH}
+    _tokenizing_class = Tokenizing
+    _collate = staticmethod(collate)
 
     def __init__(
         self,
@@ -145,16 +148,20 @@ class ChatData(TokenizedData):
             self._say(f"The first record, as the model sees it. {showing.LEGEND} dtrainer preview shows more.\n{text}")
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.train_set, self.batch_size, shuffle=self.shuffle, collate_fn=collate)
+        return DataLoader(self.train_set, self.batch_size, shuffle=self.shuffle, collate_fn=self._collate)
 
     def val_dataloader(self) -> DataLoader[Any] | None:
-        return DataLoader(self.val_set, self.batch_size, collate_fn=collate) if len(self.val_set) else None
+        return DataLoader(self.val_set, self.batch_size, collate_fn=self._collate) if len(self.val_set) else None
 
     def used_ids(self) -> Collection[int]:
         return sorted({each for source in self._sources for each in source.summary.added_ids})
 
     def stop_ids(self) -> Collection[int]:
         return sorted({each for source in self._sources for each in source.summary.stop_ids})
+
+    def template_arguments(self) -> dict[str, Any] | None:
+        switches = {name: True for source in self._sources for name in source.summary.switches}
+        return switches | (self.chat_template_kwargs or {})
 
     def packing_in_use(self) -> Packing | None:
         return Packing("packing", self.batch_size, self.packed_length_in_use) if self.packing else None
@@ -172,12 +179,14 @@ class ChatData(TokenizedData):
             if outcome.encoded is None:
                 yield f"Left out: {outcome.reason}"
                 continue
-            sequences = outcome.encoded.sequences
-            for number, (ids, has_loss) in enumerate(sequences, 1):
-                part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
+            for number, (ids, has_loss) in enumerate(outcome.encoded.sequences, 1):
+                part = self._name_of_part(number, outcome.encoded)
                 sizes = f"{len(ids):,} tokens, {sum(has_loss):,} with a loss"
                 title = f"{record.place.rstrip(',')}{part}: {sizes}{', truncated' if outcome.is_truncated else ''}"
                 yield f"{title}\n{showing.mark_trained(self.tokenizer, ids, has_loss)}"
+
+    def _name_of_part(self, number: int, record: EncodedRecord) -> str:
+        return f", sequence {number} of {len(record.sequences)}" if len(record.sequences) > 1 else ""
 
     def _tokenizing(self) -> Tokenizing:
         version = recipe_format.of(self)
@@ -189,7 +198,7 @@ class ChatData(TokenizedData):
         choosing.check_arguments(self.tokenizer, self.chat_template_kwargs or {})
         date = datetime.date.today() if self.trainer is None else self.trainer.start_date
         max_length = (self.max_length or format_1.MAX_LENGTH) if version == 1 else self._max_length()
-        return Tokenizing(self.tokenizer, self.chat_template_kwargs or {}, date, max_length, version)
+        return self._tokenizing_class(self.tokenizer, self.chat_template_kwargs or {}, date, max_length, version)
 
     def _max_length(self) -> int | None:
         model = self._model()
@@ -234,7 +243,7 @@ class ChatData(TokenizedData):
         else:
             self._say(" ".join(lines))
 
-    def _sequences(self, tokens: Tokens, indices: np.ndarray) -> _Sequences:
+    def _sequences(self, tokens: Tokens, indices: np.ndarray) -> Any:
         if not self.packing:
             return _Sequences(tokens, indices[:, None])
         groups = pack(np.diff(tokens.offsets)[indices].tolist(), self.packed_length_in_use)
@@ -265,24 +274,4 @@ class _Sequences(Dataset[dict[str, Tensor]]):
 
     def _conversation(self, index: int) -> dict[str, Tensor]:
         span = self._tokens.span(index)
-        ids = torch.tensor(self._tokens.tokens[span], dtype=torch.int64)
-        labels = ids.where(torch.tensor(self._tokens.has_loss[span], dtype=torch.bool), IGNORE_INDEX)
-        labels[0] = IGNORE_INDEX  # Or, with packing, the conversation before it would predict it.
-        return {"input_ids": ids, "labels": labels, "position_ids": torch.arange(len(ids))}
-
-
-def collate(sequences: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Pad the sequences on the right. No token attends to those after it, so the padding needs no attention mask.
-
-    `loss_positions` are the places in the flattened batch whose next token has a loss.
-    """
-    batch = {
-        name: pad_sequence([each[name] for each in sequences], batch_first=True, padding_value=padding)
-        for name, padding in {"input_ids": 0, "labels": IGNORE_INDEX, "position_ids": 0}.items()
-    }
-    # Without position_ids, transformers needs no mask at all, and can use its quickest attention kernel.
-    if all(each["position_ids"][-1] == len(each["position_ids"]) - 1 for each in sequences):
-        del batch["position_ids"]
-    batch["loss_positions"] = (batch["labels"].roll(-1, dims=1) != IGNORE_INDEX).flatten().nonzero().flatten()
-    batch["lengths"] = torch.tensor([len(each["input_ids"]) for each in sequences])
-    return batch
+        return as_row(self._tokens.tokens[span], self._tokens.has_loss[span])

@@ -2,7 +2,8 @@
 
 The description has `files`, a zip archive in base64 of the configurations and the tokenizer, and `sources`, the names
 that the model was loaded from. If the model can be built from those files, it also has the `class_name` in
-transformers, and for LoRA peft's configuration as `adapter`.
+transformers, and for LoRA peft's configuration as `adapter`. A language model's has `template_arguments` as JSON, which
+are null if it was trained on plain text.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ def describe(model: Any) -> dict[str, Any] | None:
         "files": base64.b64encode(archive.getvalue()).decode(),
         "sources": [os.path.abspath(net.name_or_path)] if os.path.isdir(net.name_or_path) else [],
     }
+    if hasattr(type(model), "prompting") and model.tokenizer is not None:
+        description["template_arguments"] = json.dumps(model.prompting.template_arguments, default=str)
     class_name = writing.class_name_of(net)
     if not isinstance(net, getattr(transformers, class_name, ())):
         return description

@@ -97,7 +97,7 @@ def _find_fault(model: Any, own: LossPath, path: LossPath) -> str | None:
 
 
 def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
-    padded = _conversations(vocabulary.count_rows(model.net))
+    padded = example_conversations(vocabulary.count_rows(model.net))
     batch = flat_batches.flatten(padded, path.uses_kernel, _FILLED_LENGTH) if path.attention else padded
     gpus = [] if model.device.type == "cpu" else [model.device]
     with attention_checks.evaluating(model), torch.random.fork_rng(gpus, device_type=model.device.type):
@@ -108,7 +108,7 @@ def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
                 rounded_otherwise = _loss_and_gradient(model, own, padded)
         if path.uses_kernel:  # Only in training mode does the attention ask for dropout.
             model.train()
-            attention_checks.in_forward(model, lambda: path(model.net, _moved(batch, model.device)).loss)
+            attention_checks.in_forward(model, lambda: path(model.net, flat_batches.moved(batch, model.device)).loss)
     for name, value, wanted, other in zip(("loss", "gradient"), found, expected, rounded_otherwise, strict=False):
         rounding = max(_difference(other, wanted), _LEAST_ROUNDING[attention_checks.is_half_precision(model)])
         if not (difference := _difference(value, wanted)) <= 2 * rounding:
@@ -116,7 +116,7 @@ def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
     return None
 
 
-def _conversations(rows: int) -> dict[str, Tensor]:
+def example_conversations(rows: int) -> dict[str, Tensor]:
     """The ids are from the first half of the vocabulary, but not the lowest, which are often reserved and untrained."""
     lengths = torch.tensor(_LENGTHS)
     ids = (5 + torch.arange(len(lengths) * max(_LENGTHS)).view(len(lengths), -1) * 7 % 11) * max(rows // 32, 1) % rows
@@ -127,7 +127,7 @@ def _conversations(rows: int) -> dict[str, Tensor]:
 
 def _loss_and_gradient(model: Any, path: LossPath, batch: dict[str, Any]) -> list[Tensor]:
     is_token = flat_batches.is_token(batch)
-    batch = _moved(batch, model.device)
+    batch = flat_batches.moved(batch, model.device)
     if nets.is_sharded(model):
         return [attention_checks.in_forward(model, lambda: path(model.net, batch).loss)]
     embedded: list[Tensor] = []
@@ -140,12 +140,6 @@ def _loss_and_gradient(model: Any, path: LossPath, batch: dict[str, Any]) -> lis
         loss = path(model.net, batch).loss
         (gradient,) = torch.autograd.grad(loss, embedded[0])
     return [loss.detach(), gradient.cpu()[is_token]]
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {name: _moved(each, device) for name, each in value.items()}
-    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _difference(value: Tensor, wanted: Tensor) -> float:

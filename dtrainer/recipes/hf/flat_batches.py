@@ -17,7 +17,9 @@ from torch import Tensor
 
 from dtrainer.recipes.hf import IGNORE_INDEX
 
+_KEPT_KEYS = {"label_counts", "samples"}
 _KNOWN_KEYS = {"input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "loss_positions", "lengths"}
+_KNOWN_KEYS |= _KEPT_KEYS
 _MIN_STEP = 512
 _SIZES_IN_A_DOUBLING = 4
 _CONVERSATIONS_STEP = 64
@@ -89,6 +91,7 @@ def flatten(batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_
         "loss_positions": has_no_loss.argsort(stable=True)[:with_loss],
         "lengths": torch.tensor([count]),
         "samples": torch.tensor(len(tokens)),
+        **{name: value for name, value in batch.items() if name in _KEPT_KEYS},
     }
     if not for_kernel:
         return flat | {"conversations": {"conversation_lengths": tuple(lengths.tolist())}}
@@ -97,6 +100,12 @@ def flatten(batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_
     ends[0] = 0
     longest = max(_MIN_LONGEST, 2 ** (int(ends.diff().max()) - 1).bit_length())
     return flat | {"conversations": {"cu_seq_lens_q": ends.int(), "max_length_q": min(longest, size)}}
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Mapping):
+        return {name: moved(each, device) for name, each in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _round_up(count: int, min_step: int) -> int:

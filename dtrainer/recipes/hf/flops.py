@@ -16,7 +16,7 @@ from torch import Tensor
 
 import dtrainer as dt
 from dtrainer.recipes import throughput
-from dtrainer.recipes.hf import flat_batches, nets
+from dtrainer.recipes.hf import flat_batches, nets, nf4
 
 
 class Flops:
@@ -28,7 +28,7 @@ class Flops:
         def cost(name: str, weight: Tensor) -> float:
             return (6.0 if weight.requires_grad else 4.0) * weight.numel() * nets.share_in_use(name, weight, config)
 
-        named = dict(net.named_parameters())
+        named = nf4.named_weights(net)
         self._for_a_loss = sum(cost(name, each) for name, each in named.items() if each in head)
         self._for_a_token = sum(cost(name, each) for name, each in named.items() if each not in elsewhere)
         self._for_a_key = _attention_costs(config)

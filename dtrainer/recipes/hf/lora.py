@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dtrainer import _compat
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import loading, require, vocabulary
+from dtrainer.recipes.hf import loading, nf4, require, vocabulary
 
 _STACKED_NAMES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 _STACKED_NAMES |= {"w1": "gate_up_proj", "w3": "gate_up_proj", "w2": "down_proj"}
@@ -41,7 +41,7 @@ class LoraSettings:
             layers = [name for name, _ in net.named_modules() if self._is_named(name)]
             stacks = [name for name in _stacked_experts(net) if self._is_named(name)]
         else:
-            layers = _default_layers(net, idle_layers)
+            layers = default_layers(net, idle_layers)
             lost = _lost_on_loading(net, layers)
             layers = [name for name in layers if name not in lost]
             stacks = _stacked_experts(net)
@@ -60,7 +60,7 @@ class LoraSettings:
         names = [*(name for name, _ in net.named_modules()), *_stacked_experts(net)]
         for target in self.targets or ():
             if not any(_matches(target, name) for name in names):
-                known = {name.rpartition(".")[2] for name in (*_default_layers(net, ()), *_stacked_experts(net))}
+                known = {name.rpartition(".")[2] for name in (*default_layers(net, ()), *_stacked_experts(net))}
                 raise UsageError(
                     f"lora_targets has {target!r}, and the model has no layer of that name. Its layers are "
                     f"{', '.join(sorted(known))}."
@@ -209,6 +209,7 @@ def round_base_to_bf16(adapted: Any) -> None:
 
 def merge(adapted: Any) -> Any:
     """Return the base with the adapters added to its weights. It is float32, since bf16 would round many away."""
+    nf4.dequantize_layers(adapted)
     base = adapted.float().get_base_model()
     embedding, head = (getattr(layer, "base_layer", layer) for layer in vocabulary.token_layers(base))
     if adapts_token_layers(adapted) and head.weight is embedding.weight:  # An adapter changes only one of the two.
@@ -223,7 +224,7 @@ def _set_dropout(adapted: Any, dropout: float) -> None:
             layer.lora_dropout["default"] = nn.Dropout(dropout)
 
 
-def _default_layers(net: Any, idle_layers: Collection[str]) -> list[str]:
+def default_layers(net: Any, idle_layers: Collection[str]) -> list[str]:
     """Return the linear layers that text passes through, but for the head and those that cannot take an adapter."""
     modules = dict(net.named_modules())
     has_other_inputs = net.config.get_text_config() is not net.config

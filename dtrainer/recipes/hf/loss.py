@@ -15,7 +15,7 @@ from dtrainer.recipes.hf import IGNORE_INDEX, nets
 from dtrainer.recipes.hf.flat_attention import FlatAttention
 from dtrainer.recipes.hf.flat_batches import flatten, gains_from_flattening, is_token, next_tokens
 
-_NOT_INPUTS = ("labels", "shift_labels", "loss_positions", "lengths", "conversations", "samples")
+_NOT_INPUTS = ("labels", "shift_labels", "loss_positions", "lengths", "conversations", "samples", "label_counts")
 
 
 class Losses(NamedTuple):
@@ -27,6 +27,16 @@ class Losses(NamedTuple):
     accuracy: Tensor
     tokens: Tensor
     """The number of those tokens."""
+
+
+class Scores(NamedTuple):
+    """Sums over each conversation's tokens that have a loss."""
+
+    log_probabilities: Tensor
+    """In float64, since a preference is a small difference of such large sums."""
+    hits: Tensor
+    auxiliary_loss: Tensor | None
+    """The whole batch's load-balancing loss."""
 
 
 def has_auxiliary_loss(config: Any) -> bool:
@@ -66,22 +76,49 @@ class LossPath:
     def __call__(self, net: Any, batch: Mapping[str, Any]) -> Losses:
         if self.head is None:
             return self._with_all_logits(net, batch)
-        net = nets.base_of(net)
+        hidden, targets, auxiliary_loss = self._before_head(net, batch)
+        total, hits = self._head_loss(net).total(hidden, targets)
+        tokens = (targets != IGNORE_INDEX).sum()
+        cross_entropy = total / tokens
+        loss = cross_entropy if auxiliary_loss is None else cross_entropy + auxiliary_loss
+        self._keep_attention_for_backward(loss, batch)
+        return Losses(loss, cross_entropy, hits / tokens, tokens)
+
+    def score(self, net: Any, batch: Mapping[str, Any]) -> Scores:
+        """The batch's `label_counts` say how many of its tokens with a loss belong to each conversation."""
+        if self.head is None:
+            output, logits, targets = self._all_logits(net, batch)
+            losses, hits, _ = losses_and_hits(HeadShape().finish(logits), targets)
+            auxiliary_loss = _balancing_loss(net, output)
+        else:
+            hidden, targets, auxiliary_loss = self._before_head(net, batch)
+            losses, hits = self._head_loss(net).by_token(hidden, targets)
+            self._keep_attention_for_backward(losses, batch)
+        # A token without a loss adds 0 to the conversation before it.
+        owners = torch.searchsorted(batch["label_counts"].cumsum(0), (targets != IGNORE_INDEX).cumsum(0))
+        zeros = torch.zeros_like(batch["label_counts"], dtype=torch.float64)
+        log_probabilities = zeros.index_add(0, owners, -losses.double())
+        return Scores(log_probabilities, zeros.index_add(0, owners, hits.double()), auxiliary_loss)
+
+    def _head_loss(self, net: Any) -> HeadLoss:
+        assert self.head
+        return HeadLoss(nets.base_of(net).get_output_embeddings(), self.head, self.compiles)
+
+    def _before_head(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the hidden states that the head needs, their targets, and the load-balancing loss."""
         attention = self.attention if "conversations" in batch else None
         with attention.in_use() if attention else nullcontext():
-            hidden, auxiliary_loss = self._hidden_states(net, batch)
+            hidden, auxiliary_loss = self._hidden_states(nets.base_of(net), batch)
         hidden = hidden.flatten(0, 1)
         targets = next_tokens(batch).flatten()
         if "loss_positions" in batch:
             hidden = hidden.index_select(0, batch["loss_positions"])
             targets = targets[batch["loss_positions"]]
-        total, hits = HeadLoss(net.get_output_embeddings(), self.head, self.compiles).total(hidden, targets)
-        tokens = (targets != IGNORE_INDEX).sum()
-        cross_entropy = total / tokens
-        loss = cross_entropy if auxiliary_loss is None else cross_entropy + auxiliary_loss
-        if attention:
-            attention.use_in_backward(loss)
-        return Losses(loss, cross_entropy, hits / tokens, tokens)
+        return hidden, targets, auxiliary_loss
+
+    def _keep_attention_for_backward(self, result: Tensor, batch: Mapping[str, Any]) -> None:
+        if self.attention and "conversations" in batch:
+            self.attention.use_in_backward(result)
 
     def _hidden_states(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """Also return the load-balancing loss, for which the whole model must run. It then makes one token's logits."""
@@ -90,11 +127,10 @@ class LossPath:
         outputs: list[Any] = []
         with net.base_model.register_forward_hook(lambda module, arguments, output: outputs.append(output)):
             output = self._run_with_auxiliary_terms(net, batch, logits_to_keep=1)
-        if getattr(output, "aux_loss", None) is None:  # Some models balance their experts without a loss.
-            return outputs[0].last_hidden_state, None
-        return outputs[0].last_hidden_state, net.config.get_text_config().router_aux_loss_coef * output.aux_loss
+        return outputs[0].last_hidden_state, _balancing_loss(net, output)
 
-    def _with_all_logits(self, net: Any, batch: Mapping[str, Any]) -> Losses:
+    def _all_logits(self, net: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor, Tensor]:
+        """Return the model's output, and each token's logits and target."""
         if self.auxiliary is None:
             output = net(**_inputs(batch), use_cache=False)
         else:
@@ -104,8 +140,12 @@ class LossPath:
             )
         targets = next_tokens(batch)
         logits = output.logits[:, -targets.shape[1] :]  # A learned prompt comes before the batch's tokens.
+        return output, logits.flatten(0, 1), targets.flatten()
+
+    def _with_all_logits(self, net: Any, batch: Mapping[str, Any]) -> Losses:
+        output, logits, targets = self._all_logits(net, batch)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.auxiliary is None):
-            losses, hits, _ = losses_and_hits(HeadShape().finish(logits.flatten(0, 1)), targets.flatten())
+            losses, hits, _ = losses_and_hits(HeadShape().finish(logits), targets)
         tokens = (targets != IGNORE_INDEX).sum()
         cross_entropy = losses.sum() / tokens
         return Losses(
@@ -123,6 +163,12 @@ class LossPath:
                 if "position_ids" in batch or not getattr(net.config, "z_loss_coefficient", 0):
                     stack.enter_context(net.base_model.register_forward_pre_hook(_drop_mask, with_kwargs=True))
             return net(**inputs, use_cache=False)
+
+
+def _balancing_loss(net: Any, output: Any) -> Tensor | None:
+    if not isinstance(getattr(output, "aux_loss", None), Tensor):  # Some models balance their experts without a loss.
+        return None
+    return net.config.get_text_config().router_aux_loss_coef * output.aux_loss
 
 
 def _drop_mask(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

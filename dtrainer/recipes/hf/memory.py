@@ -15,7 +15,7 @@ from torch import Tensor
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import attention_checks, nets, vocabulary
+from dtrainer.recipes.hf import attention_checks, nets, nf4, vocabulary
 
 _USABLE_SHARE = 0.9
 _FOR_THE_LOSS_AND_CUDA = 3 * 2**30
@@ -78,7 +78,7 @@ def activation_bytes(net: Any, value_bytes: int, is_compiled: bool) -> float:
     config = net.config.get_text_config()
     of_tokens = {each for layer in vocabulary.token_layers(net) for each in layer.parameters()}
     values = 0.0
-    for name, weight in net.named_parameters():
+    for name, weight in nf4.named_weights(net).items():
         # An adapter shares its input and its output with its layer.
         if weight.ndim > 1 and weight not in of_tokens and "lora_" not in name:
             matrices = len(weight) if nets.is_stack_of_experts(name, weight) else 1

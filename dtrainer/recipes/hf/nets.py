@@ -7,6 +7,10 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from dtrainer.recipes.hf import vocabulary
+
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
 
 def is_adapter(net: Any) -> bool:
     return hasattr(net, "get_base_model")
@@ -23,6 +27,15 @@ def learns_prompt(net: Any) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(parameter, "to_local") for parameter in module.parameters())
+
+
+def max_positions(net: Any) -> int | None:
+    config = net.config.get_text_config()
+    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+    limit = next((each for each in limits if each and each > 0), None)
+    if limit and vocabulary.positions_follow_padding(net):
+        return limit - config.pad_token_id - 1
+    return limit
 
 
 def has_layerdrop(config: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -21,6 +22,7 @@ from dtrainer.recipes.hf import (
     fast_path,
     flat_batches,
     flops,
+    generation,
     loss,
     memory,
     nets,
@@ -29,14 +31,15 @@ from dtrainer.recipes.hf import (
     vocabulary,
     writing,
 )
+from dtrainer.recipes.hf.chat.batches import as_row, collate_conversations
+from dtrainer.recipes.hf.generation import Answers, Prompt, Prompting
 from dtrainer.recipes.hf.loss import Losses, LossPath
 from dtrainer.recipes.hf.memory import CheckpointIfNeeded
 from dtrainer.recipes.hf.optimization import OptimizerName
+from dtrainer.recipes.hf.samples import LogSamples
 from dtrainer.recipes.hf.tokenized_data import TokenizedData
 
 Batch = dict[str, Tensor]
-
-_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class NextTokenModule(dt.Module):
@@ -65,6 +68,7 @@ class NextTokenModule(dt.Module):
     _trace = tracing.Trace()
     _path: LossPath | None = None
     _flops: flops.Flops | None = None
+    _prompting: Prompting | None = None
 
     def _set_net(self, net: Any, gradient_checkpointing: bool | Literal["auto"]) -> None:
         self.net = net.train()  # `from_pretrained` returns a model in eval mode.
@@ -75,18 +79,14 @@ class NextTokenModule(dt.Module):
         if gradient_checkpointing is True:
             nets.checkpoint_activations(net)
 
-    def _recipe_callbacks(self) -> list[dt.Callback]:
-        return [fast_path.ChooseLossPath(), self._checkpointing, throughput.Throughput()]
+    def _recipe_callbacks(self, samples: int | list[str], sample_tokens: int) -> list[dt.Callback]:
+        log_samples = LogSamples(samples, sample_tokens)
+        return [fast_path.ChooseLossPath(), self._checkpointing, throughput.Throughput(), log_samples]
 
     @property
     def max_positions(self) -> int | None:
         """The number of tokens in the longest sequence that the model takes, or None if it states no limit."""
-        config = self.net.config.get_text_config()
-        limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
-        limit = next((each for each in limits if each and each > 0), None)
-        if limit and vocabulary.positions_follow_padding(self.net):
-            return limit - config.pad_token_id - 1
-        return limit
+        return nets.max_positions(self.net)
 
     # The tokenizer
 
@@ -102,6 +102,7 @@ class NextTokenModule(dt.Module):
             if is_only_evaluated and vocabulary.has_same_ids(data.tokenizer, self.tokenizer):
                 return  # The model keeps the template that it was trained with.
             self._adopt_tokenizer(data.tokenizer)
+            self._prompting = Prompting(self.tokenizer, data.template_arguments(), self.trainer.start_date)
         elif not self._is_pretrained or self.tokenizer is None:
             return  # Nothing says which tokenizer has made the batches.
         if not self._is_format_1:
@@ -180,7 +181,7 @@ class NextTokenModule(dt.Module):
 
     def before_transfer(self, batch: Batch) -> Batch:
         """Turn a padded or packed batch into one row, if the model takes that."""
-        return self._path.prepare(batch) if self._path else batch
+        return self._path.prepare(batch) if self._path and self._takes_flat_batches() else batch
 
     def training_step(self, batch: Batch) -> Tensor:
         losses = self._losses(batch)
@@ -208,6 +209,55 @@ class NextTokenModule(dt.Module):
         cross_entropy = metrics["val_cross_entropy" if has_own_column else "val_loss"]
         self.log("val_perplexity", torch.tensor(cross_entropy, dtype=torch.float64).exp())
 
+    # For an objective of one's own
+
+    @property
+    def prompting(self) -> Prompting:
+        """Tokenizes as the data does. With other data than the recipes', the model chats if it has a template."""
+        if self._prompting is None or self._prompting.tokenizer is not self.tokenizer:
+            self._prompting = Prompting.for_tokenizer(self.tokenizer)
+        return self._prompting
+
+    def encode(self, conversations: Sequence[Any]) -> Batch:
+        """Return a batch for `log_probabilities`. Each conversation is a list of messages, or a chat record."""
+        rows = []
+        for number, each in enumerate(conversations, 1):
+            fields = each if isinstance(each, Mapping) else {"messages": each}
+            rows.append([as_row(*one) for one in self.prompting.encode_record(fields, f"Conversation {number}")])
+        return collate_conversations(rows)
+
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        """Return the sum of the log-probabilities of each conversation's labels, with gradients, in float64.
+
+        Args:
+            batch: From `encode` or `generate`, or else `input_ids` and `labels` with a conversation in each row.
+        """
+        return self._score(batch).log_probabilities
+
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> Answers:
+        """Answer each prompt, without dropout or gradients. Under FSDP, every rank must call this.
+
+        Args:
+            prompts: Each is a user's text, or a list of messages.
+            options: Those of transformers' `generate`. `max_new_tokens` is 256 by default.
+        """
+        if isinstance(prompts, str) or not prompts:
+            raise UsageError(f"generate got {prompts!r:.40}; expected a list of prompts.")
+        return self.generate_from_ids([self.prompting.encode_prompt(each) for each in prompts], **options)
+
+    def generate_from_ids(self, prompts: Sequence[list[int]], **options: Any) -> Answers:
+        answer = functools.partial(generation.answer, self.net, self.tokenizer, prompts, self.device, **options)
+        with attention_checks.evaluating(self):
+            if nets.is_sharded(self):
+                return attention_checks.in_forward(self, functools.partial(answer, synced_gpus=True))
+            return answer()
+
+    def _score(self, batch: Batch) -> loss.Scores:
+        path = self._path or self._unchecked_path()
+        if "label_counts" not in batch:
+            batch = {**batch, "label_counts": (flat_batches.next_tokens(batch) != IGNORE_INDEX).sum(1)}
+        return path.score(self.net, flat_batches.moved(path.prepare(batch), self.device))
+
     # The way to the loss
 
     def choose_loss_path(self) -> None:
@@ -219,7 +269,7 @@ class NextTokenModule(dt.Module):
         if head is None or self._is_format_1 or _compat.is_in_fake_mode():  # `estimate` has no values to compare.
             self._path = self._unchecked_path()
             return
-        self._path = fast_path.choose(self, own, head, may_flatten=self._takes_flat_batches())
+        self._path = fast_path.choose(self, own, head, may_flatten=True)
 
     def _takes_flat_batches(self) -> bool:
         return not fast_path.has_own_steps(self, NextTokenModule)
@@ -229,7 +279,8 @@ class NextTokenModule(dt.Module):
         path, data = self._path, self._data()
         if path is None or self._is_format_1:
             return True
-        tokens = data.most_tokens(is_padded=path.attention is None) if isinstance(data, TokenizedData) else None
+        is_padded = path.attention is None or not self._takes_flat_batches()
+        tokens = data.most_tokens(is_padded) if isinstance(data, TokenizedData) else None
         return tokens is None or memory.fits(self, tokens, self.optimizer, makes_all_logits=path.head is None)
 
     def _losses(self, batch: Batch) -> Losses:

@@ -60,6 +60,10 @@ class TokenizedData(dt.DataModule):
         """After `setup`: return the ids of the tokens with which the data teaches the model to stop."""
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
+    def template_arguments(self) -> dict[str, Any] | None:
+        """After `setup`: return the arguments that a prompt needs for the chat template, or None for plain text."""
+        return None
+
     def packing_in_use(self) -> Packing | None:
         """After `setup`: return how the sequences are packed, if they are."""
         return None

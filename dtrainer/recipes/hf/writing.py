@@ -38,7 +38,7 @@ def save_net(model: Any, folder: Path, checkpoint: str | Path | None) -> None:
         hub_weights.write(net, checkpoint, folder)
         save_config(net, folder)
     else:
-        save_whole(net, folder, _of_net(dt.load_weights(checkpoint, base=model)))
+        save_whole(net, folder, of_net(dt.load_weights(checkpoint, base=model)))
 
 
 def save_whole(net: Any, folder: Path, weights: dict[str, Any] | None = None) -> None:
@@ -84,7 +84,7 @@ def save_adapter(model: Any, folder: Path, checkpoint: str | Path | None, ema: b
         return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* which are frozen")  # An adapter has none of those.
-        weights = embeddings | _of_net(dt.load_weights(checkpoint, ema=ema))
+        weights = embeddings | of_net(dt.load_weights(checkpoint, ema=ema))
     if unknown := weights.keys() - net.state_dict().keys():  # peft would pass over them.
         raise UsageError(
             f"{checkpoint} has {min(unknown)}, which this model's adapter lacks. Build the model as the run did, or "
@@ -114,5 +114,5 @@ def _prompts_from(net: Any, weights: dict[str, Any]) -> Iterator[None]:
             net.load_state_dict(own, strict=False)
 
 
-def _of_net(weights: dict[str, Any]) -> dict[str, Any]:
+def of_net(weights: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("net."): value for name, value in weights.items() if name.startswith("net.")}

@@ -9,7 +9,7 @@
 A record passes through these files in order:
 
 - `layouts.py` reads it as a `Conversation`, whichever of the usual layouts it has. `messages.py` and
-  `tools.py` read its parts.
+  `tools.py` read its parts, and `pairs.py` reads a record of preferences as two conversations.
 - `dialect.py` writes each message in the form that the template understands.
 - `turns.py` finds the prompt and the answer of one turn, and `endings.py` the token that stops it.
 - `passages.py` joins the turns into as few texts as the rules allow.

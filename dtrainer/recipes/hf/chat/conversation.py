@@ -40,3 +40,7 @@ class Conversation:
     """The record's own arguments for the template."""
     is_plain_pair: bool = False
     """The record is a string and its completion, which a tokenizer without a template can join."""
+    is_text: bool = False
+    """The two strings are parts of one text, so they are joined also if there is a template."""
+    may_reason: bool = False
+    """Turn the template's reasoning on although no answer has any, so that both answers of a pair get one prompt."""

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from dtrainer.recipes import held_out
 from dtrainer.recipes.hf import cache
-from dtrainer.recipes.hf.chat.conversation import Conversation, Untrainable
+from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
 from dtrainer.recipes.hf.chat.layouts import read_conversation
 from dtrainer.recipes.hf.chat.passages import Passage
 from dtrainer.recipes.hf.chat.rendering import Renderer, framing_tokens, join_without_template
@@ -54,6 +54,8 @@ class EncodedRecord:
     """The name of the template's argument that was set, to turn reasoning on."""
     lost_messages: bool = False
     """The last messages were not tokenized, since they lie past `max_length`."""
+    starts: tuple[int, ...] = (0,)
+    """The index of each conversation's first sequence. A record of preferences has two conversations."""
 
 
 class _Piece(NamedTuple):
@@ -73,9 +75,11 @@ class ChatEncoder:
 
     def encode(self, record: Record, max_length: int | None = None) -> EncodedRecord:
         """Raises `Untrainable` for a record to leave out. The caller cuts the sequences to `max_length`."""
-        whole = read_conversation(record)
+        return self.encode_conversation(read_conversation(record), max_length)
+
+    def encode_conversation(self, whole: Conversation, max_length: int | None = None) -> EncodedRecord:
         conversation = self._without_far_messages(whole, max_length) if max_length else whole
-        habits = self._renderer and self._renderer.habits_for(whole)
+        habits = self._renderer.habits_for(whole) if self._renderer and not whole.is_text else None
         protected = _map_text(
             conversation, functools.partial(self._protect, habits.framing if habits else self._named_tokens)
         )
@@ -86,7 +90,7 @@ class ChatEncoder:
         stops = {turn.stop for passage in passages for turn in passage.turns}
         return EncodedRecord(
             sequences=[self._tokenize(passage) for passage in passages],
-            hash=_hash_of(whole),
+            hash=hash_of(whole.messages),
             stop_ids=frozenset(self._tokenizer.convert_tokens_to_ids(list(stops))),
             switch="".join(habits.switch) if habits else "",
             lost_messages=conversation is not whole,
@@ -159,9 +163,9 @@ class ChatEncoder:
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _hash_of(conversation: Conversation) -> float:
+def hash_of(messages: Iterable[Message]) -> float:
     """Only what is said counts, so a record has the same hash in every layout and with any template."""
-    texts = [text for each in conversation.messages for text in (each.content, *(call.name for call in each.calls))]
+    texts = [text for each in messages for text in (each.content, *(call.name for call in each.calls))]
     return held_out.hash_of("\0".join(texts).encode())
 
 

@@ -11,57 +11,67 @@ from dtrainer.recipes.hf.chat.messages import REASONING_KEYS, parse_if_text, rea
 from dtrainer.recipes.hf.chat.tools import read_tools, without_foreign_nulls
 from dtrainer.recipes.hf.records import Record, show
 
-_LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
+LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _INPUT_KEYS = ("input", "context")
 _TEXT_KEYS = (*_SYSTEM_KEYS, *_INPUT_KEYS, *REASONING_KEYS, "instruction", "completion")
 """Their text must be in the conversation. Many datasets repeat it beside the messages."""
 _ANSWER_KEYS = ("completion", "output", "response")
-_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _VERDICT_KEYS = ("label", "kto_tag")
 
 
 def read_conversation(record: Record) -> Conversation:
     """Raises `Untrainable` for a record to leave out, and `UsageError` for a key that cannot be honoured."""
-    fields = {key: value for key, value in record.fields.items() if value is not None}
-    fields = {key.lower(): value for key, value in fields.items()} | fields  # A spreadsheet may have "Input".
-    if fields.get("reasoning") in ("on", "off"):  # It only says whether the answers have any.
-        del fields["reasoning"]
-    _refuse_other_meanings(fields, record.place)
+    fields = read_fields(record)
     is_plain_pair = False
-    if key := next((key for key in _LISTS_OF_MESSAGES if fields.get(key)), None):
-        messages = _read_list(parse_if_text(fields[key], f"under {key!r}"), key, record.place, may_train=True)
+    if key := next((key for key in LISTS_OF_MESSAGES if fields.get(key)), None):
+        messages = read_list(parse_if_text(fields[key], f"under {key!r}"), key, record.place, may_train=True)
     elif "prompt" in fields and "completion" in fields:
-        if all(isinstance(fields[key], str) and _LIST_AS_TEXT.match(fields[key]) for key in ("prompt", "completion")):
+        if all(isinstance(fields[key], str) and LIST_AS_TEXT.match(fields[key]) for key in ("prompt", "completion")):
             fields |= {key: parse_if_text(fields[key], f"under {key!r}") for key in ("prompt", "completion")}
         messages = _read_pair(fields, fields["prompt"], "completion", record.place)
         is_plain_pair = isinstance(fields["prompt"], str) and isinstance(fields["completion"], str)
     elif "instruction" in fields and ("output" in fields or "response" in fields):
         answer_key = "output" if "output" in fields else "response"
-        messages = _read_pair(fields, _read_instruction(fields), answer_key, record.place)
+        messages = _read_pair(fields, read_instruction(fields), answer_key, record.place)
     else:
         given = [key for key in record.fields if key in fields]
         raise Untrainable(
             f"has the keys {given}; expected 'messages', or 'conversations', or 'prompt' and 'completion', or "
             "'instruction' and 'output'"
         )
-    messages = _with_system_prompt(fields, messages, record.place)
+    return complete(fields, messages, record.place, is_plain_pair)
+
+
+def read_fields(record: Record) -> dict[str, Any]:
+    fields = {key: value for key, value in record.fields.items() if value is not None}
+    fields = {key.lower(): value for key, value in fields.items()} | fields  # A spreadsheet may have "Input".
+    if fields.get("reasoning") in ("on", "off"):  # It only says whether the answers have any.
+        del fields["reasoning"]
+    _refuse_other_meanings(fields, record.place)
+    return fields
+
+
+def complete(fields: dict[str, Any], messages: list[Message], place: str, is_plain_pair: bool) -> Conversation:
+    """Add what the record has besides its messages."""
+    messages = _with_system_prompt(fields, messages, place)
     if not any(message.is_trained for message in messages):
         raise Untrainable("has no message of the assistant to learn from")
-    _refuse_unused_text(fields, messages, record.place)
+    _refuse_unused_text(fields, messages, place)
     tools = read_tools(fields)
     messages = [without_foreign_nulls(message, tools) for message in messages]
     return Conversation(messages, tools or None, _read_options(fields), is_plain_pair)
 
 
-def _read_list(value: Any, key: str, place: str, may_train: bool) -> list[Message]:
+def read_list(value: Any, key: str, place: str, may_train: bool) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise Untrainable(f"has {show(value)} under {key!r}; expected a list of messages")
     return read_messages(value, place, key, may_train)
 
 
-def _read_instruction(fields: dict[str, Any]) -> str:
+def read_instruction(fields: dict[str, Any]) -> str:
     parts = {key: fields.get(key, "") for key in ("instruction", *_INPUT_KEYS)}
     for key, part in parts.items():
         if not isinstance(part, str | int | float):
@@ -77,13 +87,13 @@ def _read_pair(fields: dict[str, Any], prompt: Any, answer_key: str, place: str)
     if isinstance(answer, str):
         answer = [{"role": "assistant", "content": answer, **{key: fields.get(key) for key in REASONING_KEYS}}]
     return [
-        *_read_history(fields, place),
-        *_read_list(prompt, "prompt", place, may_train=False),
-        *_read_list(answer, answer_key, place, may_train=True),
+        *read_history(fields, place),
+        *read_list(prompt, "prompt", place, may_train=False),
+        *read_list(answer, answer_key, place, may_train=True),
     ]
 
 
-def _read_history(fields: dict[str, Any], place: str) -> list[Message]:
+def read_history(fields: dict[str, Any], place: str) -> list[Message]:
     """Alpaca's earlier turns are pairs of a question and an answer."""
     history = parse_if_text(fields.get("history") or [], "under 'history'")
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -92,7 +102,7 @@ def _read_history(fields: dict[str, Any], place: str) -> list[Message]:
             for pair in history
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-    return _read_list(history, "history", place, may_train=True)
+    return read_list(history, "history", place, may_train=True)
 
 
 def _with_system_prompt(fields: dict[str, Any], messages: list[Message], place: str) -> list[Message]:
@@ -126,7 +136,7 @@ def _refuse_other_meanings(fields: dict[str, Any], place: str) -> None:
     for key in _MEDIA_KEYS:
         if fields.get(key):
             raise UsageError(f"{place} has {key!r}, and ChatData reads only text. Remove the key, or the record.")
-    if fields.get("history") and any(fields.get(key) for key in _LISTS_OF_MESSAGES):
+    if fields.get("history") and any(fields.get(key) for key in LISTS_OF_MESSAGES):
         raise UsageError(f"{place} has 'history' beside its list of messages. Put those turns into the list.")
 
 

@@ -48,7 +48,9 @@ class Renderer:
 
     def habits_for(self, conversation: Conversation) -> Habits:
         options = {name: value for name, value in conversation.options.items() if name != "documents"}
-        has_reasoning = any(message.is_trained and message.reasoning for message in conversation.messages)
+        has_reasoning = conversation.may_reason or any(
+            message.is_trained and message.reasoning for message in conversation.messages
+        )
         return self._find_habits(json.dumps(options, default=str), bool(conversation.tools), has_reasoning)
 
     def render(self, conversation: Conversation, habits: Habits) -> list[Passage]:

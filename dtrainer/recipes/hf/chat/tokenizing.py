@@ -6,13 +6,15 @@ import dataclasses
 import datetime
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import workers
 from dtrainer.recipes.hf.chat.conversation import Untrainable
-from dtrainer.recipes.hf.chat.encoder import ChatEncoder, EncodedRecord, TokenSequence
+from dtrainer.recipes.hf.chat.encoder import ChatEncoder, EncodedRecord, TokenSequence, hash_of
+from dtrainer.recipes.hf.chat.pairs import read_pair
 from dtrainer.recipes.hf.chat.tokens import Outcome
 from dtrainer.recipes.hf.format_1 import chat as format_1
 from dtrainer.recipes.hf.records import Record
@@ -44,9 +46,20 @@ class Tokenizing:
 
     def outcome(self, record: Record) -> Outcome:
         try:
-            encoded = self._encode(record)
+            return self._encode_and_cut(record)
         except Untrainable as reason:
             return Outcome(None, f"{record.place} {reason}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each worker makes its own encoder."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+
+    def _encode_and_cut(self, record: Record) -> Outcome:
+        if self.recipe_format == 1:
+            return self._cut(EncodedRecord([TokenSequence.of(*self._encoder.encode(record))]))
+        return self._cut(self._encoder.encode(record, self.max_length))
+
+    def _cut(self, encoded: EncodedRecord) -> Outcome:
         cut = [
             TokenSequence(ids[: self.max_length], has_loss[: self.max_length]) for ids, has_loss in encoded.sequences
         ]
@@ -55,21 +68,40 @@ class Tokenizing:
             limit = (
                 f"its first {self.max_length:,} tokens. Shorten it, or raise max_length" if self.max_length else "it"
             )
-            return Outcome(None, f"{record.place} has no answer in {limit}.")
+            raise Untrainable(f"has no answer in {limit}")
         is_truncated = encoded.lost_messages or cut != encoded.sequences
         return Outcome(dataclasses.replace(encoded, sequences=kept), is_truncated=is_truncated)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Each worker makes its own encoder."""
-        return {name: value for name, value in vars(self).items() if name != "_encode"}
 
     def _outcomes(self, records: list[Record]) -> list[Outcome]:
         return [self.outcome(record) for record in records]
 
     @functools.cached_property
-    def _encode(self) -> Callable[[Record], EncodedRecord]:
+    def _encoder(self) -> Any:
         if self.recipe_format == 1:
-            old_encoder = format_1.ChatEncoder(self.tokenizer)
-            return lambda record: EncodedRecord([TokenSequence.of(*old_encoder.encode(record))])
-        encoder = ChatEncoder(self.tokenizer, self.options, self.date)
-        return functools.partial(encoder.encode, max_length=self.max_length)
+            return format_1.ChatEncoder(self.tokenizer)
+        return ChatEncoder(self.tokenizer, self.options, self.date)
+
+
+class PairTokenizing(Tokenizing):
+    """For records of preferences. The chosen conversation's sequences come first."""
+
+    def settings(self) -> list[Any]:
+        return [*super().settings(), "pairs"]
+
+    def _encode_and_cut(self, record: Record) -> Outcome:
+        if self.recipe_format == 1:
+            raise UsageError("A run of an earlier release cannot go on with preferences. Start from its saved model.")
+        pair = read_pair(record)
+        outcomes = [self._cut(self._encoder.encode_conversation(each, self.max_length)) for each in pair]
+        chosen, rejected = (each.encoded for each in outcomes if each.encoded)
+        if chosen.sequences == rejected.sequences:
+            raise Untrainable("has answers that do not differ within max_length tokens")
+        both = EncodedRecord(
+            sequences=chosen.sequences + rejected.sequences,
+            # All records of one prompt are held out together.
+            hash=hash_of(itertools.takewhile(lambda message: not message.is_trained, pair[0].messages)),
+            stop_ids=chosen.stop_ids | rejected.stop_ids,
+            switch=chosen.switch or rejected.switch,
+            starts=(0, len(chosen.sequences)),
+        )
+        return Outcome(both, is_truncated=any(each.is_truncated for each in outcomes))

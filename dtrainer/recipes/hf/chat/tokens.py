@@ -19,7 +19,7 @@ from dtrainer.recipes.hf.chat.encoder import EncodedRecord
 
 _SUMMARY = "summary.json"
 """The last file to be written."""
-_ARRAYS = {"tokens": "i", "has_loss": "b", "offsets": "q", "hashes": "d"}
+_ARRAYS = {"tokens": "i", "has_loss": "b", "offsets": "q", "hashes": "d", "begins": "b"}
 _MAX_SHARE_LEFT_OUT = 0.05
 _ENOUGH_TO_GIVE_UP = 1000
 """With this many records left out, and fewer kept, the rest of the source is not read."""
@@ -51,11 +51,14 @@ class Outcome:
 
 
 class Tokens:
-    """`tokens` and `has_loss` hold all sequences in a row. `hashes` has that of each sequence's record."""
+    """`tokens` and `has_loss` hold all sequences in a row. `hashes` has that of each sequence's record.
+
+    `begins` says whether a sequence is the first of a conversation.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
-        self.tokens, self.has_loss, self.offsets, self.hashes = (
+        self.tokens, self.has_loss, self.offsets, self.hashes, self.begins = (
             np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS
         )
 
@@ -87,7 +90,8 @@ def write(
             break
         if outcome.encoded is None:
             continue
-        for sequence in outcome.encoded.sequences:
+        for index, sequence in enumerate(outcome.encoded.sequences):
+            arrays["begins"].append(index in outcome.encoded.starts)
             arrays["tokens"].extend(sequence.ids)
             arrays["has_loss"].extend(sequence.has_loss)
             arrays["offsets"].append(len(arrays["tokens"]))
@@ -118,7 +122,7 @@ def _count(outcome: Outcome, summary: Summary) -> None:
         summary.first_reason = summary.first_reason or outcome.reason
         return
     summary.truncated += outcome.is_truncated
-    summary.split += len(encoded.sequences) > 1
+    summary.split += len(encoded.sequences) > len(encoded.starts)
     summary.stop_ids = sorted(encoded.stop_ids.union(summary.stop_ids))
     if encoded.switch:
         summary.switches[encoded.switch] = summary.switches.get(encoded.switch, 0) + 1
