@@ -98,7 +98,8 @@ class Export:
             hub_weights.write(net, self.checkpoint, folder, self.ema)
 
     def _write_adapter(self, folder: Path) -> None:
-        model = self._build_with_base(folder)
+        with dt.defer_init():  # The adapter alone needs none of the base's values.
+            model = self._build_with_base(folder)
         writing.save_adapter(model, folder, self.checkpoint, self.ema)
         (folder / transformers.CONFIG_NAME).unlink(missing_ok=True)
         writing.save_for_generation(model.net, model.tokenizer, folder)
@@ -126,8 +127,7 @@ class Export:
         if self._description:
             description.write_files(self._description, folder)
             arguments["tokenizer"] = None
-        with dt.defer_init():  # The adapter alone needs none of the base's values.
-            model = CausalLM(**arguments)
+        model = CausalLM(**arguments)
         model._follow_recipe_format(recipe_format)
         if new_tokens:
             model._add_tokens(new_tokens["ids"], new_tokens["rows"])
