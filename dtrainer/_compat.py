@@ -698,6 +698,15 @@ def set_attention(config: Any, name: str | None) -> None:
     config._attn_implementation_internal = name
 
 
+# The profiler
+
+
+def allocations_in(profile: Any) -> list[int]:
+    """Return the bytes that a finished autograd profile saw allocated, in order. Those that were freed are negative."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 # Lightning
 
 

@@ -22,6 +22,8 @@ from dtrainer.errors import UsageError
 GPU_TYPE, GPU_BACKEND = "cuda", "nccl"
 _CPU = torch.device("cpu")
 _GPU_FILES = "/dev/nvidia[0-9]*"
+_SRUN_BINDINGS = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
+"""With one of these variables, each task may see only its own GPU."""
 
 Number = float | Tensor
 """A float, or a scalar that is still on the GPU. Calling `float` on the second waits for the GPU."""
@@ -54,12 +56,13 @@ def is_free_to_read(value: Tensor) -> bool:
 # Choosing and describing
 
 
-def choose_device(name: str, has_group: bool) -> torch.device:
+def choose_device(name: str, has_group: bool, gpus: list[int] | None = None) -> torch.device:
     """Return this rank's device, and make it the current one.
 
     Args:
         name: The trainer's `device` argument.
         has_group: Whether the user has made the default process group.
+        gpus: The one that each of this machine's ranks takes. By default that of its own number.
     """
     if name == "cpu":
         return torch.device("cpu")
@@ -71,7 +74,7 @@ def choose_device(name: str, has_group: bool) -> torch.device:
         if reason and os.environ.get("LOCAL_RANK", "0") == "0":
             warnings.warn(f'Training on the CPU. {reason} To hide this warning, pass device="cpu".', stacklevel=4)
         return torch.device("cpu")
-    device = torch.device(GPU_TYPE, _choose_gpu_index(has_group))
+    device = torch.device(GPU_TYPE, _listed_gpu(gpus) if gpus else _choose_gpu_index(has_group))
     _gpu().set_device(device)
     return device
 
@@ -80,11 +83,10 @@ def count_gpus() -> int:
     return _gpu().device_count()
 
 
-def use_gpu(index: int) -> None:
-    """Make this the GPU that a process without torchrun takes."""
-    if not 0 <= index < count_gpus():
-        raise UsageError(f"GPU {index} was asked for, but PyTorch sees {count_gpus()} GPUs, which it numbers from 0.")
-    _gpu().set_device(index)
+def _listed_gpu(gpus: list[int]) -> int:
+    if max(gpus) >= count_gpus():
+        raise UsageError(f"GPU {max(gpus)} was asked for, but PyTorch sees {count_gpus()}, which it numbers from 0.")
+    return gpus[int(os.environ.get("LOCAL_RANK", 0)) % len(gpus)]
 
 
 def _choose_gpu_index(has_group: bool) -> int:
@@ -92,7 +94,10 @@ def _choose_gpu_index(has_group: bool) -> int:
         return _gpu().current_device()
     local_rank, gpus = int(os.environ["LOCAL_RANK"]), _gpu().device_count()
     # Ranks cannot share a GPU under NCCL. They can under gloo, which a group that the user made may use.
-    if local_rank >= gpus and not has_group:
+    is_bound_by_srun = (
+        gpus == 1 and not _SRUN_BINDINGS.isdisjoint(os.environ) and "TORCHELASTIC_RUN_ID" not in os.environ
+    )
+    if local_rank >= gpus and not (has_group or is_bound_by_srun):
         ranks = os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)
         raise UsageError(
             f"{ranks} ranks were started on a machine with {gpus} GPU{'s' * (gpus > 1)}; each rank needs "
@@ -168,6 +173,16 @@ def autotuning_cudnn() -> Iterator[None]:
 
 def peak_memory_bytes(gpu: torch.device) -> int:
     return _gpu().max_memory_allocated(gpu)
+
+
+def reset_peak_memory(gpu: torch.device) -> None:
+    """This also frees what the allocator keeps."""
+    _gpu().empty_cache()
+    _gpu().reset_peak_memory_stats(gpu)
+
+
+def total_memory_bytes(gpu: torch.device) -> int:
+    return _gpu().get_device_properties(gpu).total_memory
 
 
 def backend_for(device: torch.device) -> str:

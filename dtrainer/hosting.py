@@ -42,6 +42,8 @@ class AdapterHooks:
     """Every rank calls `training_step` equally often, and no batch is dropped for that. See `train/idle_ranks.py`."""
     once_dropped_batches = False
     """Release f67f80f dropped uneven batches in place of repeating one. A run that it began keeps that data order."""
+    saves_outside_tensors = False
+    """An optimizer may have tensors that are not the module's parameters."""
     graphs: Callable[..., Any] | None = None
     """During a step method: a `StepGraphs`, through which an adapter calls the other library's method."""
 
@@ -63,6 +65,10 @@ class AdapterHooks:
 
     def putting_off_logs(self, put_off: Callable[..., Pending]) -> AbstractContextManager[None]:
         """Return a context in which the other library's log calls go to `put_off(function, *arguments)`."""
+        return nullcontext()
+
+    def loading_batch(self) -> AbstractContextManager[Any]:
+        """Return a context for the wait for a training batch."""
         return nullcontext()
 
     def after_backward(self) -> None:
@@ -97,6 +103,8 @@ class RoughPosition:
     completed_epochs: int
     epoch_batches: int
     """Over all ranks. It is 0 between two epochs."""
+    loader_state: Any = None
+    """For the training loader's `load_state_dict`."""
 
 
 class HostedRun(Protocol):
@@ -116,8 +124,20 @@ class HostedRun(Protocol):
             has_ended_epoch: This is called from `on_epoch_end`, and a resume must not call that hook again.
         """
 
-    def replace_loaders(self, train_loader: Any, val_loaders: Any) -> None:
-        """From `on_epoch_start`: use these loaders from now on."""
+    def loader_state(self) -> Any:
+        """Return the training loader's `state_dict` as of the last step, or None. One rank may call this."""
+
+    def replace_train_loader(self, loader: Any) -> None:
+        """From `on_epoch_start`: use this loader from now on."""
+
+    def replace_val_loaders(self, loaders: Any) -> None:
+        """Between two steps: use these loaders from now on."""
+
+    def set_limits(self, max_epochs: int | None, max_steps: int | None) -> None:
+        """Finish the run at these limits, in the place of the trainer's."""
+
+    def set_accumulation(self, batches: int) -> None:
+        """Before an epoch's loader is opened: give each rank so many batches in a step."""
 
 
 class Host(Protocol):

@@ -21,6 +21,7 @@ from dtrainer.callbacks.base import Callback
 from dtrainer.calls.attributes import TrainerAttributes
 from dtrainer.calls.call import Call
 from dtrainer.calls.determinism import deterministic_algorithms
+from dtrainer.calls.estimate import Estimate, EstimateCall
 from dtrainer.calls.evaluate import EvaluateCall
 from dtrainer.calls.fit import fit
 from dtrainer.calls.folder_record import FolderRecord
@@ -29,8 +30,12 @@ from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import NoRecord, RunRecord, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.config import TrainerConfig, check_choice
-from dtrainer.distributed import World, launcher
+from dtrainer.distributed import World, own_ranks, slurm
+from dtrainer.distributed.simulated import SimulatedWorld
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.finders import batch_size, lr
+from dtrainer.finders.core_trials import CoreTrials
+from dtrainer.finders.job import Job
 from dtrainer.hosting import Host, hooks_of
 from dtrainer.hyperparameters import as_mapping
 from dtrainer.loggers.base import Logger
@@ -86,6 +91,8 @@ class Trainer:
             "restart" moves that run into a subfolder and starts anew, and a checkpoint's path starts a new run_dir from
             that checkpoint.
         device: "auto" uses a GPU if there is one.
+        devices: The number of ranks on this machine, a list of GPUs, or "auto" for all. Under plain python, the script
+            is started again once for each. By default there is one, or those that torchrun or srun has started.
         parallel: dt.DDP gives each rank the whole model, and dt.FSDP shards it over the ranks.
         compile: "blocks" compiles each repeated block, and a mode of torch.compile the whole step methods. True is
             "blocks" for a transformers model and under FSDP, and else compiles the step methods. "auto" is "blocks" on
@@ -132,6 +139,7 @@ class Trainer:
         deterministic: bool = False,
         resume: str | os.PathLike[str] = "auto",
         device: Literal["auto", "cpu", "cuda"] = "auto",
+        devices: int | list[int] | Literal["auto"] | None = None,
         parallel: DDP | FSDP = _DEFAULT_PARALLEL,
         compile: bool | str = "auto",
         timeout: str = "10 min",
@@ -167,6 +175,7 @@ class Trainer:
         self.deterministic = deterministic
         self.resume = resume
         self.device = device
+        self.devices = own_ranks.check_devices(devices)
         self.parallel = parallel
         self.compile = compile
         self.timeout = timeout
@@ -189,10 +198,11 @@ class Trainer:
                 raise variable_error(run_dir)
         self._opened: tuple[str | os.PathLike[str], Storage] | None = None
         timeout_s = self._check_settings().timeout
-        self.world = World(check_choice("device", device, ("auto", "cpu", "cuda")), timeout_s)
+        slurm.set_rank_variables()
+        own_ranks.start_if_needed(self.devices, check_choice("device", device, ("auto", "cpu", "cuda")))
+        self.world = World(device, timeout_s, self.devices if isinstance(self.devices, list) else None)
         """This rank's place in the job, and collectives. See `World`."""
-        if not self.world.has_group:
-            launcher.refuse_lone_slurm_task()
+        own_ranks.check_job(self.devices, self.world)
         self._has_generated_run_dir = run_dir is None
         if run_dir is None:
             name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -221,6 +231,8 @@ class Trainer:
         with self._call("fit", model, datamodule) as call:
             if self._has_generated_run_dir and 0 not in (self.max_epochs, self.max_steps) and not self.fast_dev_run:
                 call.progress.notice(f"To resume, pass run_dir={str(self.run_dir)!r} (--trainer.run_dir).")
+            if unused_gpus := own_ranks.describe_unused_gpus(self.devices, self.world):
+                call.progress.notice(unused_gpus)
             loaders = Loaders(call, train_dataloader, val_dataloaders)
             fit(call, loaders, self._choose_record(call, loaders))
 
@@ -282,6 +294,60 @@ class Trainer:
         """
         with self._call("predict", model, datamodule) as call:
             return EvaluateCall(call).predict(dataloaders, _check_checkpoint(checkpoint), on_output)
+
+    def find_lr(
+        self,
+        model: Module,
+        train_dataloader: Any = None,
+        *,
+        datamodule: DataModule | None = None,
+        min_lr: float = lr.MIN_LR,
+        max_lr: float = lr.MAX_LR,
+        steps: int = lr.STEPS,
+    ) -> lr.LrResult:
+        """Train a copy of the model with a rising learning rate, until the loss diverges. Every rank must call this.
+
+        Args:
+            model: It is not changed, and neither are the data and the run folder.
+            train_dataloader: As for `fit`.
+            datamodule: Supplies the loader, in place of `train_dataloader`.
+            min_lr: The first step's rate.
+            max_lr: The last step's.
+            steps: The number of steps.
+
+        Returns:
+            An object with `suggestion`, `plot(path)`, `lrs` and `losses`.
+        """
+        job = _job(model, datamodule, train=train_dataloader)
+        return lr.find_lr(CoreTrials(self), job, min_lr, max_lr, steps)
+
+    def find_batch_size(
+        self,
+        model: Module,
+        train_dataloader: Any = None,
+        val_dataloaders: Any = None,
+        *,
+        datamodule: DataModule | None = None,
+        name: str = "batch_size",
+        max_size: int = batch_size.MAX_SIZE,
+        memory_gib: float | None = None,
+    ) -> batch_size.BatchSizeResult:
+        """Find the largest batch whose steps take at most 90% of a rank's memory. Every rank must call this.
+
+        Args:
+            model: It is not changed, and neither are the data and the run folder.
+            train_dataloader: A `DataLoader` with a `batch_size`.
+            val_dataloaders: As for `fit`. One that has the same batch size changes with it.
+            datamodule: Supplies the loaders, in place of the two arguments before it.
+            name: The datamodule's attribute, or the entry of its `hparams`, that has the batch size.
+            max_size: The largest size to try.
+            memory_gib: Each rank's memory. By default that of its GPU, or its share of the machine's free memory.
+
+        Returns:
+            An object with `largest`, and with the `batch_size` that keeps the `global_batch_size`.
+        """
+        job = _job(model, datamodule, train=train_dataloader, val=val_dataloaders)
+        return batch_size.find_batch_size(CoreTrials(self), job, name, max_size, memory_gib)
 
     def stop(self) -> None:
         """Finish the run after the current step, with a last row, validation and checkpoint.
@@ -408,7 +474,7 @@ class Trainer:
         return copy.copy(self._opened[1])  # Each call attaches its own check of the folder's owner.
 
     def _check_settings(self, sample_budget: Any = None) -> TrainerConfig:
-        """Each call does this again, since the user may have changed any of the attributes except `device`."""
+        """Each call does this again, since the user may have changed any of the attributes but the devices."""
         _check_path("resume", self.resume, '"auto", "never", "restart" or a checkpoint\'s path')
         _check_type("parallel", self.parallel, DDP, FSDP)
         for name, item_type in (("callbacks", Callback), ("loggers", Logger)):
@@ -433,6 +499,18 @@ class Trainer:
             )
         return config
 
+    def _estimate(
+        self, model: Module, loader: Any, datamodule: DataModule | None, ranks: int, is_for_gpu: bool
+    ) -> Estimate:
+        """The process must have no process group. The trainer and the model cannot be used afterwards."""
+        self.callbacks = [callback for callback in self.callbacks if callback._runs_in_trials]
+        model.own_callbacks = [callback for callback in model.own_callbacks if callback._runs_in_trials]
+        world = self.world = SimulatedWorld(self.world.timeout_s)
+        is_deterministic = self.deterministic
+        self.deterministic = False
+        with world.fake_group(ranks), self._call("fit", model, datamodule) as call:
+            return EstimateCall(call, Loaders(call, loader, None), is_deterministic).estimate(ranks, is_for_gpu)
+
     def _choose_record(self, call: Call, loaders: Loaders) -> RunRecord:
         if self._host:
             return HostRecord(call, self._host, loaders)
@@ -452,6 +530,7 @@ class Trainer:
             config = dataclasses.replace(config, compile=mode, compiler=compiler)
         if attributes.call:
             raise UsageError("The trainer was called from inside one of its own calls. Wait until that returns.")
+        own_ranks.note_work()
         progress = Progress(world.is_main, self.progress)
         if self._host:
             progress = HostedProgress(world.is_main, self.progress, self._host.progress_values)
@@ -490,6 +569,14 @@ class Trainer:
             attributes.call = None
             model._trainer = outer_trainer
             model._last_trainer = weakref.ref(self)
+
+
+def _job(model: Module, datamodule: DataModule | None, **loaders: Any) -> Job:
+    model, _, _ = _compat.unwrap_compiled(model)
+    _check_type("model", model, Module)
+    if datamodule is not None:
+        _check_type("datamodule", datamodule, DataModule)
+    return Job(model, datamodule, loaders)
 
 
 def _check_type(name: str, value: Any, *expected: type) -> None:

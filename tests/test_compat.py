@@ -681,3 +681,10 @@ def test_a_transformers_models_own_loss_and_float32_modules():
     assert not _compat.has_own_loss_function(net)
     net.loss_function = torch.nn.functional.cross_entropy
     assert _compat.has_own_loss_function(net)
+
+
+def test_allocations_in_a_profile():
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        kept = torch.empty(64, dtype=torch.uint8)
+        torch.empty(128, dtype=torch.uint8)
+    assert _compat.allocations_in(profile) == [len(kept), 128, -128]

@@ -17,6 +17,9 @@ class Callback:
     load_for_evaluation: bool = False
     """Whether `validate`, `test` and `predict` with `checkpoint=` also load this callback's state from it."""
 
+    _runs_in_trials = False
+    """Whether `estimate` and `find_batch_size` run it, to count its memory. It must write no file."""
+
     def on_fit_start(self, trainer: Any) -> None:
         """Called after a resume has restored all state, and before the sanity check."""
 

@@ -28,6 +28,7 @@ class EMA(Callback):
         decay: From 0 to below 1. A larger value averages over more steps.
     """
 
+    _runs_in_trials = True
     _averages: dict[str, Tensor]
     _model: weakref.ref[nn.Module] | None
     """Weak, since the model refers to its trainer's callbacks."""

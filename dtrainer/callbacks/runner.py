@@ -73,6 +73,12 @@ class CallbackRunner:
         """Return the `monitor` of each callback that has one, as `KeepBest` does."""
         return [monitor for monitor in map(_monitor_of, self._by_name.values()) if monitor]
 
+    def describe_main_monitor(self) -> dict[str, str | None]:
+        """Return the `name` and the `mode` of the metric that ranks the checkpoints, or else of the first monitor."""
+        monitors = [callback for callback in self._by_name.values() if _monitor_of(callback)]
+        monitors.sort(key=lambda callback: not callback.get_checkpoint_ranking()[1])
+        return {"name": _monitor_of(monitors[0]), "mode": _mode_of(monitors[0])} if monitors else {}
+
     def get_monitor_modes(self) -> list[tuple[str, str, str]]:
         """Return the class name, `monitor` and `mode` of each callback that has those."""
         return [

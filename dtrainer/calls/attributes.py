@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from dtrainer.metrics.rows import Row
 from dtrainer.recipe_format import Origin
 from dtrainer.state import TrainingState
+
+
+class LoaderSize(NamedTuple):
+    """Each is None if the loader does not tell."""
+
+    batch_size: int | None
+    samples: int | None
 
 
 @dataclass
@@ -31,6 +38,10 @@ class TrainerAttributes:
     """That of the last `fit` or checkpoint. Later evaluations use it too, so that a recipe makes the same split."""
     rows_before_restart: list[Row] = field(default_factory=list)
     """With resume="restart": the rows of evaluations that came before `fit`, and belong to the new run."""
+    loader_size: LoaderSize | None = None
+    """That of the last call's training loader or, in an evaluation, of its first loader."""
+    steps_schedulers: bool = True
+    """False in a finder's trial, which has another length than the run, and may lack the metrics that they need."""
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
 

@@ -15,7 +15,7 @@ from dtrainer import _compat, devices, hyperparameters
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.calls import automatic, determinism
-from dtrainer.calls.attributes import TrainerAttributes
+from dtrainer.calls.attributes import LoaderSize, TrainerAttributes
 from dtrainer.calls.graphs import CallGraphs
 from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.averages import use_averages
@@ -197,7 +197,12 @@ class Call:
         sources = open_sources(f"{phase}_dataloader", loaders, self.world, cleanup)
         if self.host:
             self.host.set_lengths(phase, [self._length_of(source, phase) for source in sources.values()])
+        if sources and self.attributes.call != "fit":
+            self.note_loader(next(iter(sources.values())))
         return sources
+
+    def note_loader(self, source: BatchSource) -> None:
+        self.attributes.loader_size = LoaderSize(source.batch_size, source.sampled_length or source.dataset_length)
 
     def _length_of(self, source: BatchSource, phase: str) -> int | None:
         limit = source.resolve_limit(f"limit_{phase}_batches", self.limit_for(phase))

@@ -67,11 +67,13 @@ class EstimateCall:
 
     Args:
         call: It must not be deterministic, since that reducer reads values.
+        loaders: The first training batches are loaded.
         is_deterministic: Whether the real run is. `_stand_in_for_ddp` then counts that reducer's memory.
     """
 
-    def __init__(self, call: Call, is_deterministic: bool) -> None:
+    def __init__(self, call: Call, loaders: Loaders, is_deterministic: bool) -> None:
         self._call = call
+        self._loaders = loaders
         self._is_deterministic = is_deterministic
 
     def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
@@ -109,7 +111,7 @@ class EstimateCall:
 
     def _load_first_step(self) -> None:
         call = self._call
-        self._data, _ = Loaders(call, None, None).open()
+        self._data, _ = self._loaders.open()
         call.attributes.total_steps = self._data.total_steps
         call.state.start_epoch()
         source, shard = self._data.source, self._data.shard()

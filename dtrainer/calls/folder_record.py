@@ -120,6 +120,8 @@ class FolderRecord(RunRecord):
             launch |= {"device": device_name(call.world.device), "config": info.config}
             if isinstance(call.storage.address, Path):
                 launch["run_dir"] = str(call.storage.address.resolve())
+            if monitor := call.callbacks.describe_main_monitor():
+                launch["monitor"] = monitor
             if self._job:
                 launch["job"] = self._job
             for notice in call.run_folder.records.add_launch(launch, call.attributes.config_yaml):

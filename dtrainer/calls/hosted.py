@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -58,6 +59,7 @@ class HostRecord(RunRecord):
     """It is the host's `HostedRun` too."""
 
     location = ""
+    _has_loop = False
 
     def __init__(self, call: Call, host: Host, loaders: Loaders) -> None:
         super().__init__(call)
@@ -75,6 +77,10 @@ class HostRecord(RunRecord):
             self.state.epoch_batches = position.epoch_batches
             self.state.epoch_samples = position.epoch_batches * source.batch_size
             data.total_steps = data.count_total_steps()
+        elif isinstance(position, RoughPosition) and position.loader_state is not None and source.is_stream:
+            self.state.epoch_batches = position.epoch_batches
+            data.continue_from_loader_state(position.loader_state)
+        data.may_have_empty_epochs = True
         self._host.set_lengths("train", [data.whole_epoch_length()])
 
     def start_launch(self, training: Training) -> None:
@@ -84,6 +90,7 @@ class HostRecord(RunRecord):
 
     def before_loop(self, loop: FitLoop) -> None:
         self._loop = loop
+        self._has_loop = True
         loop.should_validate = self._host.should_validate
 
     def describe_stop(self, cause: str) -> str:
@@ -107,12 +114,27 @@ class HostRecord(RunRecord):
         states["data"]["accumulate_grad_batches"] = None
         return states
 
-    def replace_loaders(self, train_loader: Any, val_loaders: Any) -> None:
-        loop = self._loop
-        source, val_sources = self._loaders.replace(train_loader, val_loaders)
-        loop.data.replace_source(source)
-        self._host.set_lengths("train", [loop.data.whole_epoch_length()])
-        if loop.validation:
-            loop.validation.use_sources(val_sources)
-        elif val_sources:  # The data was empty until now.
-            loop.validation = self.call.make_evaluation("val", val_sources)
+    def loader_state(self) -> Any:
+        return (self._training.data.stream_state or {}).get("loader")
+
+    def replace_train_loader(self, loader: Any) -> None:
+        data = self._training.data
+        data.replace_source(self._loaders.open_train(loader))
+        self._host.set_lengths("train", [data.whole_epoch_length()])
+
+    def replace_val_loaders(self, loaders: Any) -> None:
+        sources = self._loaders.open_val(loaders)
+        if self._loop.validation and sources:
+            self._loop.validation.use_sources(sources)
+        elif sources:  # The data was empty until now.
+            self._loop.validation = self.call.make_evaluation("val", sources)
+
+    def set_limits(self, max_epochs: int | None, max_steps: int | None) -> None:
+        config = self.call.config
+        if (config.max_epochs, config.max_steps) != (max_epochs, max_steps):
+            self.call.config = dataclasses.replace(config, max_epochs=max_epochs, max_steps=max_steps)
+            if self._has_loop:
+                self._loop.config = self.call.config
+
+    def set_accumulation(self, batches: int) -> None:
+        self._training.data.batches_per_step = batches * self.call.world.size

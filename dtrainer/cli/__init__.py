@@ -1,7 +1,7 @@
 """The command line: `dtrainer`, `python -m dtrainer.launch` and `torchrun ... -m dtrainer.launch`.
 
-`job` runs the commands that need a model or data (fit, validate, test, predict, estimate and preview), with settings
-that `options` parses. `tools` runs the others (report, inspect, export, download and doctor).
+`job` runs the commands that need a model or data (fit, validate, test, predict, estimate, tune and preview), with
+settings that `options` parses. `tools` runs the others (report, inspect, export, download and doctor).
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import sys
 from collections.abc import Sequence
 
 from dtrainer.cli import job, options, tools
-from dtrainer.cli.console import print_error_once, show
+from dtrainer.cli.console import is_first_rank, print_error_once, show
+from dtrainer.distributed import slurm
 from dtrainer.errors import Mistake, NonFiniteError, RankError, SaveError, StoreError, UsageError, with_notes
 from dtrainer.redaction import remember
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         The exit status: 0 after success, 2 after a usage error, 1 after a run that failed, and 130 after Ctrl-C.
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
+    slurm.set_rank_variables()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -44,11 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     remember(arguments)
+    is_overview = arguments in (["--help"], ["-h"], ["help"])
     command = "fit"
     if arguments and not arguments[0].startswith("-"):
         command, *arguments = arguments
     try:
-        if command in options.COMMANDS:
+        if is_overview:
+            if is_first_rank():
+                show(job.overview())
+        elif command in options.COMMANDS:
             job.run(command, arguments)
         elif command in tools.TOOLS:
             tools.run(command, arguments)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import textwrap
 
 import dtrainer as dt
-from dtrainer.calls.estimate import Estimate, EstimateCall
+from dtrainer.calls.estimate import Estimate
 from dtrainer.config import check_count
-from dtrainer.distributed.simulated import SimulatedWorld
 from dtrainer.errors import UsageError, listing
 
-TRAINER_OVERRIDES = {"device": "cpu", "compile": False}
+TRAINER_OVERRIDES = {"device": "cpu", "devices": None, "compile": False}
 """Fake tensors work only on the CPU, and compiled code would bypass the counting."""
 
 _LEFT_OUT = (
@@ -25,13 +24,7 @@ def run(trainer: dt.Trainer, model: dt.Module, data: dt.DataModule | None, ranks
     check_count("--ranks", ranks, 1)
     if trainer.world.has_group:
         raise UsageError("estimate runs in one process. Start it without torchrun, and pass the job's size as --ranks.")
-    # Other callbacks may write files.
-    trainer.callbacks = [callback for callback in trainer.callbacks if isinstance(callback, dt.EMA)]
-    model.own_callbacks = [callback for callback in model.own_callbacks if isinstance(callback, dt.EMA)]
-    world = trainer.world = SimulatedWorld(trainer.world.timeout_s)
-    is_deterministic, trainer.deterministic = trainer.deterministic, False
-    with world.fake_group(ranks), trainer._call("fit", model, data) as call:
-        return _as_text(EstimateCall(call, is_deterministic).estimate(ranks, is_for_gpu))
+    return _as_text(trainer._estimate(model, None, data, ranks, is_for_gpu))
 
 
 def _as_text(estimate: Estimate) -> str:

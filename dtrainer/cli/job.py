@@ -15,7 +15,7 @@ from jsonargparse import Namespace
 
 import dtrainer as dt
 from dtrainer.checkpoint.folder import CheckpointFolder, read_seed
-from dtrainer.cli import default_recipe, estimate, outputs, resolved
+from dtrainer.cli import default_recipe, estimate, outputs, resolved, tune
 from dtrainer.cli.console import is_first_rank, say, show
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
@@ -32,7 +32,7 @@ def run(command: str, arguments: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stdout if is_first_rank() else io.StringIO()):
         options = Options(command, arguments)
         if options.preview.help:
-            show(f"{options.help()}\n{_list_commands()}")
+            show(options.help())
             return
         config = options.resolve()
         if config.print_config:
@@ -62,6 +62,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
         trainer.fit(model, datamodule=data)
     elif command == "estimate":
         show(estimate.run(trainer, model, data, config.ranks, is_for_gpu=config.trainer.device != "cpu"))
+    elif command == "tune":
+        tune.run(trainer, model, data, config)
     elif command == "predict":
         _predict(trainer, model, data, checkpoint, config.output)
     else:
@@ -101,14 +103,27 @@ def _predict(trainer: dt.Trainer, model: Any, data: Any, checkpoint: str | None,
             upload.close()
 
 
-def _list_commands() -> str:
-    lines = [f"  {name:<10}{summary}" for name, summary in {**COMMANDS, **TOOLS}.items()]
-    return "\n".join(["commands, each with its own --help:", *lines])
+def overview() -> str:
+    """Return the text of `dtrainer --help`."""
+    commands = [f"  {name:<10}{summary}" for name, summary in {**COMMANDS, **TOOLS}.items()]
+    example = [
+        "dtrainer --model models.Net --data data.Digits --trainer.max_epochs 5 \\",
+        "    --trainer.run_dir runs/a --trainer.devices auto",
+    ]
+    return "\n".join(
+        [
+            "usage: dtrainer [COMMAND] [options]\n\ncommands:",
+            *commands,
+            "\nexample:",
+            *(f"  {line}" for line in example),
+            "\ndtrainer COMMAND --help lists its options, also those of a --model or --data.",
+        ]
+    )
 
 
 def _choose_checkpoint(command: str, config: Namespace) -> str | None:
     """Return the `checkpoint` argument for validate, test or predict. None leaves the model's weights as they are."""
-    if command in ("fit", "estimate") or config.checkpoint == "none":
+    if command in ("fit", "estimate", "tune") or config.checkpoint == "none":
         return None
     if config.trainer.run_dir is None and config.checkpoint in ("best", "last"):
         raise UsageError(f"--checkpoint {config.checkpoint} needs a run folder. Pass --config RUN_DIR/config.yaml.")

@@ -1,4 +1,4 @@
-"""Parses the options of fit, validate, test, predict and estimate.
+"""Parses the options of fit, validate, test, predict, estimate, tune and preview.
 
 jsonargparse makes an option of each `__init__` argument of the model, the data module and the trainer.
 """
@@ -24,6 +24,7 @@ import dtrainer as dt
 import dtrainer.loggers  # jsonargparse finds a class by its bare name, such as WandbLogger, only once it is imported.
 from dtrainer.cli import classes, configs, default_recipe, messages, resolved, secret_settings, typed_parser
 from dtrainer.errors import Mistake, UsageError, listing
+from dtrainer.finders import lr
 from dtrainer.storage import Location, Url, open_storage, parse_location
 from dtrainer.storage.names import CONFIG, LAUNCHES
 
@@ -32,8 +33,9 @@ COMMANDS = {
     "validate": "Run validation_step, and print its metrics as JSON.",
     "test": "Run test_step, and print its metrics as JSON.",
     "predict": "Run predict_step, and write its outputs as lines of JSON.",
-    "estimate": "Print the memory that fit would need on each rank, without a GPU.",
-    "preview": "Print chat records as the model will see them, with the trained tokens marked.",
+    "estimate": "Print the memory that fit needs on each rank, without a GPU.",
+    "tune": "Suggest a batch size and a learning rate.",
+    "preview": "Print chat records as the model will see them.",
 }
 _SHORT_USAGE = "%(prog)s [--config FILE] [--model CLASS] [--data CLASS] [options]"
 _DEFAULTS = {"trainer.parallel": {"class_path": "dtrainer.DDP"}}
@@ -230,9 +232,14 @@ class Options:
         )
         if self.command == "estimate":
             add("--ranks", type=int, default=1, help="The number of ranks of the job, over all machines.")
+        if self.command == "tune":
+            add("--only", choices=["batch_size", "lr"], help="Find only this.")
+            add("--memory_gib", type=float | None, help="Each rank's memory. By default that of its device.")
+            add("--lr_steps", type=int, default=lr.STEPS, help="How many learning rates to try.")
+            add("--plot", type=str | None, help="Draw the loss against the learning rate into this file, as lr.png.")
         if self.command == "preview":
             add("--records", type=int, default=5, help="How many records to print.")
-        if self.command not in ("fit", "estimate", "preview"):
+        if self.command not in ("fit", "estimate", "tune", "preview"):
             add(
                 "--checkpoint",
                 type=str | None,

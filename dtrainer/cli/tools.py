@@ -16,10 +16,10 @@ from dtrainer.storage import Location, local_path, parse_location
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
     "inspect": "Describe a checkpoint.",
-    "export": "Write a checkpoint's weights as safetensors, or a recipe's model for from_pretrained.",
+    "export": "Write a checkpoint's weights, or a recipe's model, as safetensors.",
     "generate": "Answer a prompt with a run's language model, or chat with it.",
     "download": "Copy a run from a bucket to a local folder.",
-    "doctor": "Check this machine and, under torchrun, the connections between the ranks.",
+    "doctor": "Check this machine, and the connections between a job's ranks.",
 }
 
 

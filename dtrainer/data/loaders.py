@@ -55,17 +55,18 @@ def open_sources(name: str, loaders: Mapping[str, Any], world: World, cleanup: E
     return sources
 
 
-def is_iterator(loader: Any) -> bool:
+def is_iterator(loader: Any, may_move_on: bool = False) -> bool:
     """Return whether the loader can be read only once, like a generator.
 
-    A class with `__next__` may start anew in its `__iter__`. It is trusted if it yields the same first batch twice.
+    A class with `__next__` may start anew in its `__iter__`. It is trusted if it yields the same first batch twice,
+    or with `may_move_on`.
     """
     loader = loader.loader if isinstance(loader, Stream) else loader
     if not isinstance(loader, Iterator):
         return False
     code = getattr(type(loader).__iter__, "__code__", None)
     only_returns_self = code is None or code.co_code == (lambda self: self).__code__.co_code
-    return only_returns_self or _first_batch(loader) != _first_batch(loader)
+    return only_returns_self or (not may_move_on and _first_batch(loader) != _first_batch(loader))
 
 
 def _first_batch(loader: Iterable[Any]) -> bytes:

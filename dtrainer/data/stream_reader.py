@@ -8,7 +8,7 @@ from typing import Any
 
 from dtrainer.data import contents, workers
 from dtrainer.data.sharding import EpochShard
-from dtrainer.data.stream_states import has_whole_state
+from dtrainer.data.stream_states import StatefulBetweenEpochs, has_whole_state
 from dtrainer.distributed import World
 from dtrainer.seeding import reseed
 
@@ -29,6 +29,10 @@ class StreamReader:
         self._seeds, self._has_ended = shard.batch_seeds(), False
         self._iterator: Iterator[Any] = iter(())
         self._saves_loader = shard.is_training and has_whole_state(loader)
+        self._state_at_start: Any = None
+        """That of a loader whose state holds only between epochs. Inside one, it is read forward from there."""
+        self.may_be_at_its_end = False
+        """The loader got the state of an epoch's end. Some then yield nothing, until they are started again."""
 
     def open(self, saved: dict[str, Any] | None) -> None:
         """Start at the beginning, or at a position that `state_dict` returned."""
@@ -36,12 +40,19 @@ class StreamReader:
         if saved and saved["ended"]:
             self.batches_read, self._has_ended = saved["batches_read"], True
             self.digests = saved.get("digests", [])
+            if self._saves_loader and saved["loader"] is not None:
+                self._loader.load_state_dict(saved["loader"])
             return
         reseed(self._shard.seed_for("stream", self._first_idx), self._world.device)
         if not saved:
+            if self._saves_loader and isinstance(self._loader, StatefulBetweenEpochs):
+                self._state_at_start = copy.deepcopy(self._loader.state_dict())
             self._iterator = workers.start(self._loader)
             return
-        if self._saves_loader and saved["loader"] is not None:
+        if self._saves_loader and saved.get("at_start") is not None:
+            self._state_at_start = saved["at_start"]
+            self._loader.load_state_dict(copy.deepcopy(self._state_at_start))
+        elif self._saves_loader and saved["loader"] is not None:
             self._loader.load_state_dict(saved["loader"])
             self.batches_read, self.digests = saved["batches_read"], saved.get("digests", [])
         with self._world.heartbeat.no_timeout("restoring a stream"):
@@ -62,6 +73,11 @@ class StreamReader:
             return batch_idx, END
         reseed(self._seeds.for_loading(batch_idx), self._world.device)
         batch = next(self._iterator, END)
+        if batch is END and self.may_be_at_its_end and not self.batches_read:
+            self.may_be_at_its_end = False
+            self.close()
+            self.open(None)
+            return self.read()
         if batch is END:
             self._has_ended = True
         else:
@@ -72,8 +88,10 @@ class StreamReader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position. It is taken at every step, because at a save the prefetcher has read further."""
-        loader = copy.deepcopy(self._loader.state_dict()) if self._saves_loader and not self._has_ended else None
-        position = {"batches_read": self.batches_read, "ended": self._has_ended}
+        loader = copy.deepcopy(self._loader.state_dict()) if self._saves_loader else None
+        position: dict[str, Any] = {"batches_read": self.batches_read, "ended": self._has_ended}
+        if self._state_at_start is not None:
+            position["at_start"] = self._state_at_start
         return {**position, "loader": loader, "digests": self.digests}
 
     def close(self) -> None:

@@ -7,6 +7,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 
+class StatefulBetweenEpochs:
+    """The base of a loader whose `state_dict` lacks a part of its position inside an epoch."""
+
+    def state_dict(self) -> Any:
+        raise NotImplementedError
+
+
 def has_whole_state(loader: Any) -> bool:
     """The state of a stream of Hugging Face `datasets` leaves out its shuffle buffer, whose samples would be lost."""
     is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

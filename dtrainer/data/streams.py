@@ -50,6 +50,7 @@ class StreamSource(BatchSource):
     """Groups a stream's batches into steps. Every rank must construct it at the same time."""
 
     is_stream = True
+    _has_state_of_an_end = False
 
     def __init__(self, name: str, stream: Stream, world: World) -> None:
         self.name, self.is_sharded_stream, self._world = name, stream.sharded, world
@@ -85,6 +86,11 @@ class StreamSource(BatchSource):
             samplers.set_epoch(self._loader, shard.data_epoch, shard.seed_for("set_epoch"))
 
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:
+        saved = shard.stream_state
+        self._has_state_of_an_end = bool(saved and saved["ended"] and saved["loader"] is not None)
+        if self._has_state_of_an_end and is_between_epochs:  # The next epoch may depend on it.
+            with self._open(shard):
+                return
         # Without a limit each epoch reads the stream to its end, and the next one starts from the beginning.
         if shard.limit is None:
             return
@@ -113,6 +119,8 @@ class StreamSource(BatchSource):
             if saved := shard.stream_state:
                 self._check_position(reader, saved["batches_read"], shard)
                 self._check_same_batches(reader, saved, shard)
+            else:
+                reader.may_be_at_its_end, self._has_state_of_an_end = self._has_state_of_an_end, False
             micro_batches = self._group_into_steps(reader, shard)
             yield from self._drop_uneven(micro_batches, shard) if shard.drop_uneven else micro_batches
 

@@ -1,4 +1,4 @@
-"""Watching the torchrun that started this rank, and the other ranks that it started. Noticing that there is none."""
+"""Watching the torchrun that started this rank, and the other ranks that it started."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import NoReturn
 
 import psutil
 
-from dtrainer.errors import UsageError
 from dtrainer.redaction import redact_message
 
 GONE = "torchrun has gone, so this rank ends too."
@@ -31,23 +30,6 @@ os.register_at_fork(after_in_child=_note_parent)
 
 def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def refuse_lone_slurm_task() -> None:
-    """For a process that is in no job: raise if srun has started other copies of it.
-
-    A batch script has SLURM_NTASKS too, but it runs once, as task 0 and outside any of srun's steps. So does the shell
-    of `srun --pty`, except that it is in a step.
-    """
-    tasks = int(os.environ.get("SLURM_NTASKS") or 1)
-    task = int(os.environ.get("SLURM_PROCID") or 0)
-    is_in_parallel_step = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1 and "SLURM_PTY_PORT" not in os.environ
-    if tasks > 1 and (task > 0 or is_in_parallel_step):
-        raise UsageError(
-            f"This process is SLURM's task {task} of {tasks} (SLURM_PROCID, SLURM_NTASKS), and was started without "
-            "torchrun, so each task would train alone on all the data. Have srun start one torchrun on each node, as "
-            "launch/slurm.sh does. If the tasks are meant to be separate runs, set SLURM_NTASKS=1 in each."
-        )
 
 
 def has_died() -> bool:

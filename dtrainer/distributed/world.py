@@ -41,8 +41,8 @@ class World:
         is_main: Whether this is rank 0.
     """
 
-    def __init__(self, device: str, timeout_s: float) -> None:
-        self.device = choose_device(device, has_group=group.was_made_by_user())
+    def __init__(self, device: str, timeout_s: float, gpus: list[int] | None = None) -> None:
+        self.device = choose_device(device, group.was_made_by_user(), gpus)
         self.timeout_s = timeout_s
         self.is_deterministic = False
         """Whether the current call must have the same results on any number of ranks."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from dtrainer.errors import add_note
 from dtrainer.lightning.code_names import finds_own_rows
 from dtrainer.lightning.log_calls import LogReceiver
+from dtrainer.lightning.profiling import Profiling
 from dtrainer.lightning.repeats import Repeats
 from dtrainer.lightning.support import base_class, defines, is_users_own, transfer_hook_owner
 
@@ -42,13 +43,14 @@ class HookCaller:
     def __init__(self, original: Any) -> None:
         self.original = original
         self.open_batch: OpenBatch | None = None
-        self.has_several_loaders = False
+        self.has_several_loaders: bool | None = None
         self.repeats: Repeats | None = None
         """Set during a `fit` in which a rank may repeat a batch."""
         self._gathers_repeats: bool | None = None
         self._known_callbacks: list[Any] = []
         self._listeners: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
-        self._argument_counts: dict[tuple[int, str], int | None] = {}
+        self._parameters: dict[tuple[int, str], list[inspect.Parameter] | None] = {}
+        self.profiling: Profiling = Profiling(None)
 
     @contextmanager
     def during_call(self, call: str, trainer: Any, logs: LogReceiver) -> Iterator[None]:
@@ -63,23 +65,27 @@ class HookCaller:
         finally:
             del self.trainer, self.logs, self._transfer_owners
             self.open_batch = self.repeats = self._gathers_repeats = None
-            self._argument_counts.clear()
+            self._parameters.clear()
 
     def call(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> Any:
         """Call a hook of the callbacks and then that of the module, whose result is returned."""
         self.call_callbacks(name, *arguments, leave_out=leave_out)
-        return getattr(self.original, name)(*arguments)
+        with self.profiling.hook(self.original, name):
+            return getattr(self.original, name)(*arguments)
 
     def call_callbacks(self, name: str, *arguments: Any, leave_out: tuple[str, ...] = ()) -> None:
         """`leave_out` has the names of Lightning's classes whose instances are not called."""
         for callback in self.listeners(name, leave_out):
-            getattr(callback, name)(self.trainer, self.original, *arguments)
+            with self.profiling.hook(callback, name):
+                getattr(callback, name)(self.trainer, self.original, *arguments)
 
     def call_with_batch(self, name: str, *arguments: Any, with_callbacks: bool = True) -> None:
         """Like `call`, for a hook whose last argument is `dataloader_idx`, which it need not take."""
         for callback in self.listeners(name) if with_callbacks else ():
-            getattr(callback, name)(*self.taken_by(callback, name, self.trainer, self.original, *arguments))
-        getattr(self.original, name)(*self.taken_by(self.original, name, *arguments))
+            with self.profiling.hook(callback, name):
+                getattr(callback, name)(*self.taken_by(callback, name, self.trainer, self.original, *arguments))
+        with self.profiling.hook(self.original, name):
+            getattr(self.original, name)(*self.taken_by(self.original, name, *arguments))
 
     def listeners(self, name: str, leave_out: tuple[str, ...] = ()) -> list[Any]:
         """Return the callbacks that override a hook, so that an unused one costs a step nothing."""
@@ -94,15 +100,26 @@ class HookCaller:
         return self._listeners[name, leave_out]
 
     def taken_by(self, owner: Any, name: str, *arguments: Any) -> tuple[Any, ...]:
-        """Return as many of the arguments as the method takes. The last one is `dataloader_idx`."""
+        """Return as many of the arguments as the method takes. The last one is `dataloader_idx`.
+
+        As in Lightning, the index of the only loader is left out, since that place may have another argument.
+        """
         key = id(owner), name
-        if key not in self._argument_counts:
-            self._argument_counts[key] = _count_arguments(getattr(owner, name))
-        if (count := self._argument_counts[key]) is not None:
-            return arguments[:count]
-        # It takes *args, and Lightning then leaves out the index of the only loader.
-        is_one_of_several = arguments[-1] or (self.has_several_loaders and name != "training_step")
-        return arguments if is_one_of_several else arguments[:-1]
+        if key not in self._parameters:
+            self._parameters[key] = _positional_parameters(getattr(owner, name))
+        parameters = self._parameters[key]
+        is_one_of_several = name != "training_step" and (arguments[-1] or self.has_several_loaders)
+        if parameters is None:
+            return arguments if is_one_of_several else arguments[:-1]
+        if len(parameters) < len(arguments):
+            return arguments[: len(parameters)]
+        last = parameters[len(arguments) - 1]
+        return arguments if is_one_of_several or self._asks_for_index(last) else arguments[:-1]
+
+    def _asks_for_index(self, parameter: inspect.Parameter) -> bool:
+        """Only `adapt` does not know whether there are several loaders."""
+        is_named = self.has_several_loaders is None and "loader" in parameter.name
+        return is_named or parameter.default is parameter.empty
 
     def transfer(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """Call the three transfer hooks. The trainer has moved the batch, unless `moves_batches` is True."""
@@ -174,9 +191,9 @@ class HookCaller:
             module.training = training
 
 
-def _count_arguments(method: Callable[..., Any]) -> int | None:
-    """Return how many positional arguments the method takes, or None for any number."""
-    kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
-    if inspect.Parameter.VAR_POSITIONAL in kinds:
+def _positional_parameters(method: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """Return None if the method takes any number."""
+    parameters = inspect.signature(method).parameters.values()
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
         return None
-    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    return [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from dtrainer.metrics.rows import readable
 from dtrainer.module import Schedule, needs_closure
 
 _OPTIONS = ("scheduler", "interval", "frequency", "monitor", "strict", "name", "reduce_on_plateau")
+_DEFAULTS: dict[str, Any] = {"interval": "epoch", "frequency": 1, "strict": True}
 
 
 class PacedScheduler:
@@ -95,6 +98,7 @@ def call_configure_optimizers(module: Any) -> tuple[list[Any], list[dict[str, An
     elif all(isinstance(config, Mapping) for config in items):
         for config in items:
             _check_keys("The dict from configure_optimizers", config, ("optimizer", "lr_scheduler", "monitor"))
+            _refuse_misplaced_options(config)
         optimizers = [config["optimizer"] for config in items]
         schedulers = [(config.get("lr_scheduler"), config.get("monitor")) for config in items]
     options = [
@@ -104,6 +108,11 @@ def call_configure_optimizers(module: Any) -> tuple[list[Any], list[dict[str, An
     ]
     for each in options:
         _check_keys("A scheduler's dict", each, _OPTIONS)
+        if getattr(each["scheduler"], "optimizer", None) not in (None, *optimizers):
+            raise UsageError(
+                f"{type(each['scheduler']).__name__} belongs to an optimizer that configure_optimizers did not return, "
+                "so it would change nothing. Give it the returned one."
+            )
     return optimizers, options
 
 
@@ -132,7 +141,21 @@ def missing_monitor_error(config: Any, metrics: Collection[str]) -> UsageError:
 
 
 def _check_keys(what: str, config: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    if known[0] not in config or any(key not in known for key in config):
-        raise UsageError(
-            f"{what} has the keys {listing(config)}; expected {known[0]}, and any of {listing(known[1:])}."
-        )
+    """Lightning ignores an unknown key. That is an error here if the key may have been meant as a known one."""
+    unknown = [key for key in config if key not in (*known, *_DEFAULTS)]
+    seen = f"{what} has the keys {listing(config)}; expected {known[0]}, and any of {listing(known[1:])}."
+    if known[0] not in config or any(difflib.get_close_matches(str(key), known, cutoff=0.7) for key in unknown):
+        raise UsageError(seen)
+    if unknown:
+        warnings.warn(f"{seen} The others are ignored.", stacklevel=2)
+
+
+def _refuse_misplaced_options(config: Mapping[str, Any]) -> None:
+    inner = config.get("lr_scheduler")
+    in_effect = _DEFAULTS | (dict(inner) if isinstance(inner, Mapping) else {})
+    for key in _DEFAULTS:
+        if inner is not None and config.get(key, in_effect[key]) != in_effect[key]:
+            raise UsageError(
+                f"The dict from configure_optimizers has {key}={config[key]!r} beside the scheduler, where it has no "
+                f'effect. Write "lr_scheduler": {{"scheduler": scheduler, "{key}": {config[key]!r}}}.'
+            )

@@ -22,7 +22,9 @@ class Proxy:
     _path: str
 
     def __getattr__(self, name: str) -> Any:
-        offered = sorted(each for each in dir(self) if not each.startswith("_"))
+        offered = sorted(
+            each for each in dir(self) if each[0] != "_" and (each in vars(self) or hasattr(type(self), each))
+        )
         raise UnsupportedAttributeError(
             f"{self._path}.{name} is Lightning's, and dtrainer does not offer it. Use one of: {listing(offered, 80)}."
         )

@@ -80,22 +80,29 @@ class LightningSteps(Module, AdapterHooks):
         if hooks.repeats:
             hooks.repeats.before_batch(batch, _micro_batch)
         if batch is None:
+            self._skip_training_batch(batch_idx)
             return None
         with hooks.repeating() if _micro_batch.is_repeat else nullcontext():
             hooks.logs.in_step = True
             hooks.logs.batch = batch = self._transfer(batch, 0)
-            self._start_training_batch(batch, batch_idx, _micro_batch)
+            if not self._start_training_batch(batch, batch_idx, _micro_batch):
+                return None
             with hooks.repeats.in_repeated_step() if hooks.repeats and _micro_batch.is_repeat else nullcontext():
                 loss, outputs = self._train_on(batch, batch_idx, _micro_batch)
         hooks.open_batch = OpenBatch(outputs, batch, batch_idx, _micro_batch.is_repeat)
         return loss
 
-    def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> None:
+    def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> bool:
+        """Return whether to train on it."""
         if self._hook_caller.call("on_train_batch_start", batch, batch_idx) == -1:
             raise UsageError(
-                "on_train_batch_start returned -1, and dtrainer does not cut an epoch short. "
-                "Set limit_train_batches, or return None from training_step to skip a batch."
+                "on_train_batch_start returned -1, and adapt does not cut an epoch short. Use "
+                "dtrainer.lightning.Trainer, or return None from training_step to skip a batch."
             )
+        return True
+
+    def _skip_training_batch(self, batch_idx: int) -> None:
+        """The loader has yielded None."""
 
     def _train_on(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> tuple[Tensor | None, dict[str, Any]]:
         """Return the loss for the trainer's backward pass, and the `outputs` for `on_train_batch_end`."""

@@ -53,11 +53,12 @@ def transfer_hook_owner(hook: str, module: Any, datamodule: Any) -> Any:
 def check_module(module: Any, is_for_adapt: bool) -> None:
     """Raise an error that names everything in the module that cannot work."""
     problems = [f"{hook} ({advice})" for hook, advice in _OUTDATED.items() if defines(module, hook)]
-    problems += [
-        f"dataloader_iter in {step} (take a batch)"
-        for step in STEPS
-        if "dataloader_iter" in inspect.signature(getattr(module, step)).parameters
-    ]
+    for step in filter(lambda step: getattr(module, step) is not None, STEPS):
+        parameters = inspect.signature(getattr(module, step)).parameters
+        if "dataloader_iter" in parameters:
+            problems.append(f"dataloader_iter in {step} (take a batch)")
+        if "optimizer_idx" in parameters and parameters["optimizer_idx"].default is inspect.Parameter.empty:
+            problems.append(f"optimizer_idx in {step} (Lightning 2 has removed it: use manual optimization)")
     if is_for_adapt:
         refused = [hook for hook in _NEED_LIGHTNINGS_TRAINER if defines(module, hook)]
         refused += ["automatic_optimization = False"] * (not module.automatic_optimization)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 import itertools
 import json
 import math
@@ -12,13 +13,21 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+from PIL import Image
+
 from dtrainer.metrics.media import Media
 from dtrainer.report.charts import draw_chart, run_color
 from dtrainer.report.markup import Html, table, tag
 from dtrainer.report.runs import PHASES, MetricKey, RunHistory
+from dtrainer.report.scores import Scores, compare
+from dtrainer.report.style import CSS
 
 MAX_CHARTS = 50
 """The number of charts for each phase in a section. Drawing is slow, so further metrics are only listed in a table."""
+MAX_SETTINGS = 6
+"""In the table of runs. "Settings that differ" has all."""
+THUMBNAIL_PIXELS = 640
+"""The longer side of an image in the page, which is its size after a click."""
 VALUE_COLUMNS = ("last", "min", "max", "at \N{BLACK STAR}")
 MISSING = "\N{EN DASH}"
 THROUGHPUT = ("train", "sys/samples_per_s")
@@ -36,27 +45,6 @@ LEGEND = (
     "\N{MULTIPLICATION SIGN} a value that is not finite \N{MIDDLE DOT} "
     "a long curve is drawn pale, with a smoothed line over it"
 )
-CSS = """
-body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1400px;
-       margin: 0 auto; padding: 8px 24px 48px; }
-h1, figcaption { overflow-wrap: anywhere; }
-h2 { margin: 32px 0 8px; font-size: 18px; }
-p, small, th { color: #666; font-weight: normal; }
-.table { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: 3px 20px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eee;
-         max-width: 40em; overflow-wrap: break-word; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)); gap: 16px; }
-figure { margin: 0; padding: 10px 12px; border: 1px solid #e2e2e2; border-radius: 6px; min-width: 0; }
-figure svg { width: 100%; height: auto; }
-figure table { width: 100%; font-size: 12px; }
-figure img { width: 100%; max-height: 400px; object-fit: contain; image-rendering: pixelated; }
-figure pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 400px; overflow-y: auto; }
-figcaption { font-weight: 600; }
-.swatch { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px; }
-.bar { display: flex; width: 320px; height: 18px; }
-summary { cursor: pointer; margin-top: 12px; }
-"""
 
 
 def render_page(runs: Sequence[RunHistory]) -> str:
@@ -117,19 +105,47 @@ def _overview(runs: Sequence[RunHistory]) -> Html:
 
     def latest(run: RunHistory, column: str) -> str:
         ends = [curve.last for (_, name), curve in run.curves.items() if name == column]
-        return f"{max(ends):,.0f}" if ends else MISSING
+        return _unbroken(f"{max(ends):,.0f}") if ends else MISSING
 
-    rows = (
-        [
-            tag("label", tag("input", type="checkbox", id=f"show{index}", checked=""), " ", _run_label(index, run)),
-            latest(run, "step"),
-            latest(run, "epoch"),
-            MISSING if run.best_step is None else f"step {run.best_step:,}",
-            _number(run.curves[THROUGHPUT].median) if THROUGHPUT in run.curves else MISSING,
-        ]
-        for index, run in enumerate(runs)
+    scores = compare(runs)
+    settings = [_settings(run.launches[-1]) if run.launches else {} for run in runs]
+    differing = _differing([each for each in settings if each])
+    # The model's and the data's settings come first.
+    names = sorted(differing, key=lambda name: not name.startswith(("model.", "data.", "hparams.")))[:MAX_SETTINGS]
+    rows = []
+    for index, run in enumerate(runs):
+        checkbox = tag("input", type="checkbox", id=f"show{index}", checked="")
+        row: list[str] = [tag("label", checkbox, " ", _run_label(index, run))]
+        if scores:
+            row.append(_score(scores, index))
+        row += [_setting(settings[index].get(name, MISSING)) for name in names]
+        row += [latest(run, "step"), latest(run, "epoch")]
+        row.append(MISSING if run.best_step is None else _unbroken(f"step {run.best_step:,}"))
+        row.append(_number(run.curves[THROUGHPUT].median) if THROUGHPUT in run.curves else MISSING)
+        rows.append(row)
+    score_header = [f"{'Lowest' if scores.mode == 'min' else 'Highest'} {scores.metric}"] if scores else []
+    return table(["Run", *score_header, *names, "Step", "Epoch", "Best checkpoint", "Samples/s (median)"], rows)
+
+
+def _score(scores: Scores, index: int) -> str:
+    """Close scores get more digits, so that the reader sees why one has won."""
+    distinct = {each for each in scores.best if each is not None}
+    digits = next(
+        digits for digits in range(4, 18) if len({f"{each:.{digits}g}" for each in distinct}) == len(distinct)
     )
-    return table(["Run", "Step", "Epoch", "Best checkpoint", "Samples/s (median)"], rows)
+    score = scores.best[index]
+    text = MISSING if score is None else f"{score:.{digits}g}"
+    return (
+        tag("strong", text, " ", tag("span", "winner"), class_="winner") if scores.is_winner(index) else _unbroken(text)
+    )
+
+
+def _setting(text: str) -> Html:
+    return tag("span", text, class_="setting", title=text)
+
+
+def _unbroken(text: str) -> Html:
+    return tag("span", text, class_="unbroken")
 
 
 def _charts(runs: Sequence[RunHistory], keys: Sequence[MetricKey]) -> Html | None:
@@ -180,7 +196,9 @@ def _media(runs: Sequence[RunHistory]) -> list[Html]:
     for index, run in enumerate(runs):
         for (name, phase), items in itertools.groupby(run.media, lambda item: (item.name, item.phase)):
             parts.append(tag("h3", name, " ", tag("small", phase, " ", _run_label(index, run))))
-            parts.append(tag("div", *map(_media_figure, items), class_="charts"))
+            media = list(items)
+            layout = "charts" if media[0].kind == "text" else "images"
+            parts.append(tag("div", *map(_media_figure, media), class_=layout))
     return parts
 
 
@@ -188,8 +206,23 @@ def _media_figure(item: Media) -> Html:
     if item.kind == "text":
         content = tag("pre", item.data.decode(errors="replace"))
     else:
-        content = tag("img", src=f"data:image/png;base64,{base64.b64encode(item.data).decode()}", alt=item.name)
+        source = f"data:image/png;base64,{base64.b64encode(_thumbnail(item.data)).decode()}"
+        content = tag("img", src=source, alt=item.name, tabindex="0")
     return tag("figure", tag("figcaption", f"step {item.step:,}"), content)
+
+
+def _thumbnail(png: bytes) -> bytes:
+    """A damaged file is left to the browser, which shows its name."""
+    smaller = io.BytesIO()
+    try:
+        image = Image.open(io.BytesIO(png))
+        if max(image.size) <= THUMBNAIL_PIXELS:
+            return png
+        image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+        image.save(smaller, "png")
+    except OSError:
+        return png
+    return smaller.getvalue()
 
 
 def _time_spent(runs: Sequence[RunHistory]) -> Html | None:
@@ -203,8 +236,10 @@ def _time_spent(runs: Sequence[RunHistory]) -> Html | None:
                 tag("span", title=label, style=f"width:{part_s / total_s:.2%};background:{color}")
                 for (label, _, color), part_s in zip(parts, seconds, strict=True)
             )
-            durations = (f"{_duration(part_s)} ({part_s / total_s:.0%})" for part_s in seconds)
-            rows.append([_run_label(index, run), tag("div", *slices, class_="bar"), _duration(total_s), *durations])
+            durations = [_unbroken(f"{_duration(part_s)} ({part_s / total_s:.0%})") for part_s in seconds]
+            rows.append(
+                [_run_label(index, run), tag("div", *slices, class_="bar"), _unbroken(_duration(total_s)), *durations]
+            )
     header = ["Run", "", "Total", *(_with_swatch(color, label) for label, _, color in parts)]
     return table(header, rows) if rows else None
 
@@ -274,8 +309,8 @@ def _with_swatch(color: str, text: str) -> Html:
 
 def _number(value: float) -> str:
     if not math.isfinite(value):
-        return "not finite"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+        return _unbroken("not finite")
+    return _unbroken(f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}")
 
 
 def _duration(seconds: float) -> str:

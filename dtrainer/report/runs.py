@@ -119,8 +119,8 @@ def _read_launches(storage: Storage) -> list[dict[str, Any]]:
         return []
     launches = []
     for line_number, launch in _read_jsonl(storage, LAUNCHES):
-        if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions")):
-            raise _damaged_line(storage, LAUNCHES, line_number, "config and versions to be JSON objects")
+        if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions", "monitor")):
+            raise _damaged_line(storage, LAUNCHES, line_number, "config, versions and monitor to be JSON objects")
         launches.append(redact_launch(launch))
     return launches
 

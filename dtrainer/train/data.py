@@ -27,6 +27,9 @@ from dtrainer.state import TrainingState
 from dtrainer.train import data_checks, lazy_modules, run_length, step_size
 from dtrainer.train.changes import Notice
 
+_MAX_EMPTY_EPOCHS = 1000
+"""In a row. A run without a limit of epochs would otherwise never end."""
+
 
 class TrainingData:
     """Opens each epoch at the training state's position, and moves that position forward after each step.
@@ -65,8 +68,11 @@ class TrainingData:
             )
         self.replace_source(source)
         self._first_length, self._first_dataset_length = source.length, source.dataset_length
-        self._stream_state: dict[str, Any] | None = None
+        self.stream_state: dict[str, Any] | None = None
         """The position of this rank's stream after the last step."""
+        self.may_have_empty_epochs = False
+        """A stream, such as a queue, may have no batch in some epochs after the first."""
+        self._empty_epochs = 0
         self._drops_for_hooks = False
         """See `AdapterHooks.once_dropped_batches`."""
         self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
@@ -105,7 +111,7 @@ class TrainingData:
             batches_done=state.epoch_batches,
             samples_done=state.epoch_samples,
             order_digest=state.order_digest,
-            stream_state=self._stream_state if state.epoch_batches else None,
+            stream_state=self.stream_state if state.epoch_batches else None,
             first_data_epoch=state.first_data_epoch,
         )
 
@@ -132,12 +138,15 @@ class TrainingData:
 
     def advance(self, step: StepInfo) -> None:
         """Count a finished step in the training state."""
-        self._stream_state = step.stream_state
+        self.stream_state = step.stream_state
+        self._empty_epochs = 0
         self._state.advance(step.batches or 0, step.samples, step.order_digest, bool(step.ends_epoch))
 
     def end_epoch_without_step(self) -> None:
         """Handle an epoch with no batch left. That is an error, unless a resume changed the batch size or the limit."""
-        if not self._state.epoch_batches:
+        self._empty_epochs += 1
+        is_excused = self.may_have_empty_epochs and self.source.can_start_again and self._state.step > 0
+        if not self._state.epoch_batches and not (is_excused and self._empty_epochs <= _MAX_EMPTY_EPOCHS):
             raise empty_loader_error(self.source, self._state.epoch)
         self._state.data_exhausted = True
 
@@ -162,9 +171,9 @@ class TrainingData:
     def state_dict(self) -> dict[str, Any]:
         # Only the shards of a sharded stream are at different positions on different ranks.
         if self.source.is_sharded_stream:
-            streams = self._world.gather_to_main(self._stream_state)
+            streams = self._world.gather_to_main(self.stream_state)
         else:
-            streams = [self._stream_state] * self._world.size
+            streams = [self.stream_state] * self._world.size
         own = {"streams": streams, "tables": self._steady_tables(), "first_source_epoch": self._first_source_epoch}
         return {**self._describe(), **own, "drops_for_hooks": self._drops_for_hooks}
 
@@ -242,11 +251,19 @@ class TrainingData:
         if source.is_sharded_stream and saved["world_size"] != world.size:
             # The saved positions are those of other shards. This is between two epochs, so the new ones just start.
             return
-        self._stream_state = saved["streams"][world.rank if source.is_sharded_stream else 0]
+        self.stream_state = saved["streams"][world.rank if source.is_sharded_stream else 0]
         shard = self.shard()
         if not is_inside_epoch:
-            shard = dataclasses.replace(shard, epoch=state.epochs_trained, stream_state=self._stream_state)
+            shard = dataclasses.replace(shard, epoch=state.epochs_trained, stream_state=self.stream_state)
         source.catch_up(shard, is_between_epochs=not is_inside_epoch)
+
+    def continue_from_loader_state(self, loader_state: Any) -> None:
+        """Take a stream's position from another trainer's checkpoint. The training state must have been set."""
+        batches = self._state.epoch_batches // (self._world.size if self.source.is_sharded_stream else 1)
+        self.stream_state = {"batches_read": batches, "ended": not batches, "loader": loader_state}
+        if not batches:
+            shard = dataclasses.replace(self.shard(), stream_state=self.stream_state)
+            self.source.catch_up(shard, is_between_epochs=True)
 
     def _earlier_epochs(self, batches_per_step: int) -> list[EpochShard]:
         state, first = self._state, self.first_shard()
@@ -300,10 +317,12 @@ class TrainingData:
     def _timed(self, micro_batches: Iterator[MicroBatch], timer: StepTimer) -> Iterator[MicroBatch]:
         """Count the wait for each micro-batch as time for data."""
         stopwatch = timer.stopwatches["data"]
+        hooks = hooks_of(self._model)
         while True:
             self._world.heartbeat("loading a training batch")
             stopwatch.start()
-            micro_batch = next(micro_batches, None)
+            with hooks.loading_batch():
+                micro_batch = next(micro_batches, None)
             stopwatch.stop()
             if micro_batch is None:
                 return

@@ -54,7 +54,7 @@ class IdleRanks:
         if data.needs_all_ranks:
             self.fill = _unchanged
         elif hooks_of(model).repeats_batches and world.size > 1:
-            self.fill = functools.partial(_with_repeats, data.batches_per_step, world)
+            self.fill = functools.partial(_with_repeats, data, world)
         elif strategy.reduces_every_micro_batch:
             self.fill = functools.partial(_padded, data)
         else:
@@ -92,13 +92,13 @@ def _padded(data: TrainingData, micro_batches: Iterable[MicroBatch], step_batche
 
 
 def _with_repeats(
-    full_step_batches: int, world: World, micro_batches: Iterable[MicroBatch], step_batches: Number
+    data: TrainingData, world: World, micro_batches: Iterable[MicroBatch], step_batches: Number
 ) -> Iterable[MicroBatch]:
     """Return this rank's batches of a step, followed by repeats until it has as many as any other rank.
 
     A repeat has the weight 0, so it adds nothing to the gradients. A rank that has no batch repeats another rank's.
     """
-    if round(float(step_batches)) >= full_step_batches and full_step_batches % world.size == 0:
+    if round(float(step_batches)) >= data.batches_per_step and data.batches_per_step % world.size == 0:
         return micro_batches
     given = list(micro_batches)
     own = [each for each in given if each.batch_idx is not None]

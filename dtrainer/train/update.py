@@ -18,6 +18,7 @@ from dtrainer.state import TrainingState
 from dtrainer.train.finite import BatchLoss, FiniteCheck
 from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
+from dtrainer.train.optim.configured import parameters_of
 from dtrainer.train.optim.optimizers import Optimizers
 
 
@@ -47,8 +48,13 @@ class WeightUpdate:
         self.finite.before_forward()
 
     def clear_gradients(self) -> None:
+        """An optimizer may do more in `zero_grad`, and may have got parameters that the model did not have at first."""
+        optimized = set(map(id, parameters_of(*self.optimizers.all)))
         for parameter in self._parameters:
-            parameter.grad = None
+            if id(parameter) not in optimized:
+                parameter.grad = None
+        for optimizer in self.optimizers.all:
+            optimizer.zero_grad()
 
     def apply(
         self, objective: Objective, loss_sum: Number, own: list[BatchLoss], closure: Callable[[], Tensor] | None

@@ -14,7 +14,7 @@ LIBRARY = Path(__file__).parents[2] / "scripts/lib"
 @pytest.mark.slow
 def test_a_job_survives_a_few_faults():
     kinds = ["sigstop-rank", "kill-in-write", "sigkill-worker"]
-    command = [sys.executable, "-m", "chaos", "--faults", "3", "--kinds", *kinds]
+    command = [sys.executable, "-m", "chaos", "--own-ranks", "--faults", "3", "--kinds", *kinds]
     chaos = subprocess.run(command, cwd=LIBRARY, capture_output=True, text=True)
     assert chaos.returncode == 0, chaos.stdout + chaos.stderr
     assert "Survived 3 of 3 faults" in chaos.stdout

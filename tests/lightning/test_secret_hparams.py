@@ -4,7 +4,6 @@ import functools
 from argparse import Namespace
 from collections import namedtuple
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -14,7 +13,6 @@ from toys import checkpoint, contents, trainer
 
 from dtrainer.lightning import Trainer, adapt
 from dtrainer.lightning.hyperparameters import without_secrets
-from dtrainer.lightning.trainer import arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -132,12 +130,12 @@ def test_loading_asks_for_an_argument_that_had_a_secret_in_it(tmp_path):
     assert (loaded.hparams.cfg, loaded.hparams.sizes) == ({"size": 3, "api_key": "new"}, {"width": 2})
 
 
-def test_the_warning_of_unused_gpus_quotes_the_command_without_its_secret(monkeypatch):
+def test_the_advice_to_use_torchrun_quotes_the_command_without_its_secret(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "--api_key", "hunter22"])
-    monkeypatch.setattr("dtrainer.devices.count_gpus", lambda: 2)
-    world = SimpleNamespace(size=1, has_group=False, device=torch.device("cuda"))
-    with pytest.warns(UserWarning, match="torchrun .* --api_key '<redacted>'$"):
-        arguments.check_ranks("auto", 1, world)
+    monkeypatch.setattr("__main__.__spec__", None)
+    monkeypatch.setattr("dtrainer.distributed.own_ranks._has_worked", True)
+    with pytest.raises(ValueError, match=r"torchrun .* --api_key '<redacted>'$"):
+        make(Trainer, devices=2)
 
 
 def test_an_omegaconf_config_keeps_its_references_and_its_parent_leaks_nothing(tmp_path, monkeypatch):

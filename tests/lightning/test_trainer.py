@@ -489,9 +489,9 @@ def test_an_error_reaches_the_callbacks_and_can_be_saved(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"devices": 4}, "Start the script with: torchrun --nproc-per-node 4 train.py '--name=a b'$"),
+        ({"devices": 4}, "inside pytest.*torchrun --nproc-per-node 4 train.py$"),
         ({"devices": 2, "num_nodes": 3}, "torchrun --nproc-per-node 2 --nnodes 3 "),
-        ({"devices": [2, 3]}, "CUDA_VISIBLE_DEVICES=2,3"),
+        ({"devices": [2, 3]}, r"devices is \[2, 3\], but PyTorch sees"),
         ({"devices": "many"}, "devices is 'many'"),
         ({"accelerator": "tpu"}, "accelerator is 'tpu'"),
         ({"strategy": "deepspeed"}, "strategy is 'deepspeed'"),
@@ -499,10 +499,11 @@ def test_an_error_reaches_the_callbacks_and_can_be_saved(tmp_path):
         ({"strategy": DDPStrategy(model_averaging_period=2)}, "model_averaging_period"),
         ({"strategy": DDPStrategy(process_group_backend="mpi")}, "process_group_backend"),
         ({"precision": "transformer-engine"}, "precision is 'transformer-engine'"),
-        ({"profiler": "simple"}, "cannot honour the Trainer's profiler"),
         ({"plugins": [L.pytorch.plugins.DoublePrecision()]}, "plugin DoublePrecision"),
-        ({"callbacks": [C.LearningRateFinder()]}, "LearningRateFinder"),
-        ({"callbacks": [C.GradientAccumulationScheduler({1: 2})]}, "accumulate_grad_batches cannot change"),
+        (
+            {"callbacks": [type("Mine", (C.LearningRateFinder,), {})()]},
+            "Mine is a subclass of one of Lightning's finders",
+        ),
         ({"callbacks": [C.LambdaCallback(on_fit_start=lambda trainer, _: trainer.tuner)]}, "trainer.tuner is Light"),
         ({"val_check_interval": 9}, "val_check_interval is 9, but an epoch has 4 batches"),
         ({"limit_train_batches": 1.5}, "limit_train_batches is 1.5"),
@@ -519,7 +520,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(options, message, monkeypatc
     ("members", "message"),
     [
         ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter in training_step"),
-        ({"on_train_batch_start": lambda self, batch, index: -1}, "returned -1"),
         ({"on_train_start": lambda self: setattr(self.trainer.strategy, "optimizers", [])}, "optimizers cannot change"),
         ({"on_train_start": lambda self: make(Trainer).validate(self, loader(4, 0))}, "deepcopy"),
         ({"optimizer_step": lambda self, *_: None}, "did not run its closure"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import sys
 from html.parser import HTMLParser
@@ -10,6 +12,7 @@ from xml.etree.ElementTree import TreeBuilder
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import dtrainer as dt
@@ -29,7 +32,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.builder.start(tag, dict(attrs))
-        if tag in ("meta", "input"):
+        if tag in ("meta", "input", "img"):
             self.builder.end(tag)
 
     def handle_endtag(self, tag):
@@ -140,6 +143,47 @@ def test_runs_are_overlaid_with_only_the_settings_that_differ(tmp_path):
     assert not (second / "report.html").exists()
 
 
+def sweep(tmp_path, metric, curves, monitor=None, best_steps=(None, None, None)):
+    folders = []
+    for index, (values, best_step) in enumerate(zip(curves, best_steps, strict=True)):
+        rows = [row(step, "val", **{metric: value, "other_loss": 1}) for step, value in enumerate(values, start=1)]
+        record = launch(**{"model.lr": index / 10, "seed": 0}) | ({"monitor": monitor} if monitor else {})
+        folders.append(make_run(tmp_path / f"run{index}", rows, [record], best_step))
+    table = Page(write_report(folders)).root.find(".//table")
+    return [[text(cell) for cell in line][1:3] for line in table.iter("tr")]
+
+
+def test_a_sweep_shows_its_winner_by_the_best_score_and_not_the_last(tmp_path):
+    assert sweep(tmp_path, "val_loss", [[0.5, 0.25], [0.24999, 0.9], [None]]) == [
+        ["Lowest val_loss", "model.lr"],
+        ["0.25", "0.0"],
+        ["0.24999 winner", "0.1"],
+        [NONE, "0.2"],
+    ]
+
+
+@pytest.mark.parametrize(("mode", "best_steps"), [("max", (None, None, None)), (None, (2, 1, 1))])
+def test_the_monitor_decides_who_wins(tmp_path, mode, best_steps):
+    lines = sweep(tmp_path, "score", [[1, 3], [2, 0], [3]], {"name": "score", "mode": mode}, best_steps)
+    assert [line[0] for line in lines] == ["Highest score", "3 winner", "2", "3 winner"]
+
+
+def test_a_run_is_compared_by_what_ranks_its_checkpoints_and_its_images_are_small(tmp_path):
+    class Drawing(Line):
+        def validation_step(self, batch):
+            self.log_dict({"val_loss": 1.0, "score": float(self.trainer.step)})
+            self.log_image("map", torch.zeros(3, 1000, 2000))
+
+    callbacks = [dt.EarlyStopping("val_loss", patience=9), dt.KeepBest("score", mode="max")]
+    loader = DataLoader(torch.randn(16, 2), 4)
+    dt.Trainer(tmp_path, max_epochs=2, callbacks=callbacks, progress=False).fit(Drawing(), loader, loader)
+    page = Page(write_report([tmp_path]))
+    assert text(page.root.findall(".//th")[1]) == "Highest score"
+    assert cells(page.root)[0][1] == "8"
+    png = base64.b64decode(page.root.find(".//img").get("src").partition(",")[2])
+    assert Image.open(io.BytesIO(png)).size == (640, 320)
+
+
 def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
     name = r'<img src="x"> $\frac{ & "é" <script>'
     first = make_run(tmp_path / name, [row(1, **{name: 1})], [{**launch(**{name: name}), "command": [name]}])
@@ -241,7 +285,7 @@ def test_a_trainers_own_folder_fills_every_part(tmp_path):
         trainer = dt.Trainer(tmp_path, max_epochs=epochs, callbacks=[dt.KeepBest("val_loss")], progress=False)
         trainer.fit(model, loader, loader)
     page = Page(write_report([tmp_path]))
-    assert cells(page.root)[0][1:4] == ["8", "2", "step 8"]
+    assert cells(page.root)[0][2:5] == ["8", "2", "step 8"]
     assert set(marks(page.figures["val_loss val"])) == {"run0-curve", "run0-best", "run0-resumes"}
     assert "sys/samples_per_s train" in page.figures
     parts = {text(cell) for cell in page.section("Where the time went").iter("th")}

@@ -95,6 +95,14 @@ def max_memory_allocated(device):
     return 0
 
 
+def empty_cache():
+    pass
+
+
+def reset_peak_memory_stats(device):
+    pass
+
+
 def get_amp_supported_dtype():
     return [torch.bfloat16, torch.float16]
 

@@ -5,25 +5,28 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from dtrainer import _compat
 from dtrainer.config import check_choice, check_count
+from dtrainer.distributed import own_ranks, slurm
 from dtrainer.errors import UsageError, UsageTypeError
+from dtrainer.finders import batch_size, lr
+from dtrainer.finders.job import Job
 from dtrainer.lightning import support
 from dtrainer.lightning.proxy import UnsupportedAttributeError
-from dtrainer.lightning.trainer import arguments, checkpoints, internals, resuming
+from dtrainer.lightning.trainer import arguments, checkpoints, cli, cli_types, internals, resuming, tuner
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.call import LightningCall
 from dtrainer.lightning.trainer.fit_call import LightningFitCall
+from dtrainer.lightning.trainer.trials import LightningTrials
 
 _STAGES = {"fit": "train", "validate": "validate", "test": "test", "predict": "predict"}
-_FIXED_DURING_FIT = {
-    *("max_epochs", "max_steps", "accumulate_grad_batches", "overfit_batches", "num_sanity_val_steps"),
-    *("limit_train_batches", "limit_val_batches", "val_check_batch"),
-}
+_FIXED_DURING_FIT = {"overfit_batches", "num_sanity_val_steps", "limit_train_batches", "limit_val_batches"}
 """dt.Trainer has read these when the first hook is called."""
 
 
@@ -40,28 +43,29 @@ class Trainer(LightningAttributes):
         cuda_graphs: Replay the step methods and the backward pass as CUDA graphs, wherever that gives the same results.
     """
 
+    @arguments.with_defaults_from_environment
     def __init__(
         self,
         *,
-        accelerator: str = "auto",
-        strategy: Any = "auto",
+        accelerator: str | cli_types.Accelerator = "auto",
+        strategy: str | cli_types.Strategy = "auto",
         devices: list[int] | str | int = "auto",
         num_nodes: int = 1,
         precision: str | int | None = None,
-        logger: Any = None,
-        callbacks: Any = None,
+        logger: cli_types.Logger | Iterable[cli_types.Logger] | bool | None = None,
+        callbacks: list[cli_types.Callback] | cli_types.Callback | None = None,
         fast_dev_run: int | bool = False,
         max_epochs: int | None = None,
         min_epochs: int | None = None,
         max_steps: int = -1,
         min_steps: int | None = None,
-        max_time: Any = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
         overfit_batches: int | float = 0.0,
-        val_check_interval: Any = None,
+        val_check_interval: int | float | str | timedelta | dict[str, int] | None = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
@@ -75,13 +79,13 @@ class Trainer(LightningAttributes):
         benchmark: bool | None = None,
         inference_mode: bool = True,
         use_distributed_sampler: bool = True,
-        profiler: Any = None,
+        profiler: cli_types.Profiler | str | None = None,
         detect_anomaly: bool = False,
         barebones: bool = False,
-        plugins: Any = None,
+        plugins: cli_types.Plugin | list[cli_types.Plugin] | None = None,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
-        default_root_dir: str | os.PathLike[str] | None = None,
+        default_root_dir: str | Path | None = None,
         enable_autolog_hparams: bool = True,
         model_registry: str | None = None,
         timeout: str | None = None,
@@ -90,7 +94,7 @@ class Trainer(LightningAttributes):
         cuda_graphs: bool | str = "auto",
     ) -> None:
         super().__init__()
-        arguments.refuse(profiler=profiler, model_registry=model_registry)
+        arguments.refuse(model_registry=model_registry)
 
         def or_default(value: Any, default: Any) -> Any:
             if value is not None:
@@ -101,22 +105,28 @@ class Trainer(LightningAttributes):
         lightning = arguments.find_lightning(*callbacks, *arguments.as_list(logger), strategy)
         self._package, self.state = lightning.__name__, lightning.trainer.states.TrainerState()
         self._checkpoint_io = arguments.choose_checkpoint_io(lightning, plugins)
-        self.profiler = lightning.profilers.PassThroughProfiler()
+        self._requeue_signal = arguments.choose_requeue_signal(plugins)
+        self.profiler = arguments.make_profiler(lightning, profiler)
+        cli.save_only_lightnings_arguments(callbacks, Trainer)
         root_dir = os.fspath(default_root_dir or os.getcwd())
         self.default_root_dir = (
             root_dir if checkpoints.is_url(root_dir) else os.path.normpath(os.path.expanduser(root_dir))
         )
 
         self._core_arguments = {
-            "device": arguments.choose_device(accelerator, devices),
+            "device": arguments.choose_device(accelerator),
+            "devices": arguments.choose_devices(devices),
             "parallel": arguments.choose_parallel(strategy),
             "timeout": arguments.choose_timeout(timeout, strategy),
             "on_nonfinite": on_nonfinite,
             "data_version": data_version,
             "cuda_graphs": cuda_graphs,
         }
+        slurm.set_rank_variables()
+        wanted = self._core_arguments["devices"]
+        own_ranks.start_if_needed(wanted, self._core_arguments["device"], check_count("num_nodes", num_nodes, 1))
         world = self._core.world
-        arguments.check_ranks(devices, check_count("num_nodes", num_nodes, 1), world)
+        own_ranks.check_job(wanted, world, num_nodes)
         arguments.check_backend(strategy, world.device)
         arguments.set_torch_flags(deterministic, benchmark)
         self.accelerator = arguments.make_accelerator(lightning, world.device)
@@ -183,6 +193,12 @@ class Trainer(LightningAttributes):
                 f"trainer.{name} cannot change during fit under dtrainer. Pass the value to the Trainer, and remove "
                 "the callback or the hook that sets it."
             )
+        is_inside_epoch = self._call and self._call.fit_hooks.is_inside_epoch
+        if name == "accumulate_grad_batches" and is_inside_epoch and value != self.accumulate_grad_batches:
+            raise UnsupportedAttributeError(
+                "trainer.accumulate_grad_batches cannot change inside an epoch under dtrainer. Set it in "
+                "on_train_epoch_start."
+            )
         object.__setattr__(self, name, value)
 
     def fit(
@@ -191,16 +207,19 @@ class Trainer(LightningAttributes):
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         datamodule: Any = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         weights_only: bool | None = None,
     ) -> None:
         """Train the model, from `ckpt_path` if that is given. After a signal, save, and raise `SystemExit`."""
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
         compiler = self._attach("fit", model, loaders, datamodule)
         self._check_fit_settings()
+        if tuner.run_finder_callbacks(self, loaders):
+            return
         self.should_stop = False
         restarts = resuming.Restarts(self)
         earlier_attempt = restarts.find()
+        ckpt_path = self._given_or_assigned(ckpt_path)
         if ckpt_path is None and any(support.base_class(each, "OnExceptionCheckpoint") for each in self.callbacks):
             ckpt_path = "last"
         # The earlier attempt's file is this job's own, so it may have any object that the job put there.
@@ -213,7 +232,7 @@ class Trainer(LightningAttributes):
         self,
         model: Any = None,
         dataloaders: Any = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         verbose: bool = True,
         datamodule: Any = None,
         weights_only: bool | None = None,
@@ -225,7 +244,7 @@ class Trainer(LightningAttributes):
         self,
         model: Any = None,
         dataloaders: Any = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         verbose: bool = True,
         datamodule: Any = None,
         weights_only: bool | None = None,
@@ -239,7 +258,7 @@ class Trainer(LightningAttributes):
         dataloaders: Any = None,
         datamodule: Any = None,
         return_predictions: bool | None = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Run `predict_step` on each batch, and return the outputs of this rank's batches."""
@@ -250,12 +269,40 @@ class Trainer(LightningAttributes):
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Write a .ckpt file. Every rank must call this."""
-        arguments.refuse(storage_options=storage_options)
         if self.lightning_module is None:
             raise UsageError("The trainer has no model to save yet. Call fit, validate, test or predict first.")
         # With `weights_only` too, since this refuses weights that are not finite, or that differ between the ranks.
         exact = self._call.exact_state() if isinstance(self._call, LightningFitCall) else None
-        self._save(filepath, bool(weights_only), exact)
+        self._save(filepath, bool(weights_only), exact, storage_options)
+
+    def find_lr(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        datamodule: Any = None,
+        *,
+        min_lr: float = lr.MIN_LR,
+        max_lr: float = lr.MAX_LR,
+        steps: int = lr.STEPS,
+    ) -> lr.LrResult:
+        """Suggest a learning rate, as `dt.Trainer.find_lr` does. Unlike `Tuner`, this changes nothing."""
+        job = _job(model, {"train": train_dataloaders}, datamodule)
+        return lr.find_lr(LightningTrials(self), job, min_lr, max_lr, steps)
+
+    def find_batch_size(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        *,
+        name: str = "batch_size",
+        max_size: int = batch_size.MAX_SIZE,
+        memory_gib: float | None = None,
+    ) -> batch_size.BatchSizeResult:
+        """Find the largest batch that fits, as `dt.Trainer.find_batch_size` does. This changes nothing."""
+        job = _job(model, {"train": train_dataloaders, "val": val_dataloaders}, datamodule)
+        return batch_size.find_batch_size(LightningTrials(self), job, name, max_size, memory_gib)
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
         """Return a context in which new tensors have the dtype of `precision`. They are initialised, on the CPU."""
@@ -263,9 +310,9 @@ class Trainer(LightningAttributes):
 
     def _attach(self, name: str, model: Any, loaders: dict[str, Any], datamodule: Any) -> Any:
         """Connect the objects of a call to the trainer. Return what compiles a step, if the model was compiled."""
-        module, compiler, _ = _compat.unwrap_compiled(model)
-        if not support.base_class(module, "LightningModule"):
-            raise UsageTypeError(f"model is a {type(module).__name__}; expected an instance of LightningModule.")
+        _, compiler, _ = _compat.unwrap_compiled(model)
+        job = _job(model, loaders, datamodule)
+        module, datamodule = job.model, job.datamodule
         for trainer in (self, internals.trainer_of(module)):
             if isinstance(trainer, Trainer) and trainer._call is not None:
                 raise UsageError(
@@ -273,11 +320,6 @@ class Trainer(LightningAttributes):
                     "copy.deepcopy(module)."
                 )
         support.check_module(module, is_for_adapt=False)
-        first = next(iter(loaders))
-        if support.base_class(loaders[first], "LightningDataModule"):
-            datamodule, loaders[first] = loaders[first], None
-        if datamodule is not None and any(each is not None for each in loaders.values()):
-            raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
         if datamodule is not None:
             self.datamodule, datamodule.trainer = datamodule, self
         self.lightning_module, module.trainer = module, self
@@ -309,8 +351,14 @@ class Trainer(LightningAttributes):
         if self.min_epochs is None:
             self.min_epochs = int(self.min_steps is not None)
 
+    def _given_or_assigned(self, ckpt_path: Any) -> Any:
+        if ckpt_path and self._is_ckpt_path_assigned:
+            warnings.warn(f"trainer.ckpt_path was set, and the call's own {ckpt_path!r} replaces it.", stacklevel=3)
+            self._is_ckpt_path_assigned = False
+        return self.ckpt_path if self._is_ckpt_path_assigned else ckpt_path
+
     def _read(self, ckpt_path: Any, weights_only: bool | None) -> dict[str, Any] | None:
-        self.ckpt_path = resuming.choose_path(self, ckpt_path)
+        self._ckpt_path = resuming.choose_path(self, ckpt_path)
         return None if self.ckpt_path is None else checkpoints.read(self, self.ckpt_path, weights_only)
 
     def _evaluate(
@@ -326,11 +374,12 @@ class Trainer(LightningAttributes):
     ) -> list[dict[str, float]]:
         if model is None and self.lightning_module is None:
             raise UsageTypeError(f"trainer.{name} has no model. Pass one, or call fit first.")
+        ckpt_path = self._given_or_assigned(ckpt_path)
         if model is None and ckpt_path is None and not self.fast_dev_run:
             ckpt_path = "best"
         loaders = {phase: dataloaders}
         compiler = self._attach(name, self.lightning_module if model is None else model, loaders, datamodule)
-        if not getattr(self, f"limit_{phase}_batches"):
+        if not getattr(self, f"limit_{phase}_batches") or tuner.run_finder_callbacks(self, loaders):
             return []
         call = LightningCall(self, loaders, self._read(ckpt_path, weights_only), compiler)
         call.run()
@@ -338,7 +387,7 @@ class Trainer(LightningAttributes):
             _print_results(name, call.model.evaluation_results)
         return call.model.evaluation_results
 
-    def _save(self, path: Any, weights_only: bool, exact: dict[str, Any] | None) -> None:
+    def _save(self, path: Any, weights_only: bool, exact: dict[str, Any] | None, storage_options: Any = None) -> None:
         world, call = self._core.world, self._call if isinstance(self._call, LightningFitCall) else None
         if self._is_handling_exception and self._is_sharded:
             warnings.warn(f"{path} is not saved, since FSDP's other ranks may be gone after an error.", stacklevel=2)
@@ -346,12 +395,13 @@ class Trainer(LightningAttributes):
         if self._is_sharded:
             world.barrier()  # A rank that waits elsewhere, as in `log`, would never join the gathering of the shards.
         own = {} if weights_only else {**self._saved_by_fit, **({"exact": exact} if exact else {})}
-        loops = self._counters.as_loops(has_ended_epoch=call is not None and call.fit_hooks.has_ended_epoch)
+        loader_states = (call and call.loader_states()) or self._saved_loader_states
+        loops = self._counters.as_loops(call is not None and call.fit_hooks.has_ended_epoch, loader_states)
         checkpoint = checkpoints.dump(self, loops, own, weights_only)
 
         def write() -> None:
-            checkpoints.write(self, checkpoint, path)
-            if call is not None and not weights_only:
+            checkpoints.write(self, checkpoint, path, storage_options)
+            if call is not None and call.restarts and not weights_only:
                 call.restarts.remember(path, is_for_signal=self.received_sigterm)
 
         if not self._is_handling_exception:
@@ -360,9 +410,25 @@ class Trainer(LightningAttributes):
             write()
 
 
+def _job(model: Any, loaders: dict[str, Any], datamodule: Any) -> Job:
+    """Check a call's arguments. A datamodule that was passed as the first loader is taken out of `loaders`."""
+    module, _, _ = _compat.unwrap_compiled(model)
+    if not support.base_class(module, "LightningModule"):
+        raise UsageTypeError(f"model is a {type(module).__name__}; expected an instance of LightningModule.")
+    first = next(iter(loaders))
+    if support.base_class(loaders[first], "LightningDataModule"):
+        datamodule, loaders[first] = loaders[first], None
+    if datamodule is not None and any(each is not None for each in loaders.values()):
+        raise UsageError("Both loaders and a datamodule were given. Pass one or the other.")
+    return Job(module, datamodule, loaders)
+
+
 def _print_results(name: str, results: list[dict[str, float]]) -> None:
     values: Mapping[str, float] = {metric: value for of_loader in results for metric, value in of_loader.items()}
     width = max(map(len, values), default=0)
     lines = [f"  {metric:<{width}}  {value:.8g}" for metric, value in sorted(values.items())]
     if lines:
         print(f"{name.capitalize()} metrics", *lines, sep="\n")
+
+
+cli.accept(Trainer)

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import importlib
 import importlib.util
+import inspect
 import os
-import shlex
+import signal
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 
 from dtrainer import devices
-from dtrainer.distributed import World
+from dtrainer.config import check_choice
+from dtrainer.distributed import own_ranks, signals
 from dtrainer.errors import UsageError, UsageTypeError, listing
-from dtrainer.lightning.support import base_class
-from dtrainer.lightning.trainer.internals import ddp_options, ddp_timeout, own_ddp_arguments
+from dtrainer.lightning.support import base_class, defines
+from dtrainer.lightning.trainer.internals import ddp_options, ddp_timeout, installed_callbacks, own_ddp_arguments
 from dtrainer.parallel import DDP, FSDP
-from dtrainer.redaction import redact_command
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}
+_ACCELERATORS = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda"}
+_PROFILERS = {"simple": "SimpleProfiler", "advanced": "AdvancedProfiler", "pytorch": "PyTorchProfiler"}
+_ENVIRONMENTS = ("SLURMEnvironment", "TorchElasticEnvironment")
 _PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _ALL_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 
@@ -56,48 +63,12 @@ def refuse_for_manual_optimization(gradient_clip_val: float | None, accumulate_g
 # Devices and ranks
 
 
-def choose_device(accelerator: Any, wanted: Any) -> str:
-    """Return dtrainer's `device`. A single process also takes the GPU that `devices=[2]` names."""
-    if not isinstance(accelerator, str) or accelerator not in _DEVICES:
+def choose_device(accelerator: Any) -> str:
+    """Return dtrainer's `device`. Lightning's own accelerators stand for their names."""
+    name = _ACCELERATORS.get(type(accelerator).__name__, accelerator)
+    if not isinstance(name, str) or name not in _DEVICES:
         raise UsageError(f"accelerator is {accelerator!r}; expected one of {listing(map(repr, _DEVICES))}.")
-    indices = _parse_devices(wanted)
-    if isinstance(indices, list) and indices != list(range(len(indices))):
-        if len(indices) == 1 and "LOCAL_RANK" not in os.environ and accelerator != "cpu":
-            devices.use_gpu(indices[0])
-        else:
-            raise UsageError(
-                f"devices is {wanted!r}, and each rank takes the GPU of its own number. Set "
-                f"CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}, and pass devices={len(indices)}."
-            )
-    return _DEVICES[accelerator]
-
-
-def check_ranks(wanted: Any, num_nodes: int, world: World) -> None:
-    """dtrainer starts no processes, so `devices` and `num_nodes` must be what torchrun has started."""
-    parsed, started = _parse_devices(wanted), int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    gpus = devices.count_gpus() if devices.is_gpu(world.device) else 1
-    count = len(parsed) if isinstance(parsed, list) else parsed or (started if world.has_group else 1)
-    if not world.has_group and (count > 1 or num_nodes > 1):
-        raise UsageError(
-            f"devices={wanted!r} and num_nodes={num_nodes} need {count * num_nodes} processes, and dtrainer starts "
-            f"none itself. Start the script with: {_torchrun_command(count, num_nodes)}"
-        )
-    if count == 1 and started > 1:
-        raise UsageError(
-            f'devices is {wanted!r}, but the job has {started} ranks on this machine. Pass devices="auto", and use the '
-            "trainer on all ranks. trainer.test is exact on any number of them, since dtrainer repeats no sample."
-        )
-    if count != started or num_nodes not in (1, world.size // started):
-        raise UsageError(
-            f"devices is {wanted!r} and num_nodes is {num_nodes}, but the job has {world.size} ranks, {started} on "
-            f'this machine. Pass devices="auto", or start the script with: {_torchrun_command(count, num_nodes)}'
-        )
-    if parsed is None and not world.has_group and gpus > 1:
-        warnings.warn(
-            f"Only 1 of this machine's {gpus} GPUs is used. To use all, start the script with: "
-            f"{_torchrun_command(gpus, 1)}",
-            stacklevel=3,
-        )
+    return _DEVICES[name]
 
 
 def make_accelerator(lightning: Any, device: torch.device) -> Any:
@@ -106,25 +77,14 @@ def make_accelerator(lightning: Any, device: torch.device) -> Any:
     )
 
 
-def _parse_devices(wanted: Any) -> int | list[int] | None:
-    """Return a count, a list of indices, or None for all that there are."""
-    try:
+def choose_devices(wanted: Any) -> own_ranks.Devices:
+    """Turn Lightning's other spellings, such as -1, "2" and "0,1", into dtrainer's `devices`."""
+    with suppress(TypeError, ValueError):
         if isinstance(wanted, str) and wanted != "auto":
             wanted = [int(each) for each in wanted.split(",") if each.strip()] if "," in wanted else int(wanted)
-        if wanted in ("auto", -1, None):
-            return None
-        if parsed := max(wanted, 0) if isinstance(wanted, int) else [int(each) for each in wanted]:
-            return parsed
-    except (TypeError, ValueError):
-        pass
-    raise UsageError(f'devices is {wanted!r}; expected "auto", a count, or a list of GPUs such as [0, 1].')
-
-
-def _torchrun_command(ranks: int, num_nodes: int) -> str:
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
-    nodes = f" --nnodes {num_nodes} --rdzv-backend c10d --rdzv-endpoint HOST:PORT" if num_nodes > 1 else ""
-    return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(redact_command(program))}"
+        elif isinstance(wanted, Iterable) and not isinstance(wanted, str):
+            wanted = [int(each) for each in wanted]
+    return "auto" if wanted in (-1, None) else own_ranks.check_devices(wanted)
 
 
 def choose_parallel(strategy: Any) -> DDP | FSDP:
@@ -138,7 +98,11 @@ def choose_parallel(strategy: Any) -> DDP | FSDP:
             return DDP(find_unused_parameters=strategy.endswith("_true"))
     elif type(strategy) is base_class(strategy, "DDPStrategy"):
         refuse(**own_ddp_arguments(strategy))
-        return DDP(**ddp_options(strategy))
+        # LightningCLI passes every option, with its default.
+        defaults = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+        unset = {name for name, parameter in defaults.items() if parameter.default is None}
+        options = ddp_options(strategy).items()
+        return DDP(**{name: value for name, value in options if value is not None or name not in unset})
     raise UsageError(
         f'strategy is {strategy!r}; expected "auto", "ddp", "ddp_find_unused_parameters_true", "fsdp", a DDPStrategy, '
         "dt.DDP(...) or dt.FSDP(...)."
@@ -212,11 +176,44 @@ def parse_duration_s(name: str, value: Any) -> float | None:
 
 
 def choose_checkpoint_io(lightning: Any, plugins: Any) -> Any:
-    """That is the only kind of plugin that works."""
-    plugins = as_list(plugins)
+    """That is the only kind of plugin that works, besides the two environments that the trainer knows by itself."""
+    plugins = [each for each in as_list(plugins) if type(each).__name__ not in _ENVIRONMENTS]
     others = [each for each in plugins if not any(base.__name__ == "CheckpointIO" for base in type(each).__mro__)]
     refuse(**{f"plugin {type(each).__name__}": True for each in others or plugins[1:]})
     return plugins[0] if plugins else lightning.plugins.TorchCheckpointIO()
+
+
+def choose_requeue_signal(plugins: Any) -> int | None:
+    """Return the signal after which the trainer requeues its SLURM job, as Lightning does."""
+    slurm = next((each for each in as_list(plugins) if type(each).__name__ == "SLURMEnvironment"), None)
+    if slurm is None:
+        return signal.SIGUSR1
+    if slurm.auto_requeue and slurm.requeue_signal not in signals.STOP_SIGNALS:
+        names = listing(each.name for each in signals.STOP_SIGNALS)
+        raise UsageError(f"requeue_signal is {slurm.requeue_signal!r}; expected one of {names}.")
+    return slurm.requeue_signal if slurm.auto_requeue else None
+
+
+def make_profiler(lightning: Any, profiler: Any) -> Any:
+    if isinstance(profiler, str):
+        return getattr(lightning.profilers, _PROFILERS[check_choice("profiler", profiler.lower(), tuple(_PROFILERS))])()
+    return profiler or lightning.profilers.PassThroughProfiler()
+
+
+def with_defaults_from_environment(init: Any) -> Any:
+    """An argument that is not passed comes from a variable such as PL_TRAINER_MAX_STEPS, if that is set."""
+    names = list(inspect.signature(init).parameters)
+
+    @functools.wraps(init)
+    def wrapper(self: Any, **given: Any) -> None:
+        for name in names:
+            if name not in given and (text := os.environ.get(f"PL_TRAINER_{name.upper()}")):
+                given[name] = text
+                with suppress(ValueError, SyntaxError):
+                    given[name] = ast.literal_eval(text)
+        init(self, **given)
+
+    return wrapper
 
 
 def make_loggers(lightning: Any, logger: Any, root_dir: str) -> list[Any]:
@@ -244,7 +241,7 @@ def complete_callbacks(lightning: Any, callbacks: list[Any], max_time: Any, **is
         defaults.append(lightning.callbacks.ModelSummary())
     if is_enabled["checkpointing"] and not has("Checkpoint"):
         defaults.append(lightning.callbacks.ModelCheckpoint())
-    return merge_callbacks(callbacks, defaults, replaces=False)
+    return merge_callbacks(callbacks, defaults + installed_callbacks(lightning), replaces=False)
 
 
 def merge_callbacks(callbacks: list[Any], others: list[Any], replaces: bool) -> list[Any]:
@@ -252,7 +249,6 @@ def merge_callbacks(callbacks: list[Any], others: list[Any], replaces: bool) -> 
     for callback in (*callbacks, *others):
         if not base_class(callback, "Callback"):
             raise UsageTypeError(f"callbacks has a {type(callback).__name__}; expected one of Lightning's callbacks.")
-        refuse(**{name: base_class(callback, name) for name in ("LearningRateFinder", "BatchSizeFinder")})
 
     def is_replaced(callback: Any) -> bool:
         kind = type(callback)
@@ -261,4 +257,10 @@ def merge_callbacks(callbacks: list[Any], others: list[Any], replaces: bool) -> 
         )
 
     joined = [each for each in callbacks if not is_replaced(each)] + others
+    keys = [each.state_key for each in joined if defines(each, "state_dict")]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise UsageError(
+            f"Two callbacks have the state_key {repeated[0]!r}, so a checkpoint would lose one's state. Remove one, or "
+            "give their class a state_key that tells them apart."
+        )
     return sorted(joined, key=lambda each: bool(base_class(each, "Checkpoint")))

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from dtrainer.lightning.proxy import Proxy
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer.counters import Counters
-from dtrainer.lightning.trainer.internals import Connectors, FitLoopProxy, PredictLoopProxy
+from dtrainer.lightning.trainer.internals import Connectors, DefaultProgressBar, FitLoopProxy, PredictLoopProxy
 from dtrainer.lightning.trainer.strategy import HostedStrategy
 from dtrainer.parallel import FSDP
 from dtrainer.trainer import Trainer as CoreTrainer
@@ -55,6 +55,12 @@ class LightningAttributes(Proxy, Connectors):
     log_every_n_steps: int
     _core_arguments: dict[str, Any]
     _package: str
+    _shows_progress: bool
+    _requeue_signal: int | None
+    profiler: Any
+    _val_check_time_interval: float | None
+    _trial_callbacks: Sequence[Any] = ()
+    """In a finder's copy of the trainer: callbacks of dt.Trainer."""
     _call: Any = None
     """The `LightningCall` that is running."""
 
@@ -66,7 +72,8 @@ class LightningAttributes(Proxy, Connectors):
         self._callback_metrics: dict[str, Tensor] = {}
         self.logged_metrics: dict[str, Tensor] = {}
         self.should_stop = False
-        self.ckpt_path: Any = None
+        self._ckpt_path: Any = None
+        self._is_ckpt_path_assigned = False
         self.predict_loop = PredictLoopProxy()
         self._counters = Counters()
         self._bar_metrics: dict[str, Tensor] = {}
@@ -79,9 +86,17 @@ class LightningAttributes(Proxy, Connectors):
         self._is_accumulating = self._has_validated = self._has_several_loaders = self._is_handling_exception = False
         self._is_ending_step = False
         """The loggers' step is still that of the last update, which `_counters` has counted."""
+        self._batches_in_evaluation = 0
+        self._is_epoch_cut = False
+        """`on_train_batch_start` has returned -1 in this step."""
+        self._skips_backward = False
+        """`StochasticWeightAveraging` sets this for the epoch in which it updates BatchNorm's statistics."""
+        self._is_resuming = False
+        """From a checkpoint, until the first step has ended."""
         self._log_dir: str | None = None
         self._setup_state: Any = None
         """The state of the random generators with which the last `fit` set up its data."""
+        self._saved_loader_states: list[Any] = []
         self._saved_by_fit: dict[str, Any] = {}
         """What a checkpoint has of that fit, under dtrainer's own key."""
 
@@ -139,7 +154,21 @@ class LightningAttributes(Proxy, Connectors):
     checkpoint_callbacks, checkpoint_callback = _callbacks_of("Checkpoint"), _first_callback_of("Checkpoint")
     early_stopping_callbacks = _callbacks_of("EarlyStopping")
     early_stopping_callback = _first_callback_of("EarlyStopping")
-    progress_bar_callback = _first_callback_of("ProgressBar")
+    _own_progress_bar = _first_callback_of("ProgressBar")
+
+    @property
+    def progress_bar_callback(self) -> Any:
+        return self._own_progress_bar or (DefaultProgressBar(self) if self._shows_progress else None)
+
+    @property
+    def ckpt_path(self) -> Any:
+        return self._ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: Any) -> None:
+        """Each call that is given no other loads this one, until None is assigned."""
+        self._ckpt_path = path
+        self._is_ckpt_path_assigned = bool(path)
 
     # Stages and counters
 
@@ -176,6 +205,16 @@ class LightningAttributes(Proxy, Connectors):
     def num_training_batches(self) -> float:
         self._load_training_data()
         return self._lengths.get("train", [math.inf])[0]
+
+    @property
+    def val_check_batch(self) -> float | None:
+        """The number of training batches between two validations."""
+        interval, batches = self.val_check_interval, self.num_training_batches
+        if self._val_check_time_interval is not None:
+            return None
+        if isinstance(interval, int):
+            return interval
+        return batches if batches == math.inf else max(1, int(batches * interval))
 
     @property
     def num_sanity_val_batches(self) -> list[float]:
@@ -235,6 +274,13 @@ class LightningAttributes(Proxy, Connectors):
         every = self.log_every_n_steps
         is_last = self.should_stop and self.world_size == 1
         return bool(every) and ((self._logger_step + 1) % every == 0 or is_last or bool(self.fast_dev_run))
+
+    @property
+    def _should_log_batch(self) -> bool:
+        """Likewise for the batch of any stage, as monitors ask."""
+        if not (self.evaluating or self.predicting):
+            return self._should_log_step
+        return bool(self.log_every_n_steps) and self._batches_in_evaluation % self.log_every_n_steps == 0
 
     def _log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not (self.loggers and metrics):

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from dtrainer.data.source import length_of
 from dtrainer.errors import add_note
 from dtrainer.hosting import RoughPosition
+from dtrainer.lightning.profiling import Profiling
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import checkpoints, internals
 from dtrainer.lightning.trainer.attributes import LightningAttributes
@@ -23,7 +25,7 @@ from dtrainer.lightning.trainer.module import HostedModule
 from dtrainer.lightning.trainer.results import Results
 
 _PHASES = {"fit": "val", "validate": "val", "test": "test", "predict": "predict"}
-_PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
+PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _UNEVEN_NOTE = (
     "In an evaluation, dtrainer repeats no sample, so a rank may have fewer batches than another, or none. If that is "
     "the cause, set needs_all_ranks = True on the LightningModule."
@@ -81,10 +83,10 @@ class LightningCall:
         trainer = self.trainer
         return {
             "seed": self.seed,
-            "callbacks": [self.fit_hooks],
-            "precision": _PRECISIONS.get(trainer.precision, "fp32"),
+            "callbacks": [self.fit_hooks, *trainer._trial_callbacks],
+            "precision": PRECISIONS.get(trainer.precision, "fp32"),
             "master_weights": False,  # Lightning trains each weight in the dtype that it has.
-            "progress": trainer._shows_progress and trainer.progress_bar_callback is None,
+            "progress": trainer._shows_progress and trainer._own_progress_bar is None,
             "limit_val_batches": self._over_all_ranks(getattr(trainer, f"limit_{_PHASES[self.name]}_batches")),
         }
 
@@ -118,6 +120,9 @@ class LightningCall:
             getattr(logger, "experiment", None)  # This starts it. W&B must come first, to see the others' files.
         trainer._log_dir = None
         trainer._log_dir = self.world.broadcast(trainer.log_dir if self.world.is_main else None)
+        internals.set_up_profiler(trainer)
+        if not base_class(trainer.profiler, "PassThroughProfiler"):
+            self.hooks.profiling = Profiling(trainer.profiler)
         if trainer.datamodule is not None:
             trainer.datamodule.setup(stage=stage)
         for callback in trainer.callbacks:
@@ -158,6 +163,8 @@ class LightningCall:
         trainer._checkpoint_io.teardown()
         for logger in trainer.loggers:
             logger.finalize("success")
+        self.hooks.profiling.stop()
+        trainer.profiler.describe()
 
     def _leave_device(self) -> None:
         """Scripts count on Lightning's habit of leaving the module on the CPU, and the GPU free."""
@@ -172,6 +179,7 @@ class LightningCall:
         trainer = self.trainer
         trainer.state.status = trainer._lightning.trainer.states.TrainerStatus.INTERRUPTED
         trainer._is_handling_exception = True
+        self.hooks.profiling.stop()
         if isinstance(error, Exception) and self.model.may_be_uneven and trainer.evaluating:
             add_note(error, _UNEVEN_NOTE)
         self.hooks.call_callbacks("on_exception", error)
@@ -185,6 +193,10 @@ class LightningCall:
     def set_lengths(self, phase: str, batches: list[int | None]) -> None:
         size, loop = self.world.size, self.trainer.predict_loop
         self.trainer._lengths[phase] = [math.inf if each is None else math.ceil(each / size) for each in batches]
+        if members := self.data.combined_loaders.get(phase):  # Lightning counts the batches of each.
+            (most,) = self.trainer._lengths[phase]
+            lengths = [length_of(each) for each in members]
+            self.trainer._lengths[phase] = [most if n is None else min(most, math.ceil(n / size)) for n in lengths]
         if phase == "predict":
             loop.by_loader, loop.epoch_batch_indices = [[] for _ in batches], [[] for _ in batches]
 

@@ -40,6 +40,8 @@ def dump(
         checkpoint["optimizer_states"] = _gather(trainer, optimizers)
         by_name = parameter_order.parameters_by_name(module)
         checkpoint[KEY]["parameter_names"] = [parameter_order.names_in(each, by_name) for each in trainer.optimizers]
+        if outside := _outside_tensors(trainer):
+            checkpoint[KEY]["outside_tensors"] = [each.detach() for each in outside]
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
         if scaler_state := trainer.precision_plugin.state_dict():
             checkpoint[type(trainer.precision_plugin).__qualname__] = scaler_state
@@ -58,6 +60,13 @@ def dump(
     return checkpoint
 
 
+def _outside_tensors(trainer: LightningAttributes) -> list[Any]:
+    """Return what the optimizers train besides the module's parameters. Lightning would lose their values."""
+    own = set(trainer.lightning_module.parameters())
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return [each for group in groups for each in group["params"] if each not in own]
+
+
 def _gather(trainer: LightningAttributes, state: Any) -> Any:
     """Under FSDP, bring each tensor to rank 0's CPU, one at a time."""
 
@@ -71,11 +80,13 @@ def _gather(trainer: LightningAttributes, state: Any) -> Any:
     return _compat.map_tensors(whole, state) if trainer._is_sharded else state
 
 
-def write(trainer: LightningAttributes, checkpoint: Mapping[str, Any], path: Any) -> None:
+def write(trainer: LightningAttributes, checkpoint: Mapping[str, Any], path: Any, storage_options: Any) -> None:
     """On rank 0. Unless a plugin writes it, a local file gets its name only when it is whole and on the disk."""
     plugin = trainer._checkpoint_io
-    if is_url(path) or plugin.save_checkpoint.__qualname__ != "TorchCheckpointIO.save_checkpoint":
-        plugin.save_checkpoint(checkpoint, path)
+    is_default = plugin.save_checkpoint.__qualname__ == "TorchCheckpointIO.save_checkpoint"
+    if is_url(path) or storage_options is not None or not is_default:
+        options = {} if storage_options is None else {"storage_options": storage_options}
+        plugin.save_checkpoint(checkpoint, path, **options)
         return
     storage, name = open_file(path)
     try:
@@ -133,6 +144,8 @@ def restore_model(trainer: LightningAttributes, checkpoint: dict[str, Any]) -> N
 def restore_optimizers(trainer: LightningAttributes, checkpoint: Mapping[str, Any]) -> None:
     if scaler_state := checkpoint.get(type(trainer.precision_plugin).__qualname__):
         trainer.precision_plugin.load_state_dict(scaler_state)
+    for own, saved in zip(_outside_tensors(trainer), checkpoint.get(KEY, {}).get("outside_tensors", []), strict=False):
+        own.detach().copy_(saved)
     saved_names = checkpoint.get(KEY, {}).get("parameter_names", [])
     for index, (optimizer, saved) in enumerate(zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False)):
         if index < len(saved_names):

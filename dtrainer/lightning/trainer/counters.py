@@ -27,7 +27,7 @@ class Counters:
     """In those steps of the current epoch, or 0 between two epochs."""
     is_last_batch: bool = False
 
-    def as_loops(self, has_ended_epoch: bool) -> dict[str, Any]:
+    def as_loops(self, has_ended_epoch: bool, loader_states: list[Any]) -> dict[str, Any]:
         """With `has_ended_epoch`, `on_train_epoch_end` has been called, and `epoch` has not yet been raised."""
         completed = self.epoch + has_ended_epoch
         in_epoch = 0 if has_ended_epoch else self.epoch_batches
@@ -37,7 +37,7 @@ class Counters:
         none = dict.fromkeys(updates, 0)
         zero_grads = dict.fromkeys(("total", "current"), none | {"started": 0})
         fit_loop = {
-            "state_dict": {},
+            "state_dict": {"combined_loader": loader_states} if loader_states else {},
             "epoch_progress": {"total": epochs, "current": dict(epochs)},
             "epoch_loop.state_dict": {"_batches_that_stepped": self.steps},
             _BATCHES: {

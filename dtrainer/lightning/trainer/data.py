@@ -14,13 +14,16 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from dtrainer.data.source import length_of
+from dtrainer.data.stream_states import StatefulBetweenEpochs, has_whole_state
 from dtrainer.data.streams import Stream
 from dtrainer.errors import UsageError
 from dtrainer.lightning.support import base_class, defines
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.internals import mode_of
 from dtrainer.module import DataModule
-from dtrainer.seeding import derive_seed, reseed
+from dtrainer.seeding import derive_seed, fork_rng, reseed
+
+_MEMBERS = "states of the combined loaders"
 
 
 class HostedData(DataModule):
@@ -40,6 +43,9 @@ class HostedData(DataModule):
         self._owners = [each for each in (trainer.datamodule, trainer.lightning_module) if each is not None]
         self.loaded_epoch = trainer.current_epoch
         """The epoch for which the training loader was made."""
+        self.val_loaded_epoch = self.loaded_epoch
+        self.combined_loaders: dict[str, list[Any]] = {}
+        """For each phase of evaluation whose batches come from several loaders at once: those."""
 
     def prepare_data(self) -> None:
         for owner in self._owners:
@@ -58,7 +64,10 @@ class HostedData(DataModule):
         if loaders is None or isinstance(loaders, Stream):
             return loaders
         combined = self._combine(loaders, "max_size_cycle")
-        return self._for_ranks(loaders if combined.flattened == [loaders] else _Together(combined))
+        if combined.flattened == [loaders]:
+            return self._for_ranks(loaders)
+        is_stateful = any(map(_is_stateful_stream, combined.flattened))
+        return self._for_ranks(_StatefulTogether(combined) if is_stateful else _Together(combined))
 
     def val_dataloader(self) -> Any:
         is_off = self._trainer.state.fn == "fit" and not self.expects_validation()
@@ -68,9 +77,11 @@ class HostedData(DataModule):
         return loaders
 
     def expects_validation(self) -> bool:
-        has_data = self._given.get("val") is not None or any(defines(each, "val_dataloader") for each in self._owners)
         has_step = defines(self._trainer.lightning_module, "validation_step")
-        return has_data and has_step and bool(self._trainer.limit_val_batches)
+        return self.has_val_data() and has_step and bool(self._trainer.limit_val_batches)
+
+    def has_val_data(self) -> bool:
+        return self._given.get("val") is not None or any(defines(each, "val_dataloader") for each in self._owners)
 
     def test_dataloader(self) -> Any:
         return self._evaluation_loaders("test")
@@ -93,30 +104,42 @@ class HostedData(DataModule):
             batches = max(1, int(batches * limit))
         trainer._lengths["train"] = [batches]
 
-    def reload_if_due(self) -> tuple[Any, Any] | None:
-        """Return new loaders for training and validation, if `reload_dataloaders_every_n_epochs` asks for them."""
+    def reload_if_due(self) -> Any:
+        """Return a new training loader, if `reload_dataloaders_every_n_epochs` asks for one."""
         every, epoch = self._trainer.reload_dataloaders_every_n_epochs, self._trainer.current_epoch
         if not every or epoch - self.loaded_epoch < every:
             return None
         self.loaded_epoch = epoch
         del self._trainer._loaders["train"]
-        return self.train_dataloader(), self.val_dataloader()
+        return self.train_dataloader()
+
+    def is_val_reload_due(self) -> bool:
+        """The epochs count from the last request that was for an epoch with a validation."""
+        trainer = self._trainer
+        every = trainer.reload_dataloaders_every_n_epochs
+        was_for_validation = (self.val_loaded_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
+        return bool(every) and trainer.current_epoch - self.val_loaded_epoch >= (every if was_for_validation else 1)
+
+    def reload_val(self) -> Any:
+        self.val_loaded_epoch = self._trainer.current_epoch
+        with fork_rng(self._trainer._core.world.device):
+            return self.val_dataloader()
 
     def _request(self, phase: str) -> Any:
         """A resumed run gets the loader that it had, by asking for it with the same epoch and random numbers."""
-        with self._as_when_loaded():
+        with self._as_when_loaded(self.val_loaded_epoch if phase == "val" else self.loaded_epoch):
             self._trainer._loaders[phase] = self._ask_owner(phase)
         return self._trainer._loaders[phase]
 
     @contextmanager
-    def _as_when_loaded(self) -> Iterator[None]:
+    def _as_when_loaded(self, loaded_epoch: int) -> Iterator[None]:
         trainer = self._trainer
         counters, epoch = trainer._counters, trainer.current_epoch
         set_random_state(self._random_state)
         if trainer.state.fn == "fit" and trainer.reload_dataloaders_every_n_epochs:
-            counters.epoch = self.loaded_epoch
-            if self.loaded_epoch:
-                reseed(derive_seed(trainer._core.seed or 0, "reload", self.loaded_epoch))
+            counters.epoch = loaded_epoch
+            if loaded_epoch:
+                reseed(derive_seed(trainer._core.seed or 0, "reload", loaded_epoch))
         try:
             yield
         finally:
@@ -141,6 +164,7 @@ class HostedData(DataModule):
                 warnings.warn("The validation data is empty, so there is no validation.", stacklevel=2)
             return None
         each = combined.flattened if mode_of(combined) == "sequential" else [_Together(combined)]
+        self.combined_loaders[phase] = [] if mode_of(combined) == "sequential" else combined.flattened
         self._trainer._has_several_loaders = len(each) > 1
         return self._for_ranks(each[0]) if len(each) == 1 else dict(enumerate(map(self._for_ranks, each)))
 
@@ -188,6 +212,41 @@ class _Together:
 
     def __len__(self) -> int:
         return (min if mode_of(self._combined) == "min_size" else max)(map(len, self.members))
+
+
+class _StatefulTogether(_Together, StatefulBetweenEpochs):
+    """Its state does not say which members have ended or started again in this epoch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {_MEMBERS: [each.state_dict() for each in filter(_is_stateful, self.members)]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stateful = list(filter(_is_stateful, self.members))
+        states = state.get(_MEMBERS, [state])
+        if len(states) != len(stateful):
+            raise UsageError(f"The checkpoint has {len(states)} loaders' states, and there are {len(stateful)} such.")
+        for loader, own in zip(stateful, states, strict=True):
+            loader.load_state_dict(own)
+
+
+def states_for_lightning(state: Any) -> list[Any]:
+    """Turn the training loader's state into Lightning's list, with one for each stateful loader."""
+    if state is None:
+        return []
+    return state[_MEMBERS] if isinstance(state, dict) and _MEMBERS in state else [state]
+
+
+def state_from_lightning(states: list[Any]) -> Any:
+    """The inverse of `states_for_lightning`."""
+    return {_MEMBERS: states} if len(states) > 1 else next(iter(states), None)
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _is_stateful_stream(loader: Any) -> bool:
+    return has_whole_state(loader) and not _is_map_style(loader)
 
 
 def _is_map_style(loader: Any) -> bool:

@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 
+from dtrainer.distributed import slurm
 from dtrainer.errors import SaveError, UsageError
 from dtrainer.hosting import HostedRun, RoughPosition
 from dtrainer.lightning.support import base_class
-from dtrainer.lightning.trainer import checkpoints
+from dtrainer.lightning.trainer import checkpoints, setup_checks
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.call import LightningCall
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.counters import Counters
+from dtrainer.lightning.trainer.data import state_from_lightning, states_for_lightning
+from dtrainer.lightning.trainer.fit_hooks import core_limits
 from dtrainer.lightning.trainer.resuming import Restarts, resume_path
 from dtrainer.redaction import redact_message
 
@@ -28,7 +31,7 @@ class LightningFitCall(LightningCall):
     """Besides what its callbacks save, it writes a file to resume from, every 15 minutes and after a signal.
 
     Args:
-        restarts: Learns of each checkpoint.
+        restarts: Learns of each checkpoint. A trial has none.
         is_restart: `checkpoint` is that of the job's earlier attempt. The other arguments are those of `LightningCall`.
     """
 
@@ -38,7 +41,7 @@ class LightningFitCall(LightningCall):
         loaders: Mapping[str, Any],
         checkpoint: dict[str, Any] | None,
         compiler: Callable[[Any], Any] | None,
-        restarts: Restarts,
+        restarts: Restarts | None,
         is_restart: bool,
     ) -> None:
         trainer._setup_state = None
@@ -55,10 +58,20 @@ class LightningFitCall(LightningCall):
         counters = trainer._counters
         trainer._batch_idx = counters.epoch_batches - 1
         self.data.loaded_epoch = self._resumed["loaded_epoch"] if self._resumed else counters.epoch
+        self.data.val_loaded_epoch = self.data.loaded_epoch
+        if self._resumed and "val_loaded_epoch" in self._resumed:
+            self.data.val_loaded_epoch = self._resumed["val_loaded_epoch"]
+        trainer._is_resuming = checkpoint is not None
+        trainer._skips_backward = trainer._is_epoch_cut = False
+        self._first_accumulation = trainer.accumulate_grad_batches
         if self._resumed:
             self.position = self._resumed["position"]
+            self.fit_hooks.resumed_accumulation = self._resumed.get("accumulation")
         elif counters.steps:  # That includes a second fit of one trainer.
-            self.position = RoughPosition(counters.steps, counters.epoch, counters.epoch_batches * self.world.size)
+            states = ((checkpoint or {}).get("loops") or {}).get("fit_loop", {}).get("state_dict", {})
+            loader_state = state_from_lightning(states.get("combined_loader", []))
+            batches = counters.epoch_batches * self.world.size
+            self.position = RoughPosition(counters.steps, counters.epoch, batches, loader_state)
         trainer._saved_by_fit = {"seed": self.seed, "setup_state": self.setup_state}
 
     def _find_position(self, checkpoint: dict[str, Any]) -> None:
@@ -85,26 +98,33 @@ class LightningFitCall(LightningCall):
     def _core_settings(self) -> dict[str, Any]:
         trainer = self.trainer
         seconds, sanity_batches = trainer._val_check_time_interval, trainer.num_sanity_val_steps
-        # With manual optimization, a step may have several updates. `FitHooks` stops the run then.
-        counts_steps = trainer.max_steps == 0 or (
-            trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization
-        )
-        max_epochs = None if trainer.max_epochs == -1 else trainer.max_epochs
+        max_epochs, max_steps = core_limits(trainer)
         return super()._core_settings() | {
-            "max_epochs": max_epochs if trainer.limit_train_batches else 0,
-            "max_steps": trainer.max_steps if counts_steps else None,
+            "max_epochs": max_epochs,
+            "max_steps": max_steps,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "limit_train_batches": self._over_all_ranks(trainer.limit_train_batches),
             "overfit_batches": self._over_all_ranks(trainer.overfit_batches),
             "num_sanity_val_steps": -1 if sanity_batches == float("inf") else sanity_batches,
             "validate_every": f"{seconds} s" if seconds else "1 step",
-            "log_every": "1 s",
+            "log_every": "1 step" if trainer._trial_callbacks else "1 s",
             "checkpoint_every": "15 min",
         }
 
     def run(self) -> None:
-        with torch.autograd.set_detect_anomaly(True) if self.trainer._detect_anomaly else contextlib.nullcontext():
-            super().run()
+        try:
+            with torch.autograd.set_detect_anomaly(True) if self.trainer._detect_anomaly else contextlib.nullcontext():
+                super().run()
+        except SystemExit:
+            self._requeue_if_asked()
+            raise
+
+    def _requeue_if_asked(self) -> None:
+        """The ranks end only after rank 0 has asked, since srun may end all tasks with the first."""
+        is_asked = self.world.sync.signal == self.trainer._requeue_signal and "SLURM_JOB_ID" in os.environ
+        if is_asked and self.world.sync.signal and self._saved_path:
+            with self.world.signals.catch():
+                self.world.run_on_main(lambda: print(slurm.requeue(), file=sys.stderr))
 
     # Before the loop
 
@@ -115,6 +135,7 @@ class LightningFitCall(LightningCall):
             if base_class(callback, "ModelCheckpoint") and callback.state_key in checkpoint["callbacks"]:
                 callback.dirpath = checkpoint["callbacks"][callback.state_key]["dirpath"]
         checkpoints.restore_model(trainer, checkpoint)
+        setup_checks.warn_of_missing_callbacks(trainer, checkpoint)
         del checkpoint["state_dict"]
         if self._counters_in(checkpoint) != counters:
             raise UsageError(
@@ -124,7 +145,8 @@ class LightningFitCall(LightningCall):
 
     def attach(self, run: HostedRun) -> None:
         trainer = self.trainer
-        self._check_settings()
+        setup_checks.check_intervals(trainer)
+        setup_checks.warn_of_missing_step(trainer, self.data.has_val_data())
         self._run = self.fit_hooks.run = run
         self.fit_hooks.checkpoints = CheckpointCallbacks(trainer, self.results)
         trainer._counters.epoch_batches = -(-run.state.epoch_batches // self.world.size) if run.state.in_epoch else 0
@@ -137,22 +159,6 @@ class LightningFitCall(LightningCall):
         if self.checkpoint is not None and self.world.is_main:
             path = redact_message(str(trainer.ckpt_path))
             print(f"Resuming from {path}: global step {trainer.global_step}.", file=sys.stderr)
-
-    def _check_settings(self) -> None:
-        trainer = self.trainer
-        interval, batches = trainer.val_check_interval, trainer.num_training_batches
-        if (
-            trainer.enable_validation
-            and isinstance(interval, int)
-            and interval > batches
-            and trainer.check_val_every_n_epoch
-        ):
-            raise UsageError(
-                f"val_check_interval is {interval}, but an epoch has {batches} batches on each rank. Lower it, or pass "
-                "check_val_every_n_epoch=None to count the batches of all epochs."
-            )
-        if trainer.enable_validation and isinstance(interval, float) and interval < 1 and batches == float("inf"):
-            raise UsageError(f"val_check_interval is {interval}, but the training loader has no length. Give a count.")
 
     def _start_fit(self) -> None:
         self.hooks.call("on_fit_start")
@@ -173,7 +179,7 @@ class LightningFitCall(LightningCall):
         trainer, hooks = self.trainer, self.fit_hooks
         if self._run is None or not self._run.state.step or trainer._is_handling_exception:
             return None
-        counters = trainer._counters
+        counters, accumulation = trainer._counters, trainer.accumulate_grad_batches
         if hooks.has_ended_epoch:
             counters = dataclasses.replace(counters, epoch=counters.epoch + 1, epoch_batches=0)
         return {
@@ -183,9 +189,15 @@ class LightningFitCall(LightningCall):
             "waiting": sorted(hooks.checkpoints.waiting),
             "unused_scores": hooks.unused_scores(),
             "loaded_epoch": self.data.loaded_epoch,
+            "val_loaded_epoch": self.data.val_loaded_epoch,
+            "accumulation": accumulation if accumulation != self._first_accumulation else None,
             "finished": self._run.state.finished,
             "should_stop": keeps_stop and trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False),
         }
+
+    def loader_states(self) -> list[Any]:
+        """Return what Lightning needs to resume a stateful training loader."""
+        return states_for_lightning(self._run and self._run.loader_state())
 
     def save(self) -> None:
         """The callbacks' own files are still there, so a failure is no reason to end the run."""
@@ -206,10 +218,11 @@ class LightningFitCall(LightningCall):
         ends_inside_epoch = state.finished and state.in_epoch
         if ends_inside_epoch:
             self.fit_hooks.end_epoch(is_complete=False)
-        if not state.finished or self.restarts.are_expected:
+        if not state.finished or (self.restarts and self.restarts.are_expected):
             self._save_for_resume()
         elif (path := resume_path(trainer)) and (self._saved_path or _is_same_path(path, trainer.ckpt_path)):
             trainer.strategy.remove_checkpoint(path)
+        trainer._saved_loader_states = self.loader_states()
         trainer._saved_by_fit["exact"], self._run = self.exact_state(), None
         if ends_inside_epoch:
             self.results.reset_finished()

@@ -15,6 +15,7 @@ from dtrainer.lightning.code_names import reads_metrics
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.optimizers import missing_monitor_error
 from dtrainer.lightning.support import defines
+from dtrainer.lightning.trainer import setup_checks
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
@@ -46,6 +47,10 @@ class FitHooks(Callback):
         self._module = hooks.original
         self.needs_validation = self.has_ended_epoch = self.has_started_training = False
         self._is_after_step = self._is_epoch_unscored = False
+        self.is_inside_epoch = False
+        self.resumed_accumulation: int | None = None
+        """`accumulate_grad_batches` of the epoch that a resume continues, if a callback had changed it."""
+        self._update_action = f"[LightningModule]{type(self._module).__name__}.optimizer_step"
         self._unsaved_batch: tuple[Any, Any, int] | None = None
         """The arguments of `on_train_batch_end`, until the checkpoint callbacks have had them."""
 
@@ -53,6 +58,8 @@ class FitHooks(Callback):
         self._start()
         if self.run.state.in_epoch:
             self._start_training()
+            self._trainer.accumulate_grad_batches = self.resumed_accumulation or self._trainer.accumulate_grad_batches
+            self._open_epoch()
             self._agree_on_batch_end_hook()
         if self.run.state.validation_due:
             self._trainer._is_ending_step = self.needs_validation = True
@@ -64,18 +71,37 @@ class FitHooks(Callback):
         if not self.has_started_training:
             self.has_started_training = True
             self._hooks.call("on_train_start")
+            setup_checks.warn_of_eval_mode(self._trainer)
 
     def on_epoch_start(self, trainer: TrainerView) -> None:
         self._start_training()
-        if loaders := self._data.reload_if_due():
-            self.run.replace_loaders(*loaders)
+        if (loader := self._data.reload_if_due()) is not None:
+            self.run.replace_train_loader(loader)
+        if not self._trainer.enable_validation:  # Its data may have been empty so far.
+            self._reload_val_if_due()
         self._trainer._counters.is_last_batch, self._trainer._batch_idx = False, -1
         self._hooks.call("on_train_epoch_start")
+        self._open_epoch()
         self._agree_on_batch_end_hook()
         self._pass_on_stop()
 
+    def _open_epoch(self) -> None:
+        if not self._trainer._skips_backward:
+            self.run.set_accumulation(self._trainer.accumulate_grad_batches)
+        self.is_inside_epoch = True
+        self._hooks.profiling.start("run_training_epoch")
+
+    def _reload_val_if_due(self) -> None:
+        if self._data.is_val_reload_due():
+            self.run.replace_val_loaders(self._data.reload_val())
+
     def on_before_update(self, trainer: TrainerView) -> None:
         host, optimizer = self._trainer, self._trainer.optimizers[0]
+        if host._is_epoch_cut:  # Lightning drops what the step has accumulated.
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                parameter.grad = None
+            return
+        self._hooks.profiling.start(self._update_action)
         self._hooks.call("on_before_optimizer_step", optimizer)
         self._module.configure_gradient_clipping(
             optimizer, gradient_clip_val=host.gradient_clip_val, gradient_clip_algorithm=host.gradient_clip_algorithm
@@ -83,19 +109,24 @@ class FitHooks(Callback):
 
     def on_step_end(self, trainer: TrainerView) -> None:
         host, counters, state = self._trainer, self._trainer._counters, self.run.state
+        self._hooks.profiling.stop(self._update_action, "run_training_batch")
+        is_cut, host._is_epoch_cut = host._is_epoch_cut, False
+        state.data_exhausted |= is_cut
         epoch_batches = math.ceil(state.epoch_batches / host.world_size)
         step_batches, counters.epoch_batches = epoch_batches - counters.epoch_batches, epoch_batches
         counters.batches += step_batches
-        counters.global_step += self._module.automatic_optimization
+        counters.global_step += self._counts_as_update() and not is_cut
         counters.steps += 1
         counters.is_last_batch, host._batches_in_step = state.data_exhausted, 0
-        host._is_ending_step = self._is_after_step = True
-        self.needs_validation = self._is_validation_due(step_batches)
+        host._is_ending_step = True
+        host._is_resuming = False
+        self._is_after_step = not is_cut
+        self.needs_validation = self._is_validation_due(step_batches) and not is_cut
 
         self._step_schedulers("step", are_plateaus=False)
         if state.data_exhausted:
             self._step_schedulers("epoch", are_plateaus=False)
-        self._unsaved_batch = (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
+        self._unsaved_batch = None if is_cut else (self._hooks.open_batch or ({}, None, host._batch_idx))[:3]
         self.results.sync_for_batch_end()
         with self.results.in_batch_hooks():
             self._hooks.end_training_batch()
@@ -105,6 +136,13 @@ class FitHooks(Callback):
             self.results.write_step()
         if not self.needs_validation:
             self._end_step()
+
+    def _counts_as_update(self) -> bool:
+        """One rank alone cannot tell that the batches of all were None."""
+        host = self._trainer
+        if host._skips_backward:
+            return self.run.state.data_exhausted
+        return self._module.automatic_optimization and bool(host._batches_in_step or host.world_size > 1)
 
     def _agree_on_batch_end_hook(self) -> None:
         """Tell all ranks whether any has a batch hook that may read a value logged with `sync_dist`.
@@ -139,7 +177,8 @@ class FitHooks(Callback):
     def end_epoch(self, is_complete: bool) -> None:
         """Lightning ends an epoch even if the run finishes inside it. A resume continues that epoch."""
         host, hooks, results = self._trainer, self._hooks, self.results
-        self.has_ended_epoch, self._is_after_step = is_complete, False
+        hooks.profiling.stop("run_training_epoch")
+        self.has_ended_epoch, self._is_after_step, self.is_inside_epoch = is_complete, False, False
         self._is_epoch_unscored = is_complete
         row = results.reduce_epoch()
         with results.in_end_hooks(row):
@@ -159,7 +198,7 @@ class FitHooks(Callback):
         self.results.modes.check(host, host.callback_metrics)
         for callback in host.early_stopping_callbacks:
             callback.on_train_epoch_end(host, self._module)
-        if is_complete:
+        if is_complete and (self.run.state.epoch_batches or not self.run.state.in_epoch):  # It may have had no batch.
             self._step_schedulers("epoch", are_plateaus=True)
 
     # A save from one of the user's hooks, which come before early stopping and the plateau schedulers
@@ -206,6 +245,15 @@ class FitHooks(Callback):
         return done // interval > (done - step_batches) // interval
 
     def should_validate(self, is_time_up: bool) -> bool:
+        if not self._wants_validation(is_time_up):
+            return False
+        self._reload_val_if_due()
+        if not self._trainer.enable_validation:  # The new data is empty.
+            self.needs_validation = False
+            self._end_step()
+        return self._trainer.enable_validation
+
+    def _wants_validation(self, is_time_up: bool) -> bool:
         """Lightning also validates when `should_stop` ends an epoch early, but not when `max_steps` does."""
         if self.needs_validation or not self._is_after_step:
             return self.needs_validation
@@ -226,6 +274,7 @@ class FitHooks(Callback):
             host.state.stage, host._is_ending_step = stages.VALIDATING, True
             self._module.on_validation_model_zero_grad()
         hooks.has_several_loaders = host._has_several_loaders
+        host._batches_in_evaluation = 0
         with hooks.evaluating(), self.results.evaluating():
             yield
         if trainer.sanity_checking:
@@ -248,7 +297,9 @@ class FitHooks(Callback):
     def _step_schedulers(self, interval: str, are_plateaus: bool) -> None:
         host = self._trainer
         count = host._counters.epoch_batches if interval == "step" else host.current_epoch + 1
-        for config in host.lr_scheduler_configs if self._module.automatic_optimization else ():
+        if not (self._module.automatic_optimization and host._core._attributes.steps_schedulers):
+            return
+        for config in host.lr_scheduler_configs:
             if (config.interval, config.reduce_on_plateau) != (interval, are_plateaus) or count % config.frequency:
                 continue
             if are_plateaus:
@@ -269,8 +320,20 @@ class FitHooks(Callback):
     def _pass_on_stop(self, at_once: bool = False) -> None:
         """With `at_once`, which must be equal on all ranks, no further step is made after a stop."""
         host = self._trainer
+        self.run.set_limits(*core_limits(host))
         may_stop = host.current_epoch >= (host.min_epochs or 0) and host.global_step >= (host.min_steps or 0)
         if (host.should_stop and may_stop) or self._has_reached_max_steps:
             host._core.stop()
         if at_once:
             host._core.world.barrier()
+
+
+def core_limits(trainer: LightningAttributes) -> tuple[int | None, int | None]:
+    """Return dt.Trainer's `max_epochs` and `max_steps`. A hook may have changed the trainer's."""
+    max_epochs = None if trainer.max_epochs == -1 else trainer.max_epochs
+    max_steps = None
+    # With manual optimization, a step may have several updates. `FitHooks` stops the run then.
+    if trainer.max_steps == 0 or (trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization):
+        steps_without_update = max(0, trainer._counters.steps - trainer.global_step)
+        max_steps = trainer.max_steps and trainer.max_steps + steps_without_update
+    return max_epochs if trainer.limit_train_batches else 0, max_steps

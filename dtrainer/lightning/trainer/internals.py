@@ -5,11 +5,15 @@ Many of these names are private, so a release of Lightning may change them. The 
 
 from __future__ import annotations
 
+import importlib
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
+
+from tqdm import tqdm
 
 from dtrainer.lightning.hyperparameters import without_secrets
 from dtrainer.lightning.proxy import Proxy, UnsupportedAttributeError
@@ -49,8 +53,15 @@ class FitLoopProxy(_Part):
     _SETTINGS: tuple[str, ...] = ("max_epochs", "min_epochs", "max_steps", "min_steps")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "_skip_backward" or value:  # `StochasticWeightAveraging` turns that off after each epoch.
+        """`StochasticWeightAveraging` sets the first two. It raises `max_batches` only to keep the optimizer idle."""
+        if name == "_skip_backward":
+            self._trainer._skips_backward = value
+        elif not (name == "max_batches" and abs(value - self.max_batches) == 1):
             super().__setattr__(name, value)
+
+    @property
+    def restarting(self) -> bool:
+        return self._trainer._is_resuming
 
     @property
     def epoch_loop(self) -> EpochLoopProxy:
@@ -112,17 +123,37 @@ def _source(loaders: Any) -> Any:
 
 
 class PredictLoopProxy:
-    """What `BasePredictionWriter` reads. It has this rank's batches."""
+    """What `BasePredictionWriter` and `ThroughputMonitor` read. It has this rank's batches."""
 
     def __init__(self, return_predictions: bool = True) -> None:
         self.return_predictions = return_predictions
         self.by_loader: list[list[Any]] = []
         self.epoch_batch_indices: list[list[list[int]]] = []
         self.current_batch_indices: list[int] = []
+        self.batches = 0
+
+    @property
+    def batch_progress(self) -> Any:
+        batches = _Tracker(self.batches - 1, True)
+        return SimpleNamespace(current=batches, total=batches)
 
     @property
     def predictions(self) -> list[Any]:
         return self.by_loader[0] if len(self.by_loader) == 1 else self.by_loader
+
+
+class DefaultProgressBar(_Part):
+    """Stands for dtrainer's bar, which is no callback."""
+
+    _path = "trainer.progress_bar_callback"
+    is_enabled = True
+    is_disabled = False
+
+    def get_metrics(self, trainer: Any, pl_module: Any) -> dict[str, Any]:
+        return trainer._lightning.callbacks.ProgressBar().get_metrics(trainer, pl_module)
+
+    def print(self, *values: Any, sep: str = " ", **options: Any) -> None:
+        tqdm.write(sep.join(map(str, values)), options.get("file"), options.get("end", "\n"))
 
 
 class Connectors:
@@ -133,7 +164,7 @@ class Connectors:
 
     @property
     def _logger_connector(self: Any) -> Any:
-        return SimpleNamespace(should_update_logs=self._should_log_step, log_metrics=self._log_metrics)
+        return SimpleNamespace(should_update_logs=self._should_log_batch, log_metrics=self._log_metrics)
 
     @property
     def _evaluation_loop(self: Any) -> Any:
@@ -208,6 +239,31 @@ def log_hyperparameters(trainer: Any) -> None:
         datamodule=trainer.datamodule,
     )
     trainer._lightning.loggers.utilities._log_hyperparams(view)
+
+
+def set_up_profiler(trainer: Any) -> None:
+    trainer.profiler._lightning_module = weakref.proxy(trainer.lightning_module)
+    local_rank = trainer.local_rank if trainer.world_size > 1 else None
+    trainer.profiler.setup(stage=trainer.state.fn, local_rank=local_rank, log_dir=trainer.log_dir)
+
+
+def installed_callbacks(lightning: Any) -> list[Any]:
+    """Return those that other packages add to every trainer, through an entry point."""
+    connector = lightning.trainer.connectors.callback_connector
+    return connector._load_external_callbacks(f"{lightning.__name__}.callbacks_factory")
+
+
+def finder_arguments(callback: Any) -> SimpleNamespace:
+    """Return what a `LearningRateFinder` or a `BatchSizeFinder` was given. `Tuner` sets its `early_exit`."""
+    return SimpleNamespace(**{name.removeprefix("_"): value for name, value in vars(callback).items()})
+
+
+def lr_finder_result(lightning: Any, given: SimpleNamespace, lrs: list[float], losses: list[float]) -> Any:
+    """Return the object with `plot` and `suggestion` that `Tuner.lr_find` returns."""
+    finders = importlib.import_module(f"{lightning.__name__}.tuner.lr_finder")
+    result = finders._LRFinder(given.mode, given.min_lr, given.max_lr, given.num_training_steps)
+    result.results = {"lr": lrs, "loss": losses}
+    return result
 
 
 def checkpoint_folder(callback: Any, trainer: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from dtrainer.batches import copy_to_cpu
 from dtrainer.data.micro_batch import MicroBatch
 from dtrainer.errors import UsageError
+from dtrainer.lightning.hooks import OpenBatch
 from dtrainer.lightning.optimizers import PacedScheduler, call_configure_optimizers
 from dtrainer.lightning.steps import LightningSteps, as_outputs
 from dtrainer.lightning.support import STEPS, base_class, defines
@@ -47,7 +49,12 @@ class HostedModule(LightningSteps):
         """Ranks may call an evaluation's step method different numbers of times."""
         self._host = trainer
         self._configured_optimizers: list[Any] = []
-        self._steps = {name: (compiler or (lambda step: step))(getattr(original, name)) for name in STEPS}
+        self.saves_outside_tensors = trainer.world_size == 1
+        steps = {name: getattr(original, name) for name in STEPS}
+        self._steps = {name: compiler(step) if compiler and step else step for name, step in steps.items()}
+        self._strategy_name = f"[Strategy]{'DDP' if trainer.world_size > 1 else 'SingleDevice'}Strategy"
+        self._hook_caller.has_several_loaders = False
+        self._has_warned_of_none = False
         self._is_plain_precision = trainer.precision == "32-true"
         self.evaluation_results: list[dict[str, float]] = []
 
@@ -80,13 +87,23 @@ class HostedModule(LightningSteps):
                 return self._steps[name](*arguments)
 
         results = self._results
-        results.in_training_step = name == "training_step"
+        results.step_method = name, dataloader_idx
         try:
-            if self.graphs is None:
-                return call(batch, batch_idx)
-            return self.graphs(getattr(self._original, name), call, batch, batch_idx, dataloader_idx)
+            with self._hook_caller.profiling.action(f"{self._strategy_name}.{name}"):
+                if self.graphs is None:
+                    return call(batch, batch_idx)
+                return self.graphs(getattr(self._original, name), call, batch, batch_idx, dataloader_idx)
         finally:
-            results.in_training_step = False
+            results.step_method = None
+
+    def loading_batch(self) -> AbstractContextManager[Any]:
+        return self._hook_caller.profiling.action("[_TrainingEpochLoop].train_dataloader_next")
+
+    def after_backward(self) -> None:
+        self._hook_caller.profiling.stop(f"{self._strategy_name}.backward")
+        super().after_backward()
+        if self._host._is_accumulating:
+            self._hook_caller.profiling.stop("run_training_batch")
 
     def why_no_graphs(self, method: str) -> str | None:
         if method != "training_step":
@@ -137,6 +154,8 @@ class HostedModule(LightningSteps):
 
     def training_step(self, batch: Any, batch_idx: int, _micro_batch: MicroBatch | None = None) -> Tensor | None:
         results = self._results
+        if self._host._is_epoch_cut:
+            return None
         if _micro_batch and not self._host._is_sharded:
             with results.in_batch_hooks():
                 return super().training_step(batch, batch_idx, _micro_batch)
@@ -147,7 +166,7 @@ class HostedModule(LightningSteps):
                 self._hook_caller.end_training_batch()
         return super().training_step(batch, batch_idx, _micro_batch)
 
-    def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> None:
+    def _start_training_batch(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> bool:
         trainer = self._host
         if trainer.optimizers != self._configured_optimizers:
             raise UsageError(
@@ -159,14 +178,24 @@ class HostedModule(LightningSteps):
         ends_epoch = micro_batch.step.ends_epoch
         is_last = batch_idx + 1 == trainer.num_training_batches if ends_epoch is None else ends_epoch
         trainer._counters.is_last_batch = is_last and micro_batch.is_last
-        super()._start_training_batch(batch, batch_idx, micro_batch)
+        trainer._is_epoch_cut = self._hook_caller.call("on_train_batch_start", batch, batch_idx) == -1
+        if not trainer._is_epoch_cut:
+            self._hook_caller.profiling.start("run_training_batch")
+        return not trainer._is_epoch_cut
+
+    def _skip_training_batch(self, batch_idx: int) -> None:
+        self._host._batch_idx = batch_idx
+        self._hook_caller.open_batch = OpenBatch({}, None, batch_idx, is_repeat=False)
 
     def _train_on(self, batch: Any, batch_idx: int, micro_batch: MicroBatch) -> tuple[Tensor | None, dict[str, Any]]:
         trainer = self._host
+        if trainer._skips_backward:
+            return None, self._compute_loss(batch, batch_idx)[1]
         if not self.optimizes_itself:
             loss, outputs = self._compute_loss(batch, batch_idx)
             if isinstance(loss, Tensor):
                 self._hook_caller.call("on_before_backward", self._as_lightning_scales(loss))
+                self._hook_caller.profiling.start(f"{self._strategy_name}.backward")
             return loss, outputs
         step_weight = float(micro_batch.step.weight)
         trainer.strategy._loss_weight = step_weight and micro_batch.weight * trainer.world_size / step_weight
@@ -184,6 +213,11 @@ class HostedModule(LightningSteps):
         outputs = as_outputs(self._run_step("training_step", batch, batch_idx, 0))
         if isinstance(loss := outputs.get("loss"), Tensor):
             outputs["loss"] = self._as_lightning_scales(loss.detach())
+            if trainer._trial_callbacks and self.optimizes_itself:  # dt.Trainer gets no loss from such a module.
+                self.log("loss", loss)
+        elif not self._has_warned_of_none:
+            self._has_warned_of_none = True
+            warnings.warn("training_step returned None, so that batch trains nothing.", stacklevel=2)
         if trainer._batches_in_step == 1:
             self._hook_caller.call("on_before_zero_grad", trainer.optimizers[0])
             if self.optimizes_itself:
@@ -222,7 +256,7 @@ class HostedModule(LightningSteps):
     def validation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None
     ) -> None:
-        self._host._evaluated_batches += not self._host.sanity_checking
+        self._count_evaluated_batch()
         # A rank without this batch would never join a collective. A sync point makes that an error at once.
         with self._results.requiring_all_ranks() if self.may_be_uneven else nullcontext():
             super().validation_step(batch, batch_idx, dataloader_idx, _micro_batch)
@@ -234,7 +268,9 @@ class HostedModule(LightningSteps):
         self, batch: Any, batch_idx: int, dataloader_idx: int, _micro_batch: MicroBatch | None = None
     ) -> None:
         """As in Lightning, each rank keeps its own outputs, so dt.Trainer gets none to gather."""
+        self._count_evaluated_batch()
         loop = self._host.predict_loop
+        loop.batches += 1
         has_indices = _micro_batch is not None and _micro_batch.num_samples is not None
         indices = _micro_batch.indices if _micro_batch and has_indices else []
         loop.current_batch_indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
@@ -244,6 +280,10 @@ class HostedModule(LightningSteps):
             loop.by_loader[dataloader_idx].append(copy_to_cpu(output))
             if has_indices:
                 loop.epoch_batch_indices[dataloader_idx].append(loop.current_batch_indices)
+
+    def _count_evaluated_batch(self) -> None:
+        self._host._evaluated_batches += not self._host.sanity_checking
+        self._host._batches_in_evaluation += 1
 
     def after_evaluation(self) -> None:
         trainer, hooks, results = self._host, self._hook_caller, self._results

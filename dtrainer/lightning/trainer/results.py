@@ -53,7 +53,9 @@ class Results(LogReceiver):
         """Some rank has an `on_train_batch_end` that may read them."""
         self.has_batch_reader = False
         """Some rank's `training_step` or batch hooks are known to read them, so `log` reduces them at once."""
-        self.in_training_step = False
+        self.step_method: tuple[str, int] | None = None
+        """The name of the one that is running, and its loader's index."""
+        self._first_options: dict[tuple[Any, str], LogOptions] = {}
         self._step_recorder = Recorder(model, self.world)
         self._logged_at: dict[str, tuple[int, Tensor]] = {}
         """For each name in `callback_metrics`: the step that its value belongs to, and that value."""
@@ -70,6 +72,7 @@ class Results(LogReceiver):
             raise UsageError(f"{name!r} is logged in predict, which has no metrics. Return it from predict_step.")
         if not isinstance(name, str):
             raise UsageTypeError(f"A value is logged under {name!r}; expected a name, such as 'val_loss'.")
+        self._refuse_other_options(name, options)
         prefix = _prefix(
             logger=options.to_logger,
             bar=options.to_bar,
@@ -96,6 +99,12 @@ class Results(LogReceiver):
             self._sync_hook_values([(key, tensor, weight, options.reduce, False)])
         elif self._in_end_hook:  # The next hook may read it.
             self._publish(key, tensor, "_epoch")
+
+    def _refuse_other_options(self, name: str, options: LogOptions) -> None:
+        """The values would go into two separate means, and one would hide the other."""
+        options = options._replace(batch_size=None, is_synced=False, to_bar=bool(options.to_bar))
+        if name and self.step_method and self._first_options.setdefault((self.step_method, name), options) != options:
+            raise UsageError(f"{self.step_method[0]} logs {name!r} twice with different arguments. Use two names.")
 
     def _sync_hook_values(self, entries: list[Any]) -> bool:
         """Show all ranks what some have just logged in a hook. Return False if none has."""
@@ -204,7 +213,7 @@ class Results(LogReceiver):
 
     def check_readable(self) -> None:
         """Refuse to show `training_step` this rank's own value of something that was logged with `sync_dist`."""
-        if not (self.in_training_step and self._has_synced_step_values):
+        if not (self.step_method == ("training_step", 0) and self._has_synced_step_values):
             return
         if self._trainer._is_sharded:
             raise UsageError(

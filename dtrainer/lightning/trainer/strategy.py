@@ -32,6 +32,7 @@ class HostedStrategy(StrategyProxy):
 
     _path = "trainer.strategy"
     handles_gradient_accumulation = False
+    launcher = None
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer._core)

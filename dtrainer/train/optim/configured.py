@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dtrainer.errors import UsageError, UsageTypeError, listing
+from dtrainer.hosting import hooks_of
 from dtrainer.module import Schedule
 
 
@@ -31,7 +32,7 @@ def split_and_check(returned: Any, model: nn.Module) -> tuple[list[Optimizer], l
         )
     if any(schedule.scheduler.optimizer not in optimizers for schedule in schedules):
         raise UsageError("configure_optimizers returned a Schedule without its optimizer. Return both.")
-    for optimizer in optimizers:
+    for optimizer in () if hooks_of(model).saves_outside_tensors else optimizers:
         _check_optimizer(optimizer, model)
     return optimizers, schedules
 

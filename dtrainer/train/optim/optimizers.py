@@ -46,8 +46,11 @@ class Optimizers:
         state: TrainingState,
         total_steps: int | None,
         world: World,
+        steps_schedulers: bool,
     ) -> None:
         self.all, schedules = split_and_check(require_method(model, "configure_optimizers")(), model)
+        if not steps_schedulers:
+            schedules = []
         for optimizer in self.all:
             strategy.check_optimizer(optimizer)
         self._by_name = parameter_order.parameters_by_name(model)

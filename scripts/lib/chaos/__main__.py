@@ -112,6 +112,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--fsdp", action="store_true", help="shard the model, and so its checkpoints")
     parser.add_argument("--bucket", action="store_true", help="keep the runs in an S3 server, and wipe the disks")
+    parser.add_argument(
+        "--own-ranks", action="store_true", help="use plain python, and let the trainer start its ranks"
+    )
     arguments = parser.parse_args()
     arguments.place = BUCKET if arguments.bucket else DISK
     arguments.kinds = arguments.kinds or list(arguments.place.faults)
@@ -126,6 +129,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments, start_s = parse_arguments(), time.monotonic()
     os.environ["CHAOS_FSDP"] = "1" if arguments.fsdp else ""
+    os.environ["CHAOS_OWN_RANKS"] = "1" if arguments.own_ranks else ""
     if arguments.restarts:
         run_job, runs = run_with_restart, [["restart"]] * arguments.restarts
     else:

@@ -92,6 +92,7 @@ dt.Trainer(
     checkpoint_every="5 steps",
     timeout="10 s",
     device="cpu",
+    devices=2,
     parallel=dt.FSDP() if os.environ.get("CHAOS_FSDP") else dt.DDP(),
     callbacks=[Report(), dt.KeepBest("val_loss")],
 ).fit(Net(), DataLoader(Points(270), 4, shuffle=True, num_workers=1), DataLoader(Points(20), 4))

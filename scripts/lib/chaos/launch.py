@@ -77,8 +77,12 @@ class Launch:
         options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --max-restarts {restarts}"
         arguments = [self.run_dir, str(steps), str(pause_s)]
         environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CHAOS_FAULT": fault, **(environment or {})}
+        launcher = ["-m", "torch.distributed.run", *options.split()]
+        if os.environ.get("CHAOS_OWN_RANKS"):  # The process becomes torchrun.
+            launcher = []
+            environment["PET_MAX_RESTARTS"] = str(restarts)
         self.torchrun = subprocess.Popen(
-            [sys.executable, "-m", "torch.distributed.run", *options.split(), JOB, *arguments],
+            [sys.executable, *launcher, JOB, *arguments],
             cwd=folder,
             env={**os.environ, **environment},
             stdout=subprocess.PIPE,
