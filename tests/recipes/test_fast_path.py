@@ -134,6 +134,21 @@ def test_all_ranks_go_on_when_the_fast_path_fails_inside_a_block(two_ranks, tmp_
     assert found == pytest.approx([expected] * 2, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "is_flat"), [("mistral", {}, True), ("phimoe", {"num_local_experts": 2}, False)]
+)
+def test_a_window_that_only_the_mask_has_is_noticed_under_fsdp_in_bf16(two_ranks, tmp_path, kind, changes, is_flat):
+    def run():
+        model = CausalLM(name, samples=0)
+        settings = {"max_steps": 1, "limit_val_batches": 0, "precision": "bf16", "parallel": dt.FSDP()}
+        trainer(tmp_path / "run", **settings).fit(model, datamodule=chats(tmp_path, name))
+        return model._path.attention is not None
+
+    name = save_model(tmp_path / "base", kind, sliding_window=8, initializer_range=0.02, hidden_size=64, **changes)
+    chats(tmp_path, name)
+    assert two_ranks.run(run) == [is_flat] * 2
+
+
 def test_only_the_recipes_own_steps_get_flat_batches(llama, tmp_path):
     class OwnStep(CausalLM):
         def training_step(self, batch):

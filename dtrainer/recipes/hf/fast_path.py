@@ -1,8 +1,8 @@
 """Chooses the fastest way to the loss that gives the model's own loss and gradient. Every rank must call this.
 
 Each way is tried on a few short conversations, with any sliding window made shorter than they are. The gradient is that
-of the embedding's output, which has passed through every layer. Under FSDP, a backward pass belongs to a step, so only
-the loss is compared.
+of the embedding's output, which has passed through every layer. Under FSDP, a backward pass belongs to a step, so the
+last hidden states are compared in its place. The mean loss alone would hide a wrong mask in half precision's rounding.
 """
 
 from __future__ import annotations
@@ -102,16 +102,17 @@ def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
     gpus = [] if model.device.type == "cpu" else [model.device]
     with attention_checks.evaluating(model), torch.random.fork_rng(gpus, device_type=model.device.type):
         with _short_windows(model.net):
-            found = _loss_and_gradient(model, path, batch)
-            expected = _loss_and_gradient(model, own, padded)
+            found = _measure(model, path, batch)
+            expected = _measure(model, own, padded)
             with sdpa_kernel(SDPBackend.MATH):
-                rounded_otherwise = _loss_and_gradient(model, own, padded)
+                rounded_otherwise = _measure(model, own, padded)
         if path.uses_kernel:  # Only in training mode does the attention ask for dropout.
             model.train()
             attention_checks.in_forward(model, lambda: path(model.net, flat_batches.moved(batch, model.device)).loss)
-    for name, value, wanted, other in zip(("loss", "gradient"), found, expected, rounded_otherwise, strict=False):
-        rounding = max(_difference(other, wanted), _LEAST_ROUNDING[attention_checks.is_half_precision(model)])
-        if not (difference := _difference(value, wanted)) <= 2 * rounding:
+    least_rounding = _LEAST_ROUNDING[attention_checks.is_half_precision(model)]
+    for name, wanted in expected.items():
+        rounding = max(_difference(rounded_otherwise[name], wanted), least_rounding)
+        if not (difference := _difference(found[name], wanted)) <= 2 * rounding:
             return f"its {name} would differ by {difference:.1e}"
     return None
 
@@ -125,11 +126,13 @@ def example_conversations(rows: int) -> dict[str, Tensor]:
     return batch | {"labels": ids.where(has_loss, IGNORE_INDEX)}
 
 
-def _loss_and_gradient(model: Any, path: LossPath, batch: dict[str, Any]) -> list[Tensor]:
+def _measure(model: Any, path: LossPath, batch: dict[str, Any]) -> dict[str, Tensor]:
     is_token = flat_batches.is_token(batch)
     batch = flat_batches.moved(batch, model.device)
     if nets.is_sharded(model):
-        return [attention_checks.in_forward(model, lambda: path(model.net, batch).loss)]
+        loss = attention_checks.in_forward(model, lambda: path(model.net, batch).loss)
+        hidden, _ = attention_checks.in_forward(model, lambda: path.hidden_states(model.net, batch))
+        return {"loss": loss, "hidden states": hidden.cpu()[is_token]}
     embedded: list[Tensor] = []
 
     def keep(module: Any, arguments: Any, output: Tensor) -> Tensor:
@@ -139,7 +142,7 @@ def _loss_and_gradient(model: Any, path: LossPath, batch: dict[str, Any]) -> lis
     with torch.enable_grad(), model.net.get_input_embeddings().register_forward_hook(keep):
         loss = path(model.net, batch).loss
         (gradient,) = torch.autograd.grad(loss, embedded[0])
-    return [loss.detach(), gradient.cpu()[is_token]]
+    return {"loss": loss.detach(), "gradient": gradient.cpu()[is_token]}
 
 
 def _difference(value: Tensor, wanted: Tensor) -> float:

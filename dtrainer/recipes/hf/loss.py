@@ -100,15 +100,19 @@ class LossPath:
         log_probabilities = zeros.index_add(0, owners, -losses.double())
         return Scores(log_probabilities, zeros.index_add(0, owners, hits.double()), auxiliary_loss)
 
+    def hidden_states(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Return the last hidden state of every position, and the load-balancing loss."""
+        attention = self.attention if "conversations" in batch else None
+        with attention.in_use() if attention else nullcontext():
+            return self._run_blocks(nets.base_of(net), batch)
+
     def _head_loss(self, net: Any) -> HeadLoss:
         assert self.head
         return HeadLoss(nets.base_of(net).get_output_embeddings(), self.head, self.compiles)
 
     def _before_head(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the hidden states that the head needs, their targets, and the load-balancing loss."""
-        attention = self.attention if "conversations" in batch else None
-        with attention.in_use() if attention else nullcontext():
-            hidden, auxiliary_loss = self._hidden_states(nets.base_of(net), batch)
+        hidden, auxiliary_loss = self.hidden_states(net, batch)
         hidden = hidden.flatten(0, 1)
         targets = next_tokens(batch).flatten()
         if "loss_positions" in batch:
@@ -120,7 +124,7 @@ class LossPath:
         if self.attention and "conversations" in batch:
             self.attention.use_in_backward(result)
 
-    def _hidden_states(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+    def _run_blocks(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         """Also return the load-balancing loss, for which the whole model must run. It then makes one token's logits."""
         if self.auxiliary is None:
             return net.base_model(**_inputs(batch), use_cache=False).last_hidden_state, None
