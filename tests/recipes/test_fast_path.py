@@ -63,6 +63,17 @@ def test_a_flat_batch_gives_the_gradient_of_each_conversation_alone(tmp_path, mo
     torch.testing.assert_close(found, torch.autograd.grad(expected_loss, list(net.parameters())))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_backward_pass_recomputes_a_flat_batch_and_a_plain_one(tmp_path, order):
+    net = load(save_model(tmp_path, "mistral", sliding_window=6))
+    net.gradient_checkpointing_enable({"use_reentrant": False})
+    path = LossPath(head=HeadShape(), attention=flat_attention.FlatAttention(net))
+    batches = [[[9], [14]], [[11]]][::order]  # One conversation has no padding, and is not flattened.
+    found = sum(path(net.train(), path.prepare(batch_of(*rows))).loss for rows in batches)
+    expected = sum(loss_of_each_alone(net, batch_of(*rows), rows) for rows in batches)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(net.parameters())) for loss in (found, expected)))
+
+
 def test_the_kernels_batches_have_few_shapes_and_little_filling():
     shapes = set()
     for count in range(4100, 8192, 97):

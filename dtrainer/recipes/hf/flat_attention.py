@@ -6,7 +6,7 @@ transformers builds no mask for an attention that it does not know, and passes t
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -26,6 +26,8 @@ _SHARES_KEYS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 )
 """Earlier releases of torch take fewer key heads without being told."""
+_own_in_backward: list[Callable[..., Any]] = []
+"""During a backward pass, this has the model's own attention. The pass may also recompute a batch that was not flat."""
 
 
 class NotImplementedForFlat(Exception):
@@ -43,6 +45,7 @@ class FlatAttention:
             raise NotImplementedForFlat(f"its attention is {own!r}")
         if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
             raise NotImplementedForFlat(f"it has layers of the type {min(others)!r}")
+        self._own_function = transformers.AttentionInterface()[own]
         self._own = [_compat.attention_of(each) for each in self._configs]
 
     @contextmanager
@@ -59,10 +62,18 @@ class FlatAttention:
         def start(gradient: Tensor) -> None:
             stack = ExitStack()
             stack.enter_context(self.in_use())
+            _own_in_backward.append(self._own_function)
+            stack.callback(_own_in_backward.pop)
             _compat.call_after_backward(stack.close)
 
         if loss.requires_grad:
             loss.register_hook(start)
+
+
+def _attend_as_in_forward(*arguments: Any, **keywords: Any) -> Any:
+    is_flat = "conversation_lengths" in keywords or "cu_seq_lens_q" in keywords
+    attend = _attend if is_flat or not _own_in_backward else _own_in_backward[-1]
+    return attend(*arguments, **keywords)
 
 
 def _attend(
@@ -129,4 +140,4 @@ def _attend_to_each(
     return torch.cat(outputs, 1)
 
 
-transformers.AttentionInterface.register(_NAME, _attend)
+transformers.AttentionInterface.register(_NAME, _attend_as_in_forward)
