@@ -73,6 +73,27 @@ def test_a_model_that_balances_its_experts_has_samples(tmp_path):
     assert sample(tmp_path / "run", 1).endswith("»")
 
 
+def test_generate_follows_the_options_of_transformers(tmp_path):
+    def new_ids(**options):
+        return [row[row >= 0].tolist() for row in model.generate(["Hi", "Hello"], **options).batch["labels"]]
+
+    model = CausalLM(save_model(tmp_path))
+    whole = new_ids(max_new_tokens=40, eos_token_id=None)
+    assert list(map(len, whole)) == [40, 40]
+    for options in (
+        {"max_length": len(TOKENIZER.encode(prompt_of("Hello"))) + 3},
+        {"generation_config": transformers.GenerationConfig(max_new_tokens=3)},
+        {"max_new_tokens": 3, "return_dict_in_generate": True},
+    ):
+        assert new_ids(**options) == [ids[:3] for ids in whole]
+
+    # The first answer ends early, and the padding after it is no part of it.
+    stop = next(token for token in whole[0] if TOKENIZER.decode(token).isascii() and token not in whole[1])
+    expected = [whole[0][: whole[0].index(stop) + 1], whole[1]]
+    assert new_ids(max_new_tokens=40, stop_strings=TOKENIZER.decode(stop)) == expected
+    assert new_ids(generation_config=transformers.GenerationConfig(max_new_tokens=40, eos_token_id=stop)) == expected
+
+
 def generate(capsys, *arguments):
     capsys.readouterr()
     assert main(["generate", *map(str, arguments), "--max-new-tokens=8"]) == 0

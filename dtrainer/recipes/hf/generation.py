@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import datetime
 import functools
 from collections.abc import Mapping, Sequence
@@ -81,26 +82,60 @@ def default_options(net: Any) -> dict[str, Any]:
     return {"use_cache": True} | ({"output_router_logits": False} if balances_experts else {})
 
 
-def answer(net: Any, tokenizer: Any, prompts: Sequence[list[int]], device: Any, **options: Any) -> Answers:
+def answer(net: Any, tokenizer: Any, prompts: Sequence[list[int]], device: Any, /, **options: Any) -> Answers:
     """`options` are those of transformers' `generate`. The answers end at the model's last position, at the latest."""
     longest = max(map(len, prompts))
-    wanted = options.pop("max_new_tokens", DEFAULT_NEW_TOKENS)
+    wanted = _most_new_tokens(options, longest)
     limit = nets.max_positions(net) or longest + wanted
     if longest >= limit:
         raise UsageError(f"A prompt has {longest:,} tokens, and the model takes {limit:,} with the answer. Shorten it.")
-    stop_ids = torch.tensor(options.get("eos_token_id", vocabulary.stop_ids_of(nets.base_of(net)))).flatten().tolist()
+    stop_ids = _stop_ids(net, options)
+    stop_strings = _option(options, "stop_strings") or []
+    defaults = default_options(net) | {"pad_token_id": next(iter(stop_ids), 0)}
+    if stop_strings:
+        defaults["tokenizer"] = tokenizer
     ids = [torch.tensor(prompt) for prompt in prompts]
     outputs = net.generate(
         input_ids=pad_on_the_left(ids).to(device),
         attention_mask=pad_on_the_left([torch.ones_like(each) for each in ids]).to(device),
-        max_length=min(longest + wanted, limit),
-        **{"max_new_tokens": None, "pad_token_id": next(iter(stop_ids), 0), **default_options(net), **options},
+        **defaults | options | {"max_length": min(longest + wanted, limit), "max_new_tokens": None},
     )
+    outputs = getattr(outputs, "sequences", outputs)
     texts, conversations = [], []
     for index, new in enumerate(outputs[:, longest:].tolist()):
         prompt = prompts[index * len(prompts) // len(outputs)]  # Each may have several answers.
+        if stop_strings:  # What follows one is padding, which may look like a token that stops an answer.
+            new = _until_stop_string(new, stop_strings, tokenizer)
         end = next((place for place, token in enumerate(new) if token in stop_ids), len(new))
         texts.append(tokenizer.decode(new[:end]))
         kept = new[: end + 1]
         conversations.append([as_row(prompt + kept, [False] * len(prompt) + [True] * len(kept))])
     return Answers(texts, collate_conversations(conversations))
+
+
+def _option(options: Mapping[str, Any], name: str) -> Any:
+    return options[name] if name in options else getattr(options.get("generation_config"), name, None)
+
+
+def _most_new_tokens(options: Mapping[str, Any], prompt_length: int) -> int:
+    if (count := _option(options, "max_new_tokens")) is not None:
+        return count
+    length = _option(options, "max_length")
+    return DEFAULT_NEW_TOKENS if length is None else length - prompt_length
+
+
+def _stop_ids(net: Any, options: Mapping[str, Any]) -> list[int]:
+    if (ids := _option(options, "eos_token_id")) is not None:
+        return torch.as_tensor(ids).flatten().tolist()
+    return [] if "eos_token_id" in options else vocabulary.stop_ids_of(nets.base_of(net))
+
+
+def _until_stop_string(ids: list[int], stop_strings: str | Sequence[str], tokenizer: Any) -> list[int]:
+    """Return the tokens up to and with the one that completes the first of the strings."""
+    strings = [stop_strings] if isinstance(stop_strings, str) else stop_strings
+
+    def has_stopped(count: int) -> bool:
+        text = tokenizer.decode(ids[:count])
+        return any(each in text for each in strings)
+
+    return ids[: bisect.bisect_left(range(len(ids)), True, key=has_stopped)]
