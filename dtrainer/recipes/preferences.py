@@ -81,8 +81,8 @@ class DPO(CausalLM):
         trainer: Any = self.trainer
         data = self._data()
         datasets = [data.train_set] * trainer.fitting + [data.val_set] * (trainer.limit_val_batches != 0)
-        if self.loss_type != "simpo":
-            self._reference.complete(self, datasets, data.batch_size)
+        # SimPO takes only the probe. A later launch with another loss then knows that the weights have changed.
+        self._reference.complete(self, [] if self.loss_type == "simpo" else datasets, data.batch_size)
 
     def build_initial(self) -> CausalLM:
         """Return a new model like the one that the run started from."""

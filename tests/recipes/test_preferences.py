@@ -193,6 +193,25 @@ def test_new_pairs_are_scored_by_the_model_that_the_run_started_from(tmp_path, t
         run.validate(DPO(name), datamodule=data(tmp_path, "new.jsonl"), checkpoint="last")
 
 
+def test_the_reference_is_computed_with_the_half_precision_weights_of_the_steps(base, tmp_path):
+    files(tmp_path, train=4)
+    fit(tmp_path, base, settings={"precision": "bf16"}, lr=0.0)
+    assert column(tmp_path / "run", "train", "reward_margin") == pytest.approx([0, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"), [({"loss_type": "simpo"}, "fp32"), ({}, "bf16")], ids=["simpo", "bf16"]
+)
+def test_new_pairs_get_the_reference_after_another_loss_or_precision(base, tmp_path, options, precision):
+    files(tmp_path, train=4)
+    write_jsonl(tmp_path / "new.jsonl", make_pairs(3, seed=2))
+    fit(tmp_path, base, settings={"precision": precision}, lr=1e-2, **options)
+    run = trainer(tmp_path / "run", precision="fp32")
+    metrics = run.validate(DPO(base, samples=0), datamodule=data(tmp_path, "new.jsonl"), checkpoint="last")
+    expected = dpo_loss(load(tmp_path / "run/pretrained"), load(base), make_pairs(3, seed=2))
+    assert metrics["val_loss"] == pytest.approx(expected, abs=1e-5) and abs(expected - 0.693) > 0.01
+
+
 def test_a_signal_during_the_reference_pass_loses_none_of_it(base, tmp_path, two_ranks):
     def count_batches(run, signal_at=None, name=base):
         def counted(model, batch):

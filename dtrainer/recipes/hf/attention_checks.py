@@ -15,7 +15,7 @@ from dtrainer.recipes.hf.tokenized_data import Packing
 
 Result = TypeVar("Result")
 
-_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def check_is_causal(model: Any) -> None:
@@ -88,15 +88,18 @@ def _is_negligible(difference: Tensor, effect: Tensor, model: Any) -> bool:
 
 
 def is_half_precision(model: Any) -> bool:
-    return model.trainer.active_settings["precision"] in _HALF_DTYPES or model.net.dtype.itemsize == 2
+    return model.trainer.active_settings["precision"] in HALF_DTYPES or model.net.dtype.itemsize == 2
 
 
-def in_forward(model: Any, function: Callable[[], Result]) -> Result:
-    """Run the function in the place of `forward`, around which FSDP gathers the weights that are outside the blocks."""
+def in_forward(model: Any, function: Callable[[], Result], weights: dict[str, Tensor] | None = None) -> Result:
+    """Run the function in the place of `forward`, around which FSDP gathers the weights that are outside the blocks.
+
+    Meanwhile, `weights` replace the parameters that have their names.
+    """
     before = vars(model).get("forward")
     model.forward = function
     try:
-        return model()
+        return torch.func.functional_call(model, weights) if weights else model()
     finally:
         del model.forward
         if before:
@@ -107,7 +110,7 @@ def in_forward(model: Any, function: Callable[[], Result]) -> Result:
 def evaluating(model: Any) -> Iterator[None]:
     half_dtype = None
     with suppress(UsageError):  # The model has no trainer.
-        half_dtype = _HALF_DTYPES.get(model.trainer.active_settings["precision"])
+        half_dtype = HALF_DTYPES.get(model.trainer.active_settings["precision"])
     autocast = torch.autocast(model.device.type, half_dtype) if half_dtype else nullcontext()
     modes = {module: module.training for module in model.modules()}
     try:

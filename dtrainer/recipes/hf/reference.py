@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 import dtrainer as dt
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import attention_checks, cache, fast_path, local_rows, vocabulary
+from dtrainer.recipes.hf import attention_checks, cache, fast_path, local_rows, nets, vocabulary
 from dtrainer.recipes.hf.chat.batches import collate_conversations
 from dtrainer.recipes.hf.preference_data import Pairs
 
@@ -33,7 +33,7 @@ _WRITE_EVERY_S = 300
 _BATCHES_IN_A_ROUND = 4
 """After each round, the ranks exchange their results and look for a signal."""
 _PROBE_TOLERANCE = {False: 1e-4, True: 1e-2}
-"""By whether the model computes in half precision. A resume may run on other hardware."""
+"""By whether either probe was computed in half precision. A resume may run on other hardware."""
 
 
 class Reference(dt.Callback):
@@ -54,31 +54,37 @@ class Reference(dt.Callback):
     def reset_state_dict(self) -> None:
         self._values: dict[int, float] = {}
         self._probe: float | None = None
+        self._is_probe_rounded = False
         self._state: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._values and len(self._state.get("keys", ())) != len(self._values):
-            keys = torch.tensor(sorted(self._values))
+        is_current = "keys" in self._state and len(self._state["keys"]) == len(self._values)
+        if self._probe is not None and not is_current:
+            keys = torch.tensor(sorted(self._values), dtype=torch.int64)
             self._state = {"keys": keys, "log_probabilities": self.of(keys), "probe": self._probe}
+            self._state["half_precision"] = self._is_probe_rounded
         return self._state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
             self._values = dict(zip(state["keys"].tolist(), state["log_probabilities"].tolist(), strict=True))
             self._probe = float(state["probe"])
+            self._is_probe_rounded = bool(state.get("half_precision"))
+            self._state = {}
 
     def complete(self, model: Any, datasets: Sequence[Pairs], batch_size: int) -> None:
         """Compute what is missing for these datasets, unless a signal comes first. Every rank must call this."""
         trainer = model.trainer
         if self._probe is None:
             self._probe = _probe(model)
+            self._is_probe_rounded = attention_checks.is_half_precision(model)
             file = trainer.local_dir / _FILE if trainer.fitting and not trainer.fast_dev_run else None
             if file:
                 self._values = trainer.world.broadcast(_read(file, self._probe) if trainer.world.is_main else {})
             self._compute(model, self._missing(datasets, batch_size), file)
         elif batches := self._missing(datasets, batch_size):
             with _initial_weights(model):
-                tolerance = _PROBE_TOLERANCE[attention_checks.is_half_precision(model)]
+                tolerance = _PROBE_TOLERANCE[self._is_probe_rounded or attention_checks.is_half_precision(model)]
                 if not math.isclose(_probe(model), self._probe, rel_tol=tolerance):
                     raise UsageError(
                         "The data has new pairs, which need the model that the run started from, and the model's name "
@@ -135,7 +141,20 @@ def _run_own_share(model: Any, batches: list[list[tuple[Pairs, int]]]) -> dict[i
 
 def _run(model: Any, batch: dict[str, Tensor]) -> Tensor:
     with attention_checks.evaluating(model):
-        return attention_checks.in_forward(model, functools.partial(model.log_probabilities, batch))
+        score = functools.partial(model.log_probabilities, batch)
+        return attention_checks.in_forward(model, score, _weights_of_the_steps(model))
+
+
+def _weights_of_the_steps(model: Any) -> dict[str, Tensor]:
+    """Return the half-precision copies that a step has in the place of master weights. FSDP makes its own.
+
+    With the masters, the reference would round otherwise than the steps, and an unchanged model would earn rewards.
+    """
+    settings = model.trainer.active_settings
+    dtype = attention_checks.HALF_DTYPES.get(settings["precision"])
+    if dtype is None or settings["master_weights"] is not True or nets.is_sharded(model):
+        return {}
+    return {name: each.to(dtype) for name, each in model.named_parameters() if each.is_floating_point() and each.ndim}
 
 
 def _probe(model: Any) -> float:
