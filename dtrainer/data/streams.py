@@ -87,7 +87,9 @@ class StreamSource(BatchSource):
 
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:
         saved = shard.stream_state
-        self._has_state_of_an_end = bool(saved and saved["ended"] and saved["loader"] is not None)
+        # Without a limit, an epoch may still end before the loader does: a hook cuts it short, or a step is dropped.
+        is_at_end = saved and (saved["ended"] or (is_between_epochs and shard.limit is None))
+        self._has_state_of_an_end = bool(saved and is_at_end and saved["loader"] is not None)
         if self._has_state_of_an_end and is_between_epochs:  # The next epoch may depend on it.
             with self._open(shard):
                 return
@@ -210,7 +212,10 @@ class StreamSource(BatchSource):
     def _group_into_steps(self, reader: StreamReader, shard: EpochShard) -> Iterator[MicroBatch]:
         own_in_step = range(shard.rank, shard.batches_per_step, shard.world_size)
         read_in_step = own_in_step if self.is_sharded_stream else range(shard.batches_per_step)
+        step = StepInfo()
         while True:
+            earlier_step = step
+            read_before = reader.batches_read
             # Each micro-batch is kept back until it is known whether it is this rank's last of the step.
             step, previous = StepInfo(), None
             for index in read_in_step:
@@ -223,6 +228,9 @@ class StreamSource(BatchSource):
                     previous = MicroBatch(step, False, batch_idx, batch)
             last = previous or MicroBatch(step, is_last=True)
             last.is_last, step.stream_state = True, reader.state_dict()
+            if reader.batches_read == read_before:
+                # The earlier step is still running. Its checkpoint needs what the loader did after its last batch.
+                earlier_step.stream_state = step.stream_state
             yield last
 
     def _drop_uneven(self, micro_batches: Iterator[MicroBatch], shard: EpochShard) -> Iterator[MicroBatch]:

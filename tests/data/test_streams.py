@@ -154,6 +154,45 @@ def test_a_loaders_own_state_spares_the_reading(tmp_path):
     assert loader.read == samples_seen([model.seen]) == [5, 6]
 
 
+class MovesOn:
+    """Each epoch has the next three numbers."""
+
+    def __init__(self):
+        self.count = 0
+
+    def __iter__(self):
+        for _ in range(3 - self.count % 3):
+            self.count += 1
+            yield [torch.tensor([float(self.count)])]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class CountsEpochs(MovesOn):
+    """It prepares the next epoch after its last batch."""
+
+    epoch = 0
+
+    def __iter__(self):
+        while self.count < 3:
+            self.count += 1
+            yield [torch.tensor([float(3 * self.epoch + self.count)])]
+        self.count = 0
+        self.epoch += 1
+
+
+@pytest.mark.parametrize("kind", [MovesOn, CountsEpochs])
+@pytest.mark.parametrize("step", [3, 4, 6])
+def test_a_loaders_state_carries_over_into_later_epochs(tmp_path, kind, step):
+    fit_until(step, tmp_path, Scalar(), kind(), max_epochs=3)
+    trainer(tmp_path, max_epochs=3).fit(model := Scalar(), kind())
+    assert samples_seen([model.seen]) == list(range(step + 1, 10))
+
+
 def test_a_sharded_stream_changes_its_ranks_only_between_epochs(pools, tmp_path):
     def interrupt(step):
         fit_until(step, tmp_path, Scalar(), part([1, 2], [3, 4]), max_epochs=2)
