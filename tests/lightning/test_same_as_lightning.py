@@ -606,6 +606,31 @@ def test_swa_with_batch_norm(Trainer):
     return trained(Trainer, module, max_epochs=3, callbacks=C.StochasticWeightAveraging(0.01, 1, device=None))
 
 
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_swa_resumes_from_anywhere_to_lightnings_weights(tmp_path, has_batch_norm):
+    class Saves(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 1:
+                self.on_train_epoch_end()
+
+        def on_train_epoch_end(self):
+            self.trainer.save_checkpoint(tmp_path / f"{len(list(tmp_path.iterdir()))}.ckpt")
+
+    def fit(Trainer, kind, ckpt_path=None):
+        torch.manual_seed(0)
+        module = kind()
+        if has_batch_norm:
+            module.net = torch.nn.Sequential(module.net, torch.nn.BatchNorm1d(1))
+        swa = C.StochasticWeightAveraging(0.01, 2, annealing_epochs=3, device=None)
+        make(Trainer, max_epochs=3, callbacks=swa).fit(module, ckpt_path=ckpt_path)
+        return module.state_dict()
+
+    expected = fit(L.Trainer, Net)
+    fit(OurTrainer, Saves)
+    for path in sorted(tmp_path.iterdir()):
+        torch.testing.assert_close(fit(OurTrainer, Net, path), expected, msg=path.name)
+
+
 @case
 def test_slurm_environment_plugin(Trainer):
     """The usual way to turn Lightning's requeueing off."""

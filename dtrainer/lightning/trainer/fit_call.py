@@ -89,7 +89,8 @@ class LightningFitCall(LightningCall):
             trainer._counters = Counters(**saved["exact"]["counters"])
             # A user who continues a finished run wants more of it, as after raising max_time.
             trainer.should_stop = saved["exact"]["should_stop"] and (self._is_restart or not saved["exact"]["finished"])
-        if trainer.max_epochs not in (None, -1) and trainer.current_epoch > (trainer.max_epochs or 0):
+        extra_epochs = len(self.fit_hooks.weight_averagers())  # That of a pass for BatchNorm.
+        if trainer.max_epochs not in (None, -1) and trainer.current_epoch > (trainer.max_epochs or 0) + extra_epochs:
             raise UsageError(f"{trainer.ckpt_path} is of epoch {trainer.current_epoch}, past max_epochs. Raise that.")
 
     def _counters_in(self, checkpoint: Mapping[str, Any]) -> Counters:
@@ -240,6 +241,8 @@ class LightningFitCall(LightningCall):
         self._run = None
         if self.fit_hooks.has_started_training:
             self.hooks.call("on_train_end")
+        else:
+            self.fit_hooks.take_averaged_weights()
         self._leave_device()
         self.hooks.call("on_fit_end")
         super()._tear_down()
