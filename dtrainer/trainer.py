@@ -487,6 +487,8 @@ class Trainer:
         if self.hparams is not None and as_mapping(self.hparams) is None:
             raise UsageTypeError(f"hparams is a {type(self.hparams).__name__}; expected a dict, such as vars(args).")
         config = TrainerConfig.from_attributes(self, sample_budget)
+        if not self._attributes.stops_at_max_epochs:
+            config = dataclasses.replace(config, max_epochs=None)
         if config.deterministic and isinstance(self.parallel, FSDP):
             raise UsageError(
                 "deterministic=True does not work with dt.FSDP, where some optimizers, such as fused AdamW, round an "

@@ -42,6 +42,8 @@ class TrainerAttributes:
     """That of the last call's training loader or, in an evaluation, of its first loader."""
     steps_schedulers: bool = True
     """False in a finder's trial, which has another length than the run, and may lack the metrics that they need."""
+    stops_at_max_epochs: bool = True
+    """False in a finder's trial, whose model may still read `max_epochs`."""
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
 

@@ -91,6 +91,15 @@ def test_schedulers_that_would_fail_in_a_trial_are_not_stepped(tmp_path):
     assert len(trainer(tmp_path).find_lr(Scheduled(), DataLoader(Points(8), 2), max_lr=0.01, steps=14).losses) == 14
 
 
+def test_a_trial_shows_the_runs_max_epochs_and_goes_past_it(tmp_path):
+    class Annealed(Bowl):
+        def training_step(self, batch):
+            return super().training_step(batch) / self.trainer.max_epochs
+
+    losses = trainer(tmp_path, max_epochs=2).find_lr(Annealed(), numbers(4, 2), max_lr=0.01, steps=14).losses
+    assert (losses[0], len(losses)) == (0.25, 14)
+
+
 class Restless(Dataset):
     """Reading it changes it."""
 

@@ -94,6 +94,19 @@ def test_the_trainers_own_finders_change_nothing_on_several_ranks(two_ranks, tmp
     torch.testing.assert_close(two_ranks.run(lambda: run(True)), two_ranks.run(lambda: run(False)), rtol=0, atol=0)
 
 
+def test_a_module_may_use_max_epochs_and_its_logger_in_a_trial_and_saves_nothing(tmp_path):
+    class Busy(Plain):
+        def on_train_epoch_end(self):
+            assert self.trainer.max_epochs == 2
+            self.logger.experiment.add_scalar("epoch", self.current_epoch)
+            self.trainer.save_checkpoint(tmp_path / "latest.ckpt")
+
+    trainer = make(Trainer, tmp_path, logger=True, max_epochs=2)
+    assert len(trainer.find_lr(Busy(), Sized(samples=8), max_lr=0.01, steps=14).losses) == 14
+    assert trainer.find_batch_size(Busy(), Sized(samples=8)).largest == 8
+    assert not list(tmp_path.iterdir())
+
+
 def test_both_trainers_find_the_same(tmp_path):
     core, data = dt.Trainer(tmp_path, device="cpu", progress=False), Sized()
     ours = make(Trainer, tmp_path)

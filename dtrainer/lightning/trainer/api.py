@@ -269,6 +269,8 @@ class Trainer(LightningAttributes):
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Write a .ckpt file. Every rank must call this."""
+        if self._is_trial:
+            return
         if self.lightning_module is None:
             raise UsageError("The trainer has no model to save yet. Call fit, validate, test or predict first.")
         # With `weights_only` too, since this refuses weights that are not finite, or that differ between the ranks.

@@ -59,6 +59,8 @@ class LightningAttributes(Proxy, Connectors):
     _requeue_signal: int | None
     profiler: Any
     _val_check_time_interval: float | None
+    _is_trial = False
+    """This is a finder's copy of the trainer."""
     _trial_callbacks: Sequence[Any] = ()
     """In a finder's copy of the trainer: callbacks of dt.Trainer."""
     _call: Any = None

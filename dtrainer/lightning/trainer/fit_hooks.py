@@ -354,7 +354,7 @@ class FitHooks(Callback):
 
 def core_limits(trainer: LightningAttributes) -> tuple[int | None, int | None]:
     """Return dt.Trainer's `max_epochs` and `max_steps`. A hook may have changed the trainer's."""
-    max_epochs = None if trainer.max_epochs == -1 else trainer.max_epochs
+    max_epochs = None if trainer.max_epochs == -1 or trainer._is_trial else trainer.max_epochs
     max_steps = None
     # With manual optimization, a step may have several updates. `FitHooks` stops the run then.
     if trainer.max_steps == 0 or (trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization):

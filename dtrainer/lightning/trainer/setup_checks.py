@@ -60,5 +60,5 @@ def warn_of_missing_callbacks(trainer: LightningAttributes, checkpoint: Mapping[
 
 
 def _warn(trainer: LightningAttributes, text: str) -> None:
-    if trainer.is_global_zero and not trainer._trial_callbacks:
+    if trainer.is_global_zero and not trainer._is_trial:
         warnings.warn(text, stacklevel=3)

@@ -73,10 +73,11 @@ class LightningTrials:
             precision_plugin=copy.copy(original.precision_plugin),
             profiler=original._lightning.profilers.PassThroughProfiler(),
             callbacks=[],
-            loggers=[],
+            loggers=[original._lightning.loggers.logger.DummyLogger()] if original.loggers else [],
+            _is_trial=True,
             _shows_progress=False,
             max_steps=steps,
-            max_epochs=-1,
+            max_epochs=original.max_epochs or -1,  # The module may read it. The trial does not stop there.
             min_steps=None,
             min_epochs=0,
             num_sanity_val_steps=0,
