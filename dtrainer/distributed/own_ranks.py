@@ -131,10 +131,23 @@ def _become_torchrun(count: int, num_nodes: int) -> NoReturn:
 
 def _first_directory() -> str:
     """Return where the program was started. Python has joined that to a script's path before any `os.chdir`."""
+    if spec := getattr(sys.modules["__main__"], "__spec__", None):
+        return _first_directory_of_module(spec.name)
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     typed = next((each for each in sys.orig_argv[1:] if script.endswith(os.sep + each)), None)
-    is_script = typed and getattr(sys.modules["__main__"], "__spec__", None) is None
-    return script.removesuffix(typed or "") if is_script else _directory_at_import
+    return script.removesuffix(typed) if typed else _directory_at_import
+
+
+def _first_directory_of_module(name: str) -> str:
+    """`python -m` starts `sys.path` with its directory, PYTHONPATH and the standard library. A program may prepend."""
+    is_in_path = name != "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    if not is_in_path or _directory_at_import in sys.path:
+        return _directory_at_import
+    library_zip = f"python{sys.version_info.major}{sys.version_info.minor}.zip"
+    library_index = next((index for index, each in enumerate(sys.path) if each.endswith(library_zip)), 0)
+    variable = os.environ.get("PYTHONPATH")
+    from_variable = set(variable.split(os.pathsep)) if variable else set()
+    return sys.path[max(0, library_index - len(from_variable) - 1)]
 
 
 def _torchrun_command(ranks: int, num_nodes: int) -> str:

@@ -48,6 +48,27 @@ def test_a_lightning_cli_project_runs_on_two_devices(jobs):
     assert [path.parent.name for path in jobs.folder.glob("lightning_logs/*/config.yaml")] == ["version_0"]
 
 
+MOVES_AWAY = """
+import os, sys
+os.chdir("work")
+sys.path.insert(0, "/")
+import dtrainer as dt
+
+dt.Trainer(device="cpu", devices=2)
+open(os.environ["RANK"], "w").close()
+"""
+
+
+@pytest.mark.slow
+def test_a_module_may_change_its_directory_before_it_imports_dtrainer(jobs):
+    (jobs.folder / "work").mkdir()
+    (jobs.folder / "project.py").write_text(MOVES_AWAY)
+    options = {"env": os.environ | QUIET_ENVIRONMENT, "capture_output": True, "text": True, "start_new_session": True}
+    done = subprocess.run([sys.executable, "-m", "project"], cwd=jobs.folder, timeout=240, **options)
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir(jobs.folder / "work")) == ["0", "1"]
+
+
 def test_tasks_of_srun_train_as_one_job(jobs):
     shared = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": str(free_port())}
 
