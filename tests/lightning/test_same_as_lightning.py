@@ -631,6 +631,17 @@ def test_swa_resumes_from_anywhere_to_lightnings_weights(tmp_path, has_batch_nor
         torch.testing.assert_close(fit(OurTrainer, Net, path), expected, msg=path.name)
 
 
+def test_a_loader_that_lightning_would_shuffle_gets_a_warning(two_ranks):
+    def is_warned(shuffle):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            make(OurTrainer, max_epochs=1).fit(Net(), loader(shuffle=shuffle))
+        return any("pass shuffle=True" in str(each.message) for each in caught)
+
+    assert two_ranks.run(lambda: [is_warned(False), is_warned(True)]) == [[True, False], [False, False]]
+    assert not is_warned(False)
+
+
 @case
 def test_slurm_environment_plugin(Trainer):
     """The usual way to turn Lightning's requeueing off."""

@@ -18,6 +18,7 @@ from dtrainer.data.stream_states import StatefulBetweenEpochs, has_whole_state
 from dtrainer.data.streams import Stream
 from dtrainer.errors import UsageError
 from dtrainer.lightning.support import base_class, defines
+from dtrainer.lightning.trainer import setup_checks
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.internals import mode_of
 from dtrainer.module import DataModule
@@ -64,6 +65,7 @@ class HostedData(DataModule):
         if loaders is None or isinstance(loaders, Stream):
             return loaders
         combined = self._combine(loaders, "max_size_cycle")
+        setup_checks.warn_of_unshuffled_loaders(self._trainer, combined.flattened)
         if combined.flattened == [loaders]:
             return self._for_ranks(loaders)
         is_stateful = any(map(_is_stateful_stream, combined.flattened))

@@ -1,4 +1,4 @@
-"""The errors and warnings about a `fit`'s settings and module that Lightning gives too."""
+"""The errors and warnings about a `fit`'s settings and module. Lightning gives most of them too."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
+
+from torch.utils.data import SequentialSampler
 
 from dtrainer.errors import UsageError, listing
 from dtrainer.lightning.support import defines
@@ -40,6 +42,17 @@ def warn_of_missing_step(trainer: LightningAttributes, has_val_data: bool) -> No
     is_turned_off = module.validation_step is None or not trainer.limit_val_batches
     if has_val_data and not (is_turned_off or defines(module, "validation_step")):
         _warn(trainer, f"There is validation data, but {type(module).__name__} has no validation_step to run on it.")
+
+
+def warn_of_unshuffled_loaders(trainer: LightningAttributes, loaders: list[Any]) -> None:
+    """The `DistributedSampler` that Lightning gives a training loader always shuffles, and scripts count on that."""
+    gets_sampler = trainer.world_size > 1 and trainer._use_distributed_sampler and not trainer.overfit_batches
+    if gets_sampler and any(isinstance(getattr(each, "sampler", None), SequentialSampler) for each in loaders):
+        _warn(
+            trainer,
+            "The training loader does not shuffle. On several ranks Lightning would shuffle it anyway, and dtrainer "
+            "keeps its order. To shuffle it, pass shuffle=True to the DataLoader.",
+        )
 
 
 def warn_of_eval_mode(trainer: LightningAttributes) -> None:
