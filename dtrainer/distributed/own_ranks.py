@@ -24,6 +24,7 @@ Devices = int | list[int] | str | None
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 _DEFAULT_VARIABLES = {"OMP_NUM_THREADS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "240"}
+_WOULD_REPEAT = "each rank would repeat what an earlier trainer of this script has done"
 _directory_at_import = os.getcwd()
 _has_worked = False
 
@@ -111,7 +112,7 @@ def _obstacle() -> str | None:
     if multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
         return "it runs in a worker process or a thread"
     if _has_worked:
-        return "each rank would repeat what an earlier trainer of this script has done"
+        return _WOULD_REPEAT
     return None
 
 
@@ -153,6 +154,6 @@ def _first_directory_of_module(name: str) -> str:
 def _torchrun_command(ranks: int, num_nodes: int) -> str:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
-    program = program if _obstacle() is None or _has_worked else ["train.py"]
+    program = program if _obstacle() in (None, _WOULD_REPEAT) else ["train.py"]
     nodes = f" --nnodes {num_nodes} --rdzv-backend c10d --rdzv-endpoint HOST:PORT" if num_nodes > 1 else ""
     return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(redact_command(program))}"
