@@ -229,7 +229,9 @@ def test_the_recipes_defaults_reach_no_other_class(succeeds):
 
 def test_help_lists_the_commands_and_the_options_of_the_chosen_classes(succeeds):
     text = succeeds("--help")
-    for word in ("--model.layers", "--data.path", "--trainer.max_steps", "--print_config", "doctor", "export"):
+    assert "doctor" in text and "export" in text and len(text.splitlines()) <= 24
+    text = succeeds("fit", "--help")
+    for word in ("--model.layers", "--data.path", "--trainer.max_steps", "--print_config"):
         assert word in text
     text = succeeds("predict", "--model", "project.Untyped", "--help")
     assert "--model.scale" in text and "--output" in text and "--data.path" not in text

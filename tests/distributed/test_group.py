@@ -26,9 +26,14 @@ def test_a_restarted_job_does_not_see_the_nccl_error_of_the_attempt_before(jobs)
 def make_gpu_world():
     """Make a world for a GPU that no tensor goes to, and return whether its ranks were allowed to share one."""
     may_share = []
+
+    def choose_device(device, has_group, gpus):
+        may_share.append(has_group)
+        return torch.device("cuda")
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "GPU_BACKEND", "gloo")
-        patch.setattr(world, "choose_device", lambda _, has_group: may_share.append(has_group) or torch.device("cuda"))
+        patch.setattr(world, "choose_device", choose_device)
         World("cuda", 60)
     return may_share[0]
 
