@@ -1,6 +1,7 @@
 """The files under launch/ and docker/, and scripts/setup: their linters pass, and their command lines run."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -276,10 +277,11 @@ class Checkout:
             "CUDA12": (folder / "cuda12").as_uri(),
         }
 
-        # Installing pip takes seconds, so the environment borrows ours.
+        # Installing pip takes seconds, so the environment borrows ours. Importing it would break setuptools here,
+        # which torch.compile needs.
         venv.create(self.root / ".venv", symlinks=True)
         (packages,) = self.root.glob(".venv/lib/*/site-packages")
-        (packages / "pip").symlink_to(pytest.importorskip("pip").__path__[0])
+        (packages / "pip").symlink_to(importlib.metadata.distribution("pip").locate_file("pip"))
         pip = self.root / ".venv/bin/pip"
         pip.write_text('#!/bin/sh\nexec python -m pip "$@"\n')
         pip.chmod(0o755)

@@ -134,6 +134,7 @@ def test_the_advice_to_use_torchrun_quotes_the_command_without_its_secret(monkey
     monkeypatch.setattr("sys.argv", ["train.py", "--api_key", "hunter22"])
     monkeypatch.setattr("__main__.__spec__", None)
     monkeypatch.setattr("dtrainer.distributed.own_ranks._has_worked", True)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
     with pytest.raises(ValueError, match=r"torchrun .* --api_key '<redacted>'$"):
         make(Trainer, devices=2)
 

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from bucket_run import copy_to, downloaded, fit
@@ -375,7 +376,7 @@ def test_a_frozen_job_that_wakes_after_a_takeover_harms_nothing(store, jobs, tmp
 
     job = jobs.fork(old_job, None)
     (process,) = job.processes
-    wait_for(lambda: any(each.status() == "stopped" for each in jobs.alive()))
+    wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
     fit(store.url, hook("on_fit_end", lambda trainer: (trainer.local_dir / "note.txt").write_text("new")))
     before = store.objects(store.folder)
     os.kill(process.pid, signal.SIGCONT)
