@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from rank_pool import QUIET_ENVIRONMENT, Ranks
@@ -13,6 +15,12 @@ os.environ.update(NO_LOOKUPS, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_ENDPOIN
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _token_cache = tempfile.TemporaryDirectory()
     os.environ["HF_ASSETS_CACHE"] = _token_cache.name
+    _search_path = [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _search_path))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that are marked long")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by marks.
@@ -22,9 +30,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Otherwise each later collection takes a second to visit all that the test files have imported.
+
+
 def pytest_runtest_setup(item):
     import torch
 
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("runs with --long")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

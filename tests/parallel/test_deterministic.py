@@ -90,8 +90,8 @@ def assert_same_on_any_ranks(pools, tmp_path, *arguments, **options):
     return expected
 
 
-def fit_long(run_dir, deterministic):
-    settings = {"max_epochs": None, "max_steps": 3000, "log_every": "500 steps", "checkpoint_every": None}
+def fit_long(run_dir, deterministic, steps):
+    settings = {"max_epochs": None, "max_steps": steps, "log_every": "50 steps", "checkpoint_every": None}
     data = DataLoader(points(960), 8, shuffle=True)
     return fit(run_dir, make_loaders=lambda: [data], deterministic=deterministic, global_batch_size=24, **settings)
 
@@ -99,10 +99,11 @@ def fit_long(run_dir, deterministic):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_3000_float32_steps_are_equal_only_with_the_option(pools, tmp_path, deterministic):
-    expected = fit_long(tmp_path / "1", deterministic)
+@pytest.mark.parametrize("steps", [150, pytest.param(3000, marks=pytest.mark.long)])
+def test_float32_steps_are_equal_only_with_the_option(pools, tmp_path, deterministic, steps):
+    expected = fit_long(tmp_path / "1", deterministic, steps)
     for size in (2, 3):
-        actual = pools[size].run(fit_long, tmp_path / str(size), deterministic, timeout_s=400)[0]
+        actual = pools[size].run(fit_long, tmp_path / str(size), deterministic, steps, timeout_s=400)[0]
         assert (actual == expected) == deterministic
         assert (rows(tmp_path / str(size)) == rows(tmp_path / "1")) == deterministic
 

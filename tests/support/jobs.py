@@ -21,7 +21,7 @@ import psutil
 import torch
 import torch._dynamo  # An optimizer would import it inside fit, which takes longer than the tests' timeouts.
 import torch.distributed as dist
-from rank_pool import QUIET_ENVIRONMENT, free_port
+from rank_pool import QUIET_ENVIRONMENT, fork_server, free_port
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -220,8 +220,7 @@ class Jobs:
 
     def fork(self, function, size=2, own_store=False):
         """Ranks of a job, or with `size=None` a plain process. The store is here, as it is in torchrun."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "dtrainer", "cloudpickle", "pytest"])
+        context = fork_server()
         store = None if own_store else dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port if store else free_port(), "WORLD_SIZE": size}
         shared["TORCHELASTIC_USE_AGENT_STORE"] = not own_store

@@ -19,6 +19,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def fork_server():
+    """Starts processes that already have the slow imports. Lightning is left out, since importing it reads the rank."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "dtrainer", "torchmetrics", "cloudpickle", "pytest"])
+    return context
+
+
 class Ranks:
     """`ranks.run(function)` calls it on every rank and returns the results. A hang is a failure.
 
@@ -56,7 +63,11 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        import torch
+
+        # Which GPUs a process sees must be settled before it imports torch.
+        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else fork_server()
+        port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self.gpus))
