@@ -487,7 +487,7 @@ class Trainer:
         if self.hparams is not None and as_mapping(self.hparams) is None:
             raise UsageTypeError(f"hparams is a {type(self.hparams).__name__}; expected a dict, such as vars(args).")
         config = TrainerConfig.from_attributes(self, sample_budget)
-        if not self._attributes.stops_at_max_epochs:
+        if self._attributes.is_trial:
             config = dataclasses.replace(config, max_epochs=None)
         if config.deterministic and isinstance(self.parallel, FSDP):
             raise UsageError(

@@ -40,10 +40,12 @@ class TrainerAttributes:
     """With resume="restart": the rows of evaluations that came before `fit`, and belong to the new run."""
     loader_size: LoaderSize | None = None
     """That of the last call's training loader or, in an evaluation, of its first loader."""
-    steps_schedulers: bool = True
-    """False in a finder's trial, which has another length than the run, and may lack the metrics that they need."""
-    stops_at_max_epochs: bool = True
-    """False in a finder's trial, whose model may still read `max_epochs`."""
+    is_trial: bool = False
+    """This is a copy of the trainer that `find_lr` or `find_batch_size` runs for a few steps.
+
+    It does not stop at `max_epochs`, which the model may still read. It steps no scheduler, since a scheduler is made
+    for the run's length, and may need a validation metric.
+    """
     sanity_checking: bool = False
     num_sanity_val_batches: list[int] = field(default_factory=list)
 

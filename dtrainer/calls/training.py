@@ -109,7 +109,7 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
     model, config, strategy, state, world = call.model, call.config, call.strategy, call.state, call.world
     world.heartbeat("in configure_optimizers")
     call.reseed("configure_optimizers")
-    optimizers = Optimizers(model, strategy, config, state, data.total_steps, world, call.attributes.steps_schedulers)
+    optimizers = Optimizers(model, strategy, config, state, data.total_steps, world, not call.attributes.is_trial)
     call.attributes.optimizers = optimizers.all
     strategy.masters.follow_model()  # configure_optimizers may have added layers.
     strategy.give_masters_to_unfrozen()

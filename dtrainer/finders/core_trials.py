@@ -53,7 +53,7 @@ class CoreTrials:
         trainer = copy.copy(self._trainer)
         callbacks = [copy.copy(each) for each in trainer.callbacks if each._runs_in_trials]
         vars(trainer).update(
-            _attributes=TrainerAttributes(steps_schedulers=False, stops_at_max_epochs=False),
+            _attributes=TrainerAttributes(is_trial=True),
             fast_dev_run=steps,
             max_steps=max(steps, trainer.max_steps or 0),
             callbacks=callbacks,

@@ -59,8 +59,6 @@ class LightningAttributes(Proxy, Connectors):
     _requeue_signal: int | None
     profiler: Any
     _val_check_time_interval: float | None
-    _is_trial = False
-    """This is a finder's copy of the trainer."""
     _trial_callbacks: Sequence[Any] = ()
     """In a finder's copy of the trainer: callbacks of dt.Trainer."""
     _call: Any = None
@@ -105,6 +103,10 @@ class LightningAttributes(Proxy, Connectors):
     @functools.cached_property
     def _core(self) -> CoreTrainer:
         return CoreTrainer(self.default_root_dir if "://" not in self.default_root_dir else ".", **self._core_arguments)
+
+    @property
+    def _is_trial(self) -> bool:
+        return self._core._attributes.is_trial
 
     @property
     def _lightning(self) -> Any:

@@ -321,7 +321,7 @@ class FitHooks(Callback):
     def _step_schedulers(self, interval: str, are_plateaus: bool) -> None:
         host = self._trainer
         count = host._counters.epoch_batches if interval == "step" else host.current_epoch + 1
-        if not (self._module.automatic_optimization and host._core._attributes.steps_schedulers):
+        if host._is_trial or not self._module.automatic_optimization:
             return
         for config in host.lr_scheduler_configs:
             if (config.interval, config.reduce_on_plateau) != (interval, are_plateaus) or count % config.frequency:

@@ -66,7 +66,7 @@ class LightningTrials:
         LightningAttributes.__init__(trainer)
         core = copy.copy(original._core)
         vars(core).update(
-            _attributes=type(core._attributes)(steps_schedulers=False), on_nonfinite="skip", devices=self.world.size
+            _attributes=type(core._attributes)(is_trial=True), on_nonfinite="skip", devices=self.world.size
         )
         vars(trainer).update(
             _core=core,
@@ -74,7 +74,6 @@ class LightningTrials:
             profiler=original._lightning.profilers.PassThroughProfiler(),
             callbacks=[],
             loggers=[original._lightning.loggers.logger.DummyLogger()] if original.loggers else [],
-            _is_trial=True,
             _shows_progress=False,
             max_steps=steps,
             max_epochs=original.max_epochs or -1,  # The module may read it. The trial does not stop there.
