@@ -156,6 +156,7 @@ class LightningAttributes(Proxy, Connectors):
     scaler = property(lambda self: getattr(self.precision_plugin, "scaler", None))
     fit_loop = property(FitLoopProxy)
     checkpoint_callbacks, checkpoint_callback = _callbacks_of("Checkpoint"), _first_callback_of("Checkpoint")
+    _swa_callbacks = _callbacks_of("StochasticWeightAveraging")
     early_stopping_callbacks = _callbacks_of("EarlyStopping")
     early_stopping_callback = _first_callback_of("EarlyStopping")
     _own_progress_bar = _first_callback_of("ProgressBar")

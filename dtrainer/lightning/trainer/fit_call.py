@@ -16,7 +16,7 @@ from dtrainer.distributed import slurm
 from dtrainer.errors import SaveError, UsageError
 from dtrainer.hosting import HostedRun, RoughPosition
 from dtrainer.lightning.support import base_class
-from dtrainer.lightning.trainer import checkpoints, setup_checks
+from dtrainer.lightning.trainer import checkpoints, setup_checks, weight_averaging
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.call import LightningCall
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
@@ -89,7 +89,7 @@ class LightningFitCall(LightningCall):
             trainer._counters = Counters(**saved["exact"]["counters"])
             # A user who continues a finished run wants more of it, as after raising max_time.
             trainer.should_stop = saved["exact"]["should_stop"] and (self._is_restart or not saved["exact"]["finished"])
-        extra_epochs = len(self.fit_hooks.weight_averagers())  # That of a pass for BatchNorm.
+        extra_epochs = len(trainer._swa_callbacks)  # SWA may add an epoch, to update BatchNorm's statistics.
         if trainer.max_epochs not in (None, -1) and trainer.current_epoch > (trainer.max_epochs or 0) + extra_epochs:
             raise UsageError(f"{trainer.ckpt_path} is of epoch {trainer.current_epoch}, past max_epochs. Raise that.")
 
@@ -242,7 +242,7 @@ class LightningFitCall(LightningCall):
         if self.fit_hooks.has_started_training:
             self.hooks.call("on_train_end")
         else:
-            self.fit_hooks.take_averaged_weights()
+            weight_averaging.resume_after_last_epoch(self.trainer)
         self._leave_device()
         self.hooks.call("on_fit_end")
         super()._tear_down()

@@ -14,8 +14,8 @@ from dtrainer.hosting import HostedRun
 from dtrainer.lightning.code_names import reads_metrics
 from dtrainer.lightning.hooks import HookCaller
 from dtrainer.lightning.optimizers import missing_monitor_error
-from dtrainer.lightning.support import base_class, defines
-from dtrainer.lightning.trainer import setup_checks
+from dtrainer.lightning.support import defines
+from dtrainer.lightning.trainer import setup_checks, weight_averaging
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.data import HostedData
@@ -58,7 +58,7 @@ class FitHooks(Callback):
         self._start()
         if self.run.state.in_epoch:
             self._start_training()
-            self._continue_weight_averaging()
+            weight_averaging.resume_inside_epoch(self._trainer)
             self._trainer.accumulate_grad_batches = self.resumed_accumulation or self._trainer.accumulate_grad_batches
             self._open_epoch()
             self._agree_on_batch_end_hook()
@@ -229,29 +229,6 @@ class FitHooks(Callback):
         host._counters.epoch -= 1
         self._use_epoch_scores(is_complete=True)
         host._counters.epoch += 1
-
-    # A resume with `StochasticWeightAveraging`
-
-    def weight_averagers(self) -> list[Any]:
-        return [each for each in self._trainer.callbacks if base_class(each, "StochasticWeightAveraging")]
-
-    def _continue_weight_averaging(self) -> None:
-        """A resume inside an epoch has no `on_train_epoch_start`, but the callback needs that call.
-
-        Only there does it restore its scheduler and its count, and turn its last epoch into a pass for BatchNorm. It
-        averages no epoch twice. It does reset BatchNorm's statistics, so those of the epoch's first part are put back.
-        """
-        for callback in self.weight_averagers():
-            before = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
-            callback.on_train_epoch_start(self._trainer, self._module)
-            for name, buffer in self._module.named_buffers():
-                buffer.detach().copy_(before[name])
-
-    def take_averaged_weights(self) -> None:
-        """A resume from the last epoch's end has no `on_train_end`, where the callback gives the module its average."""
-        for callback in self.weight_averagers():
-            if self._trainer.current_epoch and self._trainer.current_epoch - 1 == callback.swa_end:
-                callback.on_train_end(self._trainer, self._module)
 
     # Validation
 
