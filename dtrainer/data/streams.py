@@ -87,9 +87,9 @@ class StreamSource(BatchSource):
 
     def catch_up(self, shard: EpochShard, is_between_epochs: bool) -> None:
         saved = shard.stream_state
-        # Without a limit, an epoch may still end before the loader does: a hook cuts it short, or a step is dropped.
-        is_at_end = saved and (saved["ended"] or (is_between_epochs and shard.limit is None))
-        self._has_state_of_an_end = bool(saved and is_at_end and saved["loader"] is not None)
+        # Without a limit, a finished epoch counts as read to its end, also if a hook or a dropped step cut it short.
+        is_read = is_between_epochs and shard.limit is None
+        self._has_state_of_an_end = bool(saved and saved["loader"] is not None and (saved["ended"] or is_read))
         if self._has_state_of_an_end and is_between_epochs:  # The next epoch may depend on it.
             with self._open(shard):
                 return
@@ -229,7 +229,8 @@ class StreamSource(BatchSource):
             last = previous or MicroBatch(step, is_last=True)
             last.is_last, step.stream_state = True, reader.state_dict()
             if reader.batches_read == read_before:
-                # The earlier step is still running. Its checkpoint needs what the loader did after its last batch.
+                # The loader has ended, and may have changed its state for the next epoch. Batches are read ahead, so
+                # the previous step has not been saved yet, and its checkpoint gets that state.
                 earlier_step.stream_state = step.stream_state
             yield last
 

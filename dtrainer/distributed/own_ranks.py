@@ -24,7 +24,6 @@ Devices = int | list[int] | str | None
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 _DEFAULT_VARIABLES = {"OMP_NUM_THREADS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "240"}
-_WOULD_REPEAT = "each rank would repeat what an earlier trainer of this script has done"
 _directory_at_import = os.getcwd()
 _has_worked = False
 
@@ -103,6 +102,12 @@ def _count(wanted: Devices) -> int | None:
 
 def _obstacle() -> str | None:
     """Return why running this process's command again would not do what the user means."""
+    if reason := _why_not_a_script():
+        return reason
+    return "each rank would repeat what an earlier trainer of this script has done" if _has_worked else None
+
+
+def _why_not_a_script() -> str | None:
     ipython: Any = sys.modules.get("IPython")
     is_typed = sys.flags.interactive or hasattr(sys, "ps1") or sys.argv[0] in ("", "-")
     if is_typed or (ipython and ipython.get_ipython()):
@@ -111,8 +116,6 @@ def _obstacle() -> str | None:
         return "it runs inside pytest"
     if multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
         return "it runs in a worker process or a thread"
-    if _has_worked:
-        return _WOULD_REPEAT
     return None
 
 
@@ -140,7 +143,11 @@ def _first_directory() -> str:
 
 
 def _first_directory_of_module(name: str) -> str:
-    """`python -m` starts `sys.path` with its directory, PYTHONPATH and the standard library. A program may prepend."""
+    """Return where `python -m` was run.
+
+    Python puts that directory first in `sys.path`, then PYTHONPATH's entries, and then the standard library. The
+    program may have inserted entries in front, so count back from the standard library.
+    """
     is_in_path = name != "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     if not is_in_path or _directory_at_import in sys.path:
         return _directory_at_import
@@ -154,6 +161,6 @@ def _first_directory_of_module(name: str) -> str:
 def _torchrun_command(ranks: int, num_nodes: int) -> str:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     program = ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else sys.argv
-    program = program if _obstacle() in (None, _WOULD_REPEAT) else ["train.py"]
+    program = ["train.py"] if _why_not_a_script() else program
     nodes = f" --nnodes {num_nodes} --rdzv-backend c10d --rdzv-endpoint HOST:PORT" if num_nodes > 1 else ""
     return f"torchrun --nproc-per-node {ranks}{nodes} {shlex.join(redact_command(program))}"
