@@ -277,8 +277,8 @@ class Checkout:
             "CUDA12": (folder / "cuda12").as_uri(),
         }
 
-        # Installing pip takes seconds, so the environment borrows ours. Importing it would break setuptools here,
-        # which torch.compile needs.
+        # Installing pip takes seconds, so the environment borrows ours. Do not import pip to find it: after that,
+        # torch.compile fails to import setuptools in this process.
         venv.create(self.root / ".venv", symlinks=True)
         (packages,) = self.root.glob(".venv/lib/*/site-packages")
         (packages / "pip").symlink_to(importlib.metadata.distribution("pip").locate_file("pip"))

@@ -1,4 +1,4 @@
-"""Runs in each Python process that the tests start. Collecting garbage less often makes the imports a fifth faster."""
+"""Runs in each Python process that the tests start. Collecting garbage less often speeds up its imports."""
 
 import gc
 
