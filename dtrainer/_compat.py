@@ -12,7 +12,7 @@ import operator
 import re
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -63,6 +63,18 @@ def start_all_gather(output: Tensor, part: Tensor) -> Any:
     if part.is_complex():
         output, part = torch.view_as_real(output), torch.view_as_real(part)
     return gather(output, part, async_op=True)
+
+
+def all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Concatenate the ranks' tensors. Unlike the functions of `torch.distributed`, the next two can be compiled."""
+    operations = torch.ops._c10d_functional
+    return operations.wait_tensor(operations.all_gather_into_tensor(tensor, group.size(), group.group_name))
+
+
+def all_to_all(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Exchange the rows of a tensor that has one for each rank. Importing `DTensor` has given it a backward pass."""
+    operations, rows = torch.ops._c10d_functional, [1] * len(tensor)
+    return operations.wait_tensor(operations.all_to_all_single(tensor, rows, rows, group.group_name))
 
 
 def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
@@ -145,6 +157,14 @@ def sparse_entries(tensor: Tensor) -> int:
 def local_tensor(tensor: Tensor) -> Tensor:
     """Return a `DTensor`'s local tensor, or any other tensor itself. `to_local` takes fifty times as long."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def offsets_and_sizes_of_shard(shape: torch.Size, mesh: Any, placements: Any) -> tuple[Any, Any]:
+    """Return where this rank's part of such a `DTensor` begins, and its shape."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return tuple(offsets), tuple(sizes)
 
 
 MIXED_TENSOR_AND_DTENSOR = "got mixed torch.Tensor and DTensor"
@@ -279,8 +299,14 @@ def parameter_cast_to(tensor: Tensor) -> Tensor | None:
     if type(cast.grad_fn).__name__ != "ToCopyBackward0" or cast._version or cast.dtype != tensor.dtype:
         return None
     assert cast.grad_fn is not None
-    source = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
-    is_same_layout = source is not None and (source.device, source.stride()) == (cast.device, cast.stride())
+    node: Any = cast.grad_fn.next_functions[0][0]
+    if type(node).__name__ == "_ToTorchTensorBackward":  # That of `DTensor.to_local`.
+        node = node.next_functions[0][0]
+    source = getattr(node, "variable", None)
+    is_same_layout = source is not None and (source.device, local_tensor(source).stride()) == (
+        cast.device,
+        cast.stride(),
+    )
     return source if is_same_layout and isinstance(source, nn.Parameter) else None
 
 
@@ -454,6 +480,27 @@ def get_parameter(module: Any, name: str) -> Tensor | None:
 def set_parameter(module: Any, name: str, tensor: Tensor) -> None:
     """Put a tensor in a parameter's place. Unlike `setattr`, this takes one that is computed from other tensors."""
     module._parameters[name] = tensor
+
+
+def forward_hook_ids(module: nn.Module) -> set[int]:
+    """Return the ids of the hooks that run before and after the module's `forward`."""
+    return {*module._forward_pre_hooks, *module._forward_hooks}
+
+
+def run_first_after_forward(module: Any, ids: Container[int]) -> None:
+    for key in [key for key in module._forward_hooks if key in ids]:
+        module._forward_hooks.move_to_end(key, last=False)
+
+
+@contextmanager
+def without_forward_hooks(module: nn.Module, ids: Container[int]) -> Iterator[None]:
+    before = {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+    for name, hooks in before.items():
+        vars(module)[name] = OrderedDict((key, hook) for key, hook in hooks.items() if key not in ids)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
 
 
 def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

@@ -197,6 +197,11 @@ def seed_gpu(gpu: torch.device, seed: int) -> None:
     _gpu().default_generators[gpu.index].manual_seed(seed)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """Return the one from which operations on this device draw by default."""
+    return _gpu().default_generators[device.index] if is_gpu(device) else torch.default_generator
+
+
 def fork_torch_rng(device: torch.device) -> AbstractContextManager[None]:
     """Restore the generators of the CPU and of this device after the `with` block."""
     return torch.random.fork_rng(devices=[device] if is_gpu(device) else [], device_type=GPU_TYPE)

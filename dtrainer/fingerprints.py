@@ -10,7 +10,6 @@ elements, such as halving. It is computed only to check the checkpoints that hav
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,16 +50,14 @@ def own_part(tensor: Tensor, first_dtype: torch.dtype | None = None, version: in
 
     A float32 master that still equals the weight of `first_dtype` that it was made from counts as that weight.
     """
-    first = shards.own_rows(tensor).start * math.prod(tensor.shape[1:]) if shards.is_sharded(tensor) else 0
-    values = shards.local(tensor).detach().reshape(-1)
+    box, values = shards.own_box(tensor), shards.local(tensor).detach()
     if first_dtype and torch.equal((rounded := values.to(first_dtype)).to(values.dtype), values):
         values = rounded
     bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=bits.device)
-    for chunk in bits.split(_CHUNK_ON_CPU if bits.is_cpu else _CHUNK_ON_GPU):
-        odd_numbers = torch.arange(2 * first + 1, 2 * (first + len(chunk)) + 1, 2, device=bits.device)
+    for run in box.runs(_CHUNK_ON_CPU if bits.is_cpu else _CHUNK_ON_GPU):
+        chunk, odd_numbers = run.of(bits, box), run.positions_in(tensor.shape, bits.device).mul_(2).add_(1)
         total += (odd_numbers.mul_(chunk) if version == 1 else _hash(odd_numbers, chunk)).sum()  # It wraps around.
-        first += len(chunk)
     return int(total)
 
 

@@ -73,6 +73,9 @@ class Module(nn.Module):
     prefers_compile: bool = False
     """Set this to True if the model's blocks should be compiled on a GPU, in a run that is long enough to repay it."""
 
+    splits_tokens: bool = False
+    """Whether the step methods divide each batch's tokens among `world.context`, as `context_parallel` needs."""
+
     own_callbacks: Sequence[Any] = ()
     """`dt.Callback` objects that come with the model. They run before the trainer's, and their state is saved too."""
 
@@ -121,6 +124,13 @@ class Module(nn.Module):
         This runs on the CPU after `batch_weight`, maybe a step early. So it must depend on nothing but the batch.
         """
         return batch
+
+    def tensor_parallel_plan(self) -> Mapping[str, Any]:
+        """Return how `tensor_parallel` splits the layers, as in {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.
+
+        A transformers model inside the module brings its own plan, to which this one is added.
+        """
+        return {}
 
     def choose_settings(self) -> dict[str, Any]:
         """Return the module's own choices that depend on the hardware or on `trainer.active_settings`, as JSON values.

@@ -1,4 +1,4 @@
-"""Tensors that FSDP has sharded. They are `DTensor`s, split along their first dimension as `torch.chunk` would.
+"""Tensors that are spread over the ranks. They are `DTensor`s, of which each rank has one box.
 
 These functions accept ordinary tensors too, so most callers need not know how the model is spread over the ranks.
 None of them communicates.
@@ -6,6 +6,7 @@ None of them communicates.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,10 @@ import torch
 from torch import Tensor
 
 from dtrainer import _compat
+from dtrainer.boxes import Box
+
+TENSOR_DIMENSION = "tensor"
+"""The name of the mesh's dimension for tensor parallelism."""
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,39 +31,54 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Return whether it is split as FSDP splits a parameter. The result of `parameter.sum()`, for one, is not."""
-    if not is_distributed(tensor):
+    """Return whether each rank has a box of it. Of `parameter.sum()`, for one, each has a term instead."""
+    if not is_distributed(tensor) or any(placement.is_partial() for placement in tensor.placements):
         return False
-    *over_replicas, over_shards = tensor.placements
-    return over_shards.is_shard(0) and all(placement.is_replicate() for placement in over_replicas)
+    return not all(placement.is_replicate() for placement in tensor.placements)
 
 
-def shard_index_and_count(sharded: Any) -> tuple[int, int]:
-    """Return which shard this rank has, and how many there are. With HSDP, each replica has a whole set."""
-    mesh = sharded.device_mesh
-    return mesh.get_coordinate()[-1], mesh.shape[-1]
+def own_box(tensor: Any) -> Box:
+    """Return the elements that `local(tensor)` has."""
+    if not is_distributed(tensor):
+        return Box.whole(tensor.shape)
+    return _box_of(tensor.shape, tensor.device_mesh, tensor.placements)
 
 
-def is_in_first_replica(sharded: Any) -> bool:
-    """Without HSDP, all ranks are."""
-    return not any(sharded.device_mesh.get_coordinate()[:-1])
+@functools.lru_cache(1024)
+def _box_of(shape: torch.Size, mesh: Any, placements: Any) -> Box:
+    return Box(*_compat.offsets_and_sizes_of_shard(shape, mesh, placements))
 
 
-def rows_of_shard(total_rows: int, index: int, count: int) -> range:
-    """Return the rows that one of `count` shards has. The last shards may have fewer than the others, or none."""
-    rows_per_shard = math.ceil(total_rows / count)
-    return range(min(index * rows_per_shard, total_rows), min((index + 1) * rows_per_shard, total_rows))
+def has_boxes(tensor: Any) -> bool:
+    """Return False if a rank's elements lie apart, as they do in a flattened view of a split by columns."""
+    dimensions = list(zip(tensor.device_mesh.shape, tensor.placements, strict=True))
+    for index, (_, placement) in enumerate(dimensions):
+        if (factor := getattr(placement, "split_factor", 1)) > 1:
+            later = [size for size, each in dimensions[index + 1 :] if each.is_shard(placement.dim)]
+            if factor != math.prod(later):
+                return False
+    return True
 
 
-def own_rows(sharded: Tensor) -> range:
-    """Return the rows of the whole tensor that `local(sharded)` has."""
-    return rows_of_shard(len(sharded), *shard_index_and_count(sharded))
+def shard_count(tensor: Any) -> int:
+    """Return into how many boxes it is cut. If the job has more ranks, several have each box."""
+    if not is_distributed(tensor):
+        return 1
+    dimensions = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in dimensions if not placement.is_replicate())
+
+
+def tensor_parallel_dim(tensor: Any) -> int | None:
+    """Return the dimension along which tensor parallelism splits a parameter, if it does."""
+    if not is_distributed(tensor) or TENSOR_DIMENSION not in (tensor.device_mesh.mesh_dim_names or ()):
+        return None
+    return tensor.placements[-1].dim if tensor.placements[-1].is_shard() else None
 
 
 def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
     """Return `tensor` split as `model` is. If `model` is not sharded, or `tensor` already is, return `tensor`."""
     if is_distributed(tensor) or not is_sharded(model):
         return tensor
-    sharded, rows = torch.empty_like(model, dtype=tensor.dtype), own_rows(model)
-    local(sharded).copy_(tensor[rows.start : rows.stop])
+    sharded = torch.empty_like(model, dtype=tensor.dtype)
+    local(sharded).copy_(own_box(model).of(tensor))
     return sharded

@@ -42,7 +42,7 @@ from dtrainer.loggers.base import Logger
 from dtrainer.loggers.progress import HostedProgress, Progress
 from dtrainer.metrics.recorder import discarding_logs
 from dtrainer.module import DataModule, Module, attached_to, sample_budget_of
-from dtrainer.parallel import DDP, FSDP
+from dtrainer.parallel import DDP, FSDP, layout_of
 from dtrainer.seeding import fork_rng
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage, is_folder, open_storage, parse_location
@@ -203,6 +203,7 @@ class Trainer:
         self.world = World(device, timeout_s, self.devices if isinstance(self.devices, list) else None)
         """This rank's place in the job, and collectives. See `World`."""
         own_ranks.check_job(self.devices, self.world)
+        self.world.arrange(layout_of(self.parallel))
         self._has_generated_run_dir = run_dir is None
         if run_dir is None:
             name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -511,7 +512,7 @@ class Trainer:
         is_deterministic = self.deterministic
         self.deterministic = False
         with world.fake_group(ranks), self._call("fit", model, datamodule) as call:
-            return EstimateCall(call, Loaders(call, loader, None), is_deterministic).estimate(ranks, is_for_gpu)
+            return EstimateCall(call, Loaders(call, loader, None), is_deterministic).estimate(is_for_gpu)
 
     def _choose_record(self, call: Call, loaders: Loaders) -> RunRecord:
         if self._host:
@@ -536,6 +537,7 @@ class Trainer:
         progress = Progress(world.is_main, self.progress)
         if self._host:
             progress = HostedProgress(world.is_main, self.progress, self._host.progress_values)
+        world.arrange(layout_of(self.parallel))
         world.timeout_s, world.is_deterministic = config.timeout, config.deterministic
         if model is not self._model:
             attributes.automatic = {}

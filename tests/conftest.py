@@ -47,7 +47,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def pools():
     """Ranks on the CPU, by their number. Each pool starts when it is first used."""
-    by_size = {size: Ranks(size) for size in (1, 2, 3)}
+    by_size = {size: Ranks(size) for size in (1, 2, 3, 4)}
     yield by_size
     for pool in by_size.values():
         pool.close()
@@ -61,6 +61,11 @@ def ranks(request, pools):
 @pytest.fixture
 def two_ranks(pools):
     return pools[2]
+
+
+@pytest.fixture
+def four_ranks(pools):
+    return pools[4]
 
 
 @pytest.fixture

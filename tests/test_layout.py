@@ -44,8 +44,23 @@ def test_recipes_use_only_the_public_api():
         "dtrainer.compiling.CompiledOrEager",
         "dtrainer.errors.UsageError",
         "dtrainer.errors.UsageTypeError",
+        "dtrainer.parallel.tensor.vocabulary.VocabularyPart",
         "dtrainer.recipe_format",
+        "dtrainer.shards",
     }
+
+
+def test_data_seeds_metrics_fillers_and_predictions_do_not_use_the_rank_of_the_process():
+    """Under tensor parallelism that would count a batch several times. They use `world.data`."""
+    of_each_process = {"metrics/timer.py", "recipes/throughput.py", "train/filler_round.py"}  # The last for messages.
+    found = {
+        file
+        for file, tree in TREES.items()
+        if re.match(r"(data|metrics|train|recipes|callbacks)/|seeding", file)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and re.search(r"world\.(rank|size|gather_to_main)$", ast.unparse(node))
+    }
+    assert found == of_each_process
 
 
 def defined_names(tree):

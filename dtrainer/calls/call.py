@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -130,7 +131,7 @@ class Call:
         """In a new run, after `choose_settings` and before `prepare_model`."""
         if automatic.DEFAULT_COMPILE in self.attributes.automatic:
             steps = self.config.last_step(total_steps)
-            batches = None if steps is None else steps * batches_per_step / self.world.size
+            batches = None if steps is None else steps * batches_per_step / self.world.data.size
             self._choose(automatic.DEFAULT_COMPILE, automatic.choose_default_compile(self._situation, batches))
 
     def _choose(self, name: str, value: Any) -> None:
@@ -206,12 +207,12 @@ class Call:
 
     def _length_of(self, source: BatchSource, phase: str) -> int | None:
         limit = source.resolve_limit(f"limit_{phase}_batches", self.limit_for(phase))
-        shard = EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size, limit)
+        shard = EpochShard.for_evaluation(self.state.seed, self.world.data.rank, self.world.data.size, limit)
         return run_length.epoch_length(source, shard)
 
     def limit_for(self, phase: str) -> int | float | None:
         """Return the number or the fraction of each loader's batches that "val", "test" or "predict" uses."""
-        if trial_batches := self.config.trial_batches(self.world.size):
+        if trial_batches := self.config.trial_batches(self.world.data.size):
             return trial_batches
         # A host sets `limit_val_batches` to the limit of each call's phase.
         return self.config.limit_val_batches if phase == "val" or self.host else None
@@ -221,7 +222,7 @@ class Call:
         if self.strategy.is_sharded:
             return
         with torch.set_grad_enabled(shard is not None):
-            shard = shard or EpochShard.for_evaluation(self.state.seed, self.world.rank, self.world.size)
+            shard = shard or EpochShard.for_evaluation(self.state.seed, self.world.data.rank, self.world.data.size)
             lazy_modules.initialize(self.model, method, source, shard, self.config, self.world)
 
     def prepare_model(self, trains: bool, peek: Callable[[str], Any] = lambda name: None) -> None:
@@ -287,7 +288,7 @@ class Call:
         assert loader.checkpoint is not None
         use_averages(loader.checkpoint)
         loader.take("settings")  # The file is closed once every state is taken.
-        targets = self.strategy.callback_load_targets if loader.checkpoint.shard_files is None else None
+        targets = functools.partial(self.strategy.callback_load_targets, among=loader.checkpoint.sharded_tensors())
         frozen = FrozenWeights(self.model, self.world)
         frozen.load_state_dict(loader.take("left_out"))
         weights = SavedWeights(self.model, self.strategy, frozen)

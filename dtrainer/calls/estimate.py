@@ -30,7 +30,7 @@ from dtrainer.estimate import stand_ins
 from dtrainer.estimate.fake_tensors import FakeTensors
 from dtrainer.estimate.memory_log import MemoryLog
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.parallel import FSDP
+from dtrainer.parallel import FSDP, FullModelStrategy
 from dtrainer.train.optim.configured import parameters_of
 from dtrainer.train.step_method import require_method
 
@@ -76,11 +76,11 @@ class EstimateCall:
         self._loaders = loaders
         self._is_deterministic = is_deterministic
 
-    def estimate(self, ranks: int, is_for_gpu: bool) -> Estimate:
-        """Return the memory of one of so many ranks. `is_for_gpu` follows a GPU where it is known to differ."""
+    def estimate(self, is_for_gpu: bool) -> Estimate:
+        """Return the memory of one rank. `is_for_gpu` follows a GPU where it is known to differ."""
         call = self._call
-        # The strategy was chosen for one rank, so DDP's is the plain one, to which `_stand_in_for_ddp` adds.
-        call.world.size = ranks
+        if not call.strategy.is_sharded:  # DDP would communicate. `_stand_in_for_ddp` adds its memory.
+            call.strategy = FullModelStrategy(call.model, call.world)
         call.attributes.state = call.state
         self._is_offloaded = isinstance(call.parallel, FSDP) and call.parallel.cpu_offload
         self._recorder, self._log = Recorder(call.model, call.world), MemoryLog()
@@ -191,7 +191,7 @@ class EstimateCall:
 
     def _repeat_first_step(self) -> Iterator[MicroBatch]:
         first = self._micro_batches
-        step = dataclasses.replace(first[0].step, batches=len(first) * self._call.world.size, ends_epoch=False)
+        step = dataclasses.replace(first[0].step, batches=len(first) * self._call.world.data.size, ends_epoch=False)
         for _ in range(_STEPS):
             for micro_batch in first:
                 # A copy counts as memory, as the one on a GPU would.
@@ -237,7 +237,7 @@ class EstimateCall:
         return (
             f"{name}, {parameters:,} parameters, on {ranks} rank{'s' * (ranks > 1)} ({spread}).\n"
             f"Precision {describe_precision(self._call)}, batch size {samples}, "
-            f"accumulation {math.ceil(self._data.batches_per_step / ranks)}."
+            f"accumulation {math.ceil(self._data.batches_per_step / call.world.data.size)}."
         )
 
     def _who_saves(self) -> str:

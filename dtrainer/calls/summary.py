@@ -24,8 +24,10 @@ def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> 
     global_batch = "1 batch" if per_step == 1 else f"{per_step} batches"
     if batch_size:
         global_batch = f"{per_step * batch_size:,} samples ({global_batch} of {batch_size})"
-    if per_step < world.size:
-        global_batch += f", which leaves {world.size - per_step} of {world.size} ranks idle"
+    if per_step < world.data.size:
+        global_batch += (
+            f", which leaves {world.size - per_step * world.data.ranks_per_batch} of {world.size} ranks idle"
+        )
     if config.deterministic and config.global_batch_size is None and batch_size:
         global_batch += ". To keep that on other numbers of ranks, set global_batch_size."
     parameters = sum(parameter.numel() for parameter in model.parameters())

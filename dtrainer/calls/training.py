@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from dtrainer import recipe_format
 from dtrainer.calls import automatic
 from dtrainer.calls.call import Call
@@ -83,7 +85,7 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     step = build_step(call, data, recorder)
 
     call.callbacks.reset_state_dict()
-    targets = None if saver.resumes_from_shards else call.strategy.callback_load_targets
+    targets = functools.partial(call.strategy.callback_load_targets, among=saver.sharded_tensors)
     saver.register_and_restore("callbacks", call.callbacks, targets, keys=call.callbacks.names())
     call.callbacks.forget_missing_checkpoints(saver.saved_steps())
     saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))

@@ -54,7 +54,7 @@ class Checkpointer(Saver):
         keep_newest: How many of the newest checkpoints stay.
         rankings: Names the others that must stay.
         run_folder: Brought up to date before each checkpoint.
-        make_shard: Given only under FSDP. Checkpoints then have format 2, and each rank writes and reads its shards.
+        make_shard: Given only under FSDP. Checkpoints then have format 4, and each rank writes and reads its shards.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Checkpointer(Saver):
         self._retention = Retention(rankings.get_checkpoint_ranking, saved={})
         self._buffers, self._writer = SnapshotBuffers(world.heartbeat), BackgroundWriter()
         self._make_shard = make_shard
-        self._sharded = ShardedSaver(folder, world, self._buffers, make_shard) if make_shard else None
+        self._sharded = ShardedSaver(folder, world, self._buffers) if make_shard else None
         self._retry_at_s: float | None = None
         self._retry_delay_s = _FIRST_RETRY_S
         self._is_prepared = False
@@ -101,7 +101,7 @@ class Checkpointer(Saver):
         self._loader = CheckpointLoader(self._world, read, cleanup, self._make_shard, self._folder)
         if checkpoint := self._loader.checkpoint:
             self.resumed_from = checkpoint.location
-            self.resumes_from_shards = checkpoint.shard_files is not None
+            self.sharded_tensors = checkpoint.sharded_tensors()
             settings = self._loader.peek("settings") or {}
             self._retention = Retention(
                 self._rankings.get_checkpoint_ranking, checkpoint.best, settings.get("keep_checkpoints", 0)

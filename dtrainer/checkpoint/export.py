@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dtrainer.boxes import Box
 from dtrainer.checkpoint.averages import use_averages
-from dtrainer.checkpoint.format import Checkpoint
-from dtrainer.checkpoint.loader import read_tensor
+from dtrainer.checkpoint.format import Checkpoint, Read
 from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint
 from dtrainer.errors import UsageError, listing
 from dtrainer.storage import Location, open_storage, output_at, parse_location
@@ -49,7 +49,7 @@ def export_weights(
 ) -> Location:
     """Write a checkpoint's weights as safetensors. It needs no process group.
 
-    Format 1 gives one file. Format 2 gives files of at most 5 GB, named as Hugging Face names them, and the index
+    A single file gives one file. A folder gives files of at most 5 GB, named as Hugging Face names them, and the index
     `<output>.index.json`. Only one file's tensors are in memory at a time.
 
     Args:
@@ -90,11 +90,17 @@ def write_export(checkpoint: Checkpoint, output: Path, names: Mapping[str, str] 
     reader, unread = checkpoint.reader, set(checkpoint.unread)
     assert reader is not None
 
-    def read(weight: _Weight) -> Tensor:
+    def read(weights: dict[str, _Weight]) -> dict[str, Tensor]:
         """safetensors cannot share memory. Each name gets its own copy, so that a strict `load_state_dict` works."""
-        if weight.saved in unread:
-            return read_tensor(reader, weight.saved).to(weight.dtype)
-        return weight.saved.to(weight.dtype, copy=True).contiguous()
+        tensors, reads = {}, []
+        for name, (saved, dtype) in weights.items():
+            tensors[name] = torch.empty(saved.shape, dtype=dtype, device="cpu")
+            if saved in unread:
+                reads.append(Read(saved, Box.whole(saved.shape), tensors[name]))
+            else:
+                tensors[name].copy_(saved.detach())
+        reader.fill(reads)
+        return tensors
 
     with closing(reader):
         if output.suffix != ".safetensors":
@@ -147,7 +153,7 @@ def _divide_into_files(weights: dict[str, _Weight], output: Path) -> dict[Path, 
 
 def _write_files(
     files: dict[Path, dict[str, _Weight]],
-    read: Callable[[_Weight], Tensor],
+    read: Callable[[dict[str, _Weight]], dict[str, Tensor]],
     metadata: dict[str, str],
     output: Path,
     has_index: bool,
@@ -175,7 +181,7 @@ def _write_files(
     # loader never finds a mix of two exports.
     with atomic_paths(written, before_rename=remove_earlier_index) as partials:
         for path, weights in files.items():
-            tensors = {name: read(weight) for name, weight in weights.items()}
+            tensors = read(weights)
             save_file(tensors, partials[path], {**metadata, _CHECKSUM_KEY: _checksum(tensors, tensors.__getitem__)})
             del tensors  # Before the next file's are read.
         if has_index:

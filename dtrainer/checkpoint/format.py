@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from dtrainer.boxes import Box
 from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
 
@@ -21,7 +23,7 @@ With 0, all of the steps stay and none counts as the best. See `retention.py`.
 MakeShard = Callable[[Tensor], Tensor]
 """Returns an empty `DTensor` with the shape and dtype of its argument, sharded like a parameter."""
 
-NEWEST_VERSION = 3
+NEWEST_VERSION = 4
 
 
 class DamagedError(UsageError):
@@ -66,14 +68,32 @@ class ShardFiles(NamedTuple):
     """One file for each shard."""
     tensors: list[Tensor]
     """Those of `Checkpoint.unread` that the files have, in their order there."""
+    boxes: list[list[Box]]
+    """For each of those tensors, the box that each file has."""
+    version: int
+
+
+class Read(NamedTuple):
+    """A request for some values of a tensor."""
+
+    saved: Tensor
+    """One of `Checkpoint.unread`."""
+    box: Box
+    target: Tensor
+    """Gets the values. It has the box's shape, with any strides and dtype, and on any device."""
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Return the memory of a contiguous tensor on the CPU."""
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
 
 
 class TensorReader(ABC):
     """The open files of a checkpoint, which have the values of `Checkpoint.unread`."""
 
     @abstractmethod
-    def read_into(self, buffer: Tensor, saved: Tensor, start_byte: int) -> None:
-        """Fill a uint8 `buffer` with bytes of `saved`, which is one of `Checkpoint.unread`.
+    def fill(self, reads: Sequence[Read]) -> None:
+        """Fill the targets. Of a tensor that is not stored in shards, a box must be the whole or one of its `runs`.
 
         Raises:
             ReadError: The storage failed, or did not give the bytes that were verified.
@@ -104,13 +124,17 @@ class Checkpoint:
     reader: TensorReader | None = None
     """Gives those values. The code in `loader.py` uses it, and closes it."""
     shard_files: ShardFiles | None = None
-    """Only format 2 has them."""
+    """Only a checkpoint that is a folder has them."""
+
+    def sharded_tensors(self) -> set[Tensor] | None:
+        """Return those of `unread` that were sharded when they were saved, or None if the format does not say."""
+        return None if self.shard_files is None else set(self.shard_files.tensors)
 
 
 class CheckpointFormat(ABC):
     """Finds, reads and deletes the checkpoints of one format. Long reads call `heartbeat` as they make progress.
 
-    Each format has its own methods for writing, since one rank writes format 1 and many write format 2.
+    Each format has its own methods for writing, since one rank writes a single file and many write a folder.
     """
 
     @abstractmethod

@@ -1,13 +1,12 @@
 """Gives a checkpoint's tensors to every rank, without a second copy of them in memory.
 
-Rank 0 reads them and broadcasts them in pieces. The exception is a sharded tensor of format 2 under FSDP, of which each
-rank reads its own rows.
+Rank 0 reads them and broadcasts them in pieces. The exception is a tensor that is stored in shards, of which
+each rank under FSDP reads its own box.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -17,10 +16,11 @@ import torch
 from torch import Tensor
 
 from dtrainer import shards
+from dtrainer.boxes import Box
 from dtrainer.checkpoint.folder import CheckpointFolder
-from dtrainer.checkpoint.format import Checkpoint, MakeShard, ReadError, TensorReader
+from dtrainer.checkpoint.format import Checkpoint, MakeShard, Read, ReadError, TensorReader
 from dtrainer.checkpoint.nested import replace_tensors
-from dtrainer.checkpoint.sharded.shard_file import ShardReader, row_bytes
+from dtrainer.checkpoint.sharded.shard_file import ShardReader
 from dtrainer.checkpoint.shared_reading import SharedReading
 from dtrainer.distributed import World
 
@@ -34,13 +34,13 @@ LoadTargets = Callable[[Any], Iterable[tuple[Tensor, Tensor]]]
 
 class _Piece(NamedTuple):
     saved: Tensor
-    start_byte: int
-    """Where the piece begins among the bytes of `saved`."""
-    size_bytes: int
+    box: Box
     target: Tensor
-    """The part of a real tensor that gets the piece or, if the tensor is sharded, this rank's rows in the piece."""
-    skipped_bytes: int = 0
-    """How many bytes of the piece come before those of `target`."""
+    """Gets the part of the piece that this rank keeps."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.box.numel() * self.saved.itemsize
 
 
 class CheckpointLoader:
@@ -103,7 +103,7 @@ class CheckpointLoader:
         Args:
             name: The state's name.
             targets: Says where the values go. A tensor that it does not pair with one of the same shape and dtype is
-                read into a new one on the CPU, or into one from `make_shard`. A sharded target gets this rank's rows,
+                read into a new one on the CPU, or into one from `make_shard`. A sharded target gets this rank's box,
                 and is replaced by another sharded tensor if only its dtype differs.
             keys: The keys of the state that this rank will use. The values that no rank uses become None.
 
@@ -114,7 +114,7 @@ class CheckpointLoader:
         self._world.heartbeat("reading a checkpoint")
         state = self.checkpoint.states.pop(name)
         if keys is not None:
-            used = {key for of_rank in self._world.gather(list(keys)) for key in of_rank}
+            used = {key for of_rank in self._world.gather_from_each(list(keys)) for key in of_rank}
             state = {key: value if key in used else None for key, value in state.items()}
         given = dict(targets(state)) if targets else {}
         unread, filled = set(self.checkpoint.unread), dict[Tensor, Tensor]()
@@ -135,7 +135,7 @@ class CheckpointLoader:
             for message in _group_into_messages(_cut_into_pieces(broadcast)):
                 self._transfer(message, buffer)
             if self._own_reader:
-                self._world.run_on_all(lambda: self._read_own_rows(own, buffer))
+                self._world.run_on_all(lambda: self._read_own_boxes(own))
         except ReadError as error:
             raise ReadError(f"{error} This process may have loaded a part of the checkpoint's {name}.") from None
         if not self.checkpoint.states:
@@ -160,30 +160,26 @@ class CheckpointLoader:
             return self._make_shard(saved)
         return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
 
-    def _read_own_rows(self, targets: dict[Tensor, Tensor], buffer: Tensor) -> None:
+    def _read_own_boxes(self, targets: dict[Tensor, Tensor]) -> None:
         assert self._own_reader is not None
-        for saved, target in targets.items():
-            start_byte = _first_own_byte(target)
-            for part in _split(shards.local(target)):
-                self._own_reader.read_into(buffer[: part.nbytes], saved, start_byte)
-                _fill(part, buffer)
-                start_byte += part.nbytes
+        self._own_reader.fill(
+            [Read(saved, shards.own_box(each), shards.local(each)) for saved, each in targets.items()]
+        )
 
     def _transfer(self, message: list[_Piece], buffer: Tensor) -> None:
         """Read the pieces into `buffer` on rank 0, broadcast that, and copy them to their targets on every rank."""
         sizes = [_padded_bytes(piece) for piece in message]
         buffer = buffer[: sum(sizes)]
-        parts = [part[: piece.size_bytes] for piece, part in zip(message, buffer.split(sizes), strict=True)]
-
-        def read() -> None:
-            assert self._reader is not None
-            for piece, part in zip(message, parts, strict=True):
-                self._reader.read_into(part, piece.saved, piece.start_byte)
-
-        self._world.run_on_main(read)
+        reads = [
+            Read(piece.saved, piece.box, part[: piece.size_bytes].view(piece.saved.dtype).view(piece.box.sizes))
+            for piece, part in zip(message, buffer.split(sizes), strict=True)
+        ]
+        self._world.run_on_main(lambda: self._reader and self._reader.fill(reads))
         self._world.broadcast_tensor(buffer)
-        for piece, part in zip(message, parts, strict=True):
-            _fill(piece.target, part[piece.skipped_bytes :])
+        for piece, read in zip(message, reads, strict=True):
+            own = shards.own_box(piece.target)
+            if (kept := own.overlap(piece.box)).numel():
+                kept.of(shards.local(piece.target), own).copy_(kept.of(read.target, piece.box))
         self._world.heartbeat()
 
 
@@ -192,59 +188,24 @@ def read_all_tensors(checkpoint: Checkpoint) -> Checkpoint:
     reader, unread = checkpoint.reader, set(checkpoint.unread)
     assert reader is not None
 
-    @functools.cache  # Tied weights stay tied.
-    def read(saved: Tensor) -> Tensor:
-        return read_tensor(reader, saved) if saved in unread else saved
+    tensors: dict[Tensor, Tensor] = {}
+
+    def allocate(saved: Tensor) -> Tensor:
+        if saved in unread and saved not in tensors:  # Tied weights stay tied.
+            tensors[saved] = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+        return tensors.get(saved, saved)
 
     with closing(reader):
-        return dataclasses.replace(checkpoint, states=replace_tensors(checkpoint.states, read), unread=[], reader=None)
-
-
-def read_tensor(reader: TensorReader, saved: Tensor) -> Tensor:
-    """Return a new CPU tensor with the values of one of `Checkpoint.unread`."""
-    tensor = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
-    if tensor.numel():
-        reader.read_into(tensor.view(-1).view(torch.uint8), saved, 0)
-    return tensor
-
-
-def _fill(target: Tensor, data: Tensor) -> None:
-    """Copy the first bytes of `data` to `target`."""
-    if target.numel():
-        target.copy_(data[: target.nbytes].view(target.dtype).view(target.shape))
-
-
-def _first_own_byte(target: Tensor) -> int:
-    return shards.own_rows(target).start * row_bytes(target) if shards.is_sharded(target) else 0
+        states = replace_tensors(checkpoint.states, allocate)
+        reader.fill([Read(saved, Box.whole(saved.shape), tensor) for saved, tensor in tensors.items()])
+    return dataclasses.replace(checkpoint, states=states, unread=[], reader=None)
 
 
 def _cut_into_pieces(targets: dict[Tensor, Tensor]) -> Iterator[_Piece]:
-    """The pieces have the same sizes on all ranks, whatever their targets are."""
+    """The pieces are the same on all ranks, whatever their targets are."""
     for saved, target in targets.items():
-        is_sharded, start_byte = shards.is_sharded(target), 0
-        for part in _split(saved if is_sharded else target):
-            piece = _Piece(saved, start_byte, part.nbytes, part)
-            yield _narrow_to_own_rows(piece, target) if is_sharded else piece
-            start_byte += part.nbytes
-
-
-def _narrow_to_own_rows(piece: _Piece, sharded: Tensor) -> _Piece:
-    # These count elements, from this rank's first one.
-    start = (piece.start_byte - _first_own_byte(sharded)) // sharded.itemsize
-    stop = start + piece.size_bytes // sharded.itemsize
-    target = shards.local(sharded).view(-1)[max(start, 0) : max(stop, 0)]
-    return _Piece(piece.saved, piece.start_byte, piece.size_bytes, target, max(-start, 0) * sharded.itemsize)
-
-
-def _split(tensor: Tensor) -> Iterator[Tensor]:
-    """Yield views that fit in a message, in the order of a contiguous tensor's elements, whatever the strides are."""
-    if tensor.nbytes <= MESSAGE_BYTES:
-        yield tensor
-    elif rows_per_piece := MESSAGE_BYTES // tensor[0].nbytes:
-        yield from tensor.split(rows_per_piece)
-    else:
-        for row in tensor:
-            yield from _split(row)
+        for box in Box.whole(saved.shape).runs(MESSAGE_BYTES // saved.itemsize):
+            yield _Piece(saved, box, target)
 
 
 def _group_into_messages(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

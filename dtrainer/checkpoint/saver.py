@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -34,8 +34,8 @@ class Saver:
 
     resumed_from: str | None = None
     """The location of the checkpoint that this launch resumes from."""
-    resumes_from_shards = False
-    """Whether that has format 2, which says of each tensor whether it was sharded."""
+    sharded_tensors: Container[Any] | None = None
+    """That checkpoint's `sharded_tensors()`."""
 
     def __init__(self, world: World, is_sharded: bool) -> None:
         self._world = world

@@ -1,18 +1,15 @@
-"""Saves format 2: each rank writes its own shards in the background, and rank 0 completes the checkpoint."""
+"""Saves format 4: each rank writes its own shards in the background, and rank 0 completes the checkpoint."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from dtrainer import shards
 from dtrainer.checkpoint.folder import CheckpointFolder
-from dtrainer.checkpoint.format import Checkpoint, FileRecord, MakeShard
+from dtrainer.checkpoint.format import Checkpoint, FileRecord
 from dtrainer.checkpoint.formats import SHARDED
 from dtrainer.checkpoint.sharded.manifest import Manifest
 from dtrainer.checkpoint.sharded.state import SplitState, split_state
@@ -35,33 +32,24 @@ class ShardedSaver:
     With HSDP, only the ranks of the first replica write. Rank 0 also writes everything that is not sharded.
     """
 
-    def __init__(self, folder: CheckpointFolder, world: World, buffers: SnapshotBuffers, make_shard: MakeShard) -> None:
-        self._folder, self._world, self._buffers, self._make_shard = folder, world, buffers, make_shard
+    def __init__(self, folder: CheckpointFolder, world: World, buffers: SnapshotBuffers) -> None:
+        self._folder, self._world, self._buffers = folder, world, buffers
         self._reports = world.open_reports()
-
-    @functools.cached_property
-    def _example(self) -> Any:
-        """A tensor that is sharded like a parameter."""
-        return self._make_shard(torch.empty(1, device="meta"))
-
-    @property
-    def _shard_count(self) -> int:
-        return shards.shard_index_and_count(self._example)[1]
 
     def reserve(self, states: dict[str, Any]) -> Callable[[], None]:
         """On every rank: see `SnapshotBuffers.reserve`."""
-        split = split_state(states, self._example.device_mesh, self._world)
+        split = split_state(states, self._world)
         return self._buffers.reserve(self._to_write(split), placeholders=split.sharded)
 
     def take_snapshot(self, states: dict[str, Any]) -> SplitState:
         """On every rank: copy what this rank will write."""
-        split = split_state(states, self._example.device_mesh, self._world)
+        split = split_state(states, self._world)
         taken = self._world.run_on_all(lambda: self._buffers.take(self._to_write(split), placeholders=split.sharded))
         own_parts = taken.pop("own_parts")
-        return SplitState(taken, split.sharded, own_parts)
+        return split._replace(states=taken, own_parts=own_parts)
 
     def _to_write(self, split: SplitState) -> dict[str, Any]:
-        own_parts = split.own_parts if self._world.rank < self._shard_count else {}
+        own_parts = split.own_parts if self._world.rank < split.writers else {}
         return {**(split.states if self._world.is_main else {}), "own_parts": own_parts}
 
     def begin(self, step: int) -> Destination:
@@ -71,7 +59,7 @@ class ShardedSaver:
 
     def write_and_report(self, snapshot: SplitState, destination: Destination) -> None:
         """In the background thread of each rank but rank 0."""
-        if self._world.rank >= self._shard_count:
+        if self._world.rank >= snapshot.writers:
             return
 
         def heartbeat() -> None:
@@ -89,12 +77,14 @@ class ShardedSaver:
     ) -> None:
         """In rank 0's background thread: write its files, wait for those of the other ranks, and write the manifest."""
         storage, (name, token), heartbeat = self._folder.storage, destination, self._world.heartbeat
-        others = range(1, self._shard_count)
+        others = range(1, snapshot.writers)
         reports = None
         try:
             try:
                 sync_rows()
-                state_file = SHARDED.write_state(checkpoint, snapshot.sharded, storage, name, token, heartbeat)
+                state_file = SHARDED.write_state(
+                    checkpoint, snapshot.sharded, snapshot.boxes, storage, name, token, heartbeat
+                )
                 own_file = self._write_shard(snapshot, destination, heartbeat)
             finally:
                 reports = self._reports.collect(token, others, heartbeat)
@@ -118,7 +108,7 @@ class ShardedSaver:
 
     def _write_shard(self, snapshot: SplitState, destination: Destination, heartbeat: Callable[[], None]) -> FileRecord:
         parts: list[Tensor] = list(snapshot.own_parts.values())
-        index, count = shards.shard_index_and_count(self._example)
+        index, count = self._world.rank, snapshot.writers
         storage = self._folder.storage
         return SHARDED.write_shard(parts, index, count, storage, destination.name, destination.token, heartbeat)
 

@@ -27,7 +27,7 @@ def ranks_that_cannot_see(storage: Storage, name: str, world: World) -> list[int
     while not (is_visible := _can_open(storage, name)) and time.monotonic() < end_s:
         world.heartbeat()
         time.sleep(0.1)
-    return [rank for rank, sees in enumerate(world.gather(is_visible)) if not sees]
+    return [rank for rank, sees in enumerate(world.gather_from_each(is_visible)) if not sees]
 
 
 def _can_open(storage: Storage, name: str) -> bool:

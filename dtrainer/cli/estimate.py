@@ -20,14 +20,21 @@ _LEFT_OUT = (
 
 
 def run(trainer: dt.Trainer, model: dt.Module, data: dt.DataModule | None, ranks: int, is_for_gpu: bool) -> str:
-    """Return the text to print. The trainer and the model cannot be used afterwards."""
+    """Return the text to print."""
+    return as_text(measure(trainer, model, data, ranks, is_for_gpu))
+
+
+def measure(
+    trainer: dt.Trainer, model: dt.Module, data: dt.DataModule | None, ranks: int, is_for_gpu: bool
+) -> Estimate:
+    """The trainer and the model cannot be used afterwards."""
     check_count("--ranks", ranks, 1)
     if trainer.world.has_group:
         raise UsageError("estimate runs in one process. Start it without torchrun, and pass the job's size as --ranks.")
-    return _as_text(trainer._estimate(model, None, data, ranks, is_for_gpu))
+    return trainer._estimate(model, None, data, ranks, is_for_gpu)
 
 
-def _as_text(estimate: Estimate) -> str:
+def as_text(estimate: Estimate) -> str:
     rows = {"weights": estimate.weights, "gradients": estimate.gradients, "optimizer": estimate.optimizer}
     if estimate.callbacks:
         rows["EMA"] = estimate.callbacks
@@ -52,5 +59,8 @@ def _as_text(estimate: Estimate) -> str:
 
 
 def _row(name: str, size: int, remark: str) -> str:
-    amount = f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
-    return f"  {name:<12}{amount:>12}  {remark}".rstrip()
+    return f"  {name:<12}{format_size(size):>12}  {remark}".rstrip()
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import pkgutil
@@ -15,7 +16,7 @@ from jsonargparse import Namespace
 
 import dtrainer as dt
 from dtrainer.checkpoint.folder import CheckpointFolder, read_seed
-from dtrainer.cli import default_recipe, estimate, outputs, resolved, tune
+from dtrainer.cli import default_recipe, estimate, layouts, outputs, resolved, tune
 from dtrainer.cli.console import is_first_rank, say, show
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
@@ -42,6 +43,11 @@ def run(command: str, arguments: Sequence[str]) -> None:
     if command == "preview":
         if is_first_rank():
             _preview(options, config)
+        return
+    if command == "estimate" and config.memory_gib is not None:
+        build = functools.partial(_build_for_estimate, options, config)
+        is_for_gpu = config.trainer.device != "cpu"
+        show(layouts.recommend(build, config.ranks, config.memory_gib, is_for_gpu))
         return
     checkpoint = _choose_checkpoint(command, config)
     trainer, model, data = _build(options, config, checkpoint)
@@ -151,6 +157,13 @@ def _build(options: Options, config: Namespace, checkpoint: str | None) -> tuple
         model = _instantiate(options, config, "model")
     model = _adapt_if_lightning(model, "Module")
     data = _adapt_if_lightning(_instantiate(options, config, "data"), "DataModule") if config.data else None
+    return trainer, model, data
+
+
+def _build_for_estimate(options: Options, config: Namespace) -> tuple[dt.Trainer, Any, Any]:
+    trainer, model, data = _build(options, config.clone(), checkpoint=None)
+    trainer._attributes.min_batches_per_step = default_recipe.min_batches_per_step(config)
+    _check_data_and_limit("estimate", trainer, model, data)
     return trainer, model, data
 
 

@@ -232,6 +232,7 @@ class Options:
         )
         if self.command == "estimate":
             add("--ranks", type=int, default=1, help="The number of ranks of the job, over all machines.")
+            add("--memory_gib", type=float | None, help="Each GPU's memory. Finds the simplest layout that fits.")
         if self.command == "tune":
             add("--only", choices=["batch_size", "lr"], help="Find only this.")
             add("--memory_gib", type=float | None, help="Each rank's memory. By default that of its device.")

@@ -106,10 +106,10 @@ def _make_source(name: str, loader: Any, world: World) -> BatchSource:
             f"{name} is a {type(loader).__name__}; expected a DataLoader, a list of batches or a stream. "
             "Wrap a dataset in DataLoader(dataset, batch_size=...)."
         )
-    if world.size > 1:
+    if world.data.size > 1:
         raise UsageError(
-            f"{name} is a stream, and the trainer cannot tell how it is split between the {world.size} ranks. Pass "
-            "dt.Stream(loader, sharded=True) if each rank's loader yields only its own part, or "
+            f"{name} is a stream, and the trainer cannot tell how it is split between the {world.data.size} ranks. "
+            "Pass dt.Stream(loader, sharded=True) if each rank's loader yields only its own part, or "
             "dt.Stream(loader, sharded=False) if all yield the same batches and the trainer should shard them."
         )
     return StreamSource(name, Stream(loader, sharded=False), world)

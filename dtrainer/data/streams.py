@@ -70,7 +70,7 @@ class StreamSource(BatchSource):
         self._shard_lengths, checksums = zip(*(world.gather(own) if stream.sharded else [own]), strict=True)
         self.dataset_length = self.length = None if None in self._shard_lengths else sum(self._shard_lengths)
         # Generators that are equal on all ranks stay equal, since a sampler may take its part of a shared shuffle.
-        self._generator_rank = 0 if all(checksum == checksums[0] for checksum in checksums) else world.rank
+        self._generator_rank = 0 if all(checksum == checksums[0] for checksum in checksums) else world.data.rank
 
     def _unshard(self, loader: Any) -> Any:
         """Make the loader yield all ranks' batches, and return an object that has their number as its `len()`."""
@@ -236,14 +236,14 @@ class StreamSource(BatchSource):
 
     def _drop_uneven(self, micro_batches: Iterator[MicroBatch], shard: EpochShard) -> Iterator[MicroBatch]:
         """In each step, keep on every rank as many full batches as the rank with the fewest has."""
-        sync = self._world.sync
+        world = self._world
         while True:
             own = [next(micro_batches)]
             while not own[-1].is_last:
                 own.append(next(micro_batches))
             full = [micro_batch for micro_batch in own if self._is_full(micro_batch)]
-            (total,) = sync.point("a step of a stream", [sum(each.batch_idx is not None for each in own)])
-            fewest = int(-sync.maxima([-len(full)])[0])
+            (total,) = world.data.sums("a step of a stream", [sum(each.batch_idx is not None for each in own)])
+            fewest = int(-world.sync.maxima([-len(full)])[0])
             if fewest * shard.world_size < total:
                 shard.warn_of_dropped_batches()
             if total and not fewest:

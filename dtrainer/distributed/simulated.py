@@ -15,7 +15,7 @@ from dtrainer.distributed.world import World
 
 
 class SimulatedWorld(World):
-    """A world on the CPU whose `size` may be set. Its sync points involve no other rank."""
+    """A world on the CPU that acts as rank 0 of many. Its sync points involve no other rank."""
 
     def __init__(self, timeout_s: float) -> None:
         super().__init__("cpu", timeout_s)
@@ -25,6 +25,7 @@ class SimulatedWorld(World):
         """During the `with` block, the default process group has this size, and its collectives send nothing."""
         excepthook = sys.excepthook  # torch wraps it, to put the rank before each line of a traceback.
         _compat.init_fake_process_group(size)
+        self.size = size
         try:
             yield
         finally:
@@ -32,4 +33,4 @@ class SimulatedWorld(World):
             sys.excepthook = excepthook
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return torch.cat([tensor] * self.size)
+        return torch.cat([tensor] * self.data.size)

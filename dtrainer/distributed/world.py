@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from dtrainer.devices import choose_device
-from dtrainer.distributed import group
+from dtrainer.distributed import group, mesh
 from dtrainer.distributed.all_gather import AllGather
+from dtrainer.distributed.data_ranks import DataRanks
 from dtrainer.distributed.gloo_threads import batch_scheduling
 from dtrainer.distributed.heartbeat import Heartbeat
 from dtrainer.distributed.pickling import for_other_ranks
@@ -39,6 +41,8 @@ class World:
         size: The number of ranks.
         local_rank: This process's number on its machine.
         is_main: Whether this is rank 0.
+        data: Its `rank` and `size` say which share of the data this rank has. They differ from the two above only under
+            tensor or context parallelism, where several ranks run each batch.
     """
 
     def __init__(self, device: str, timeout_s: float, gpus: list[int] | None = None) -> None:
@@ -60,6 +64,8 @@ class World:
         """While this is a list, those two append their results to it."""
         self._watchdog: Watchdog | None = None
         self._begin_call(TrainingState())
+        self._layout: mesh.Layout | None = None
+        self.arrange(mesh.Layout())
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -77,28 +83,28 @@ class World:
     def gather(self, obj: T) -> list[T]:
         """Return all ranks' `obj`, in the order of the ranks, on every rank. They must be picklable.
 
-        A rank that is running a filler batch adds no item.
+        Of several ranks that run the same batches, only the first adds an item. One that runs a filler batch adds none.
         """
         self.gather_count += 1
         with self.watch():
-            by_rank = self.broadcast(self.gather_to_main([] if self._runs_filler else [obj]))
+            by_rank = self.broadcast(self.data.gather_to_main([] if self._runs_filler else [obj]))
         return self._noted([item for items in by_rank for item in items])
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Concatenate all ranks' `tensor` along the first dimension, whose length may differ between the ranks.
 
         Gradients flow back to each rank's part. A module that calls this in a step method must set `needs_all_ranks`.
-        A rank that is running a filler batch adds no rows.
+        Ranks that run the same batches add their rows once. A rank that is running a filler batch adds none.
         """
         self.gather_count += 1
-        if self.size == 1:
+        if self.data.size == 1:
             return tensor
         tensor = tensor[:0] if self._runs_filler else tensor
         with self.watch():
-            own_length = [len(tensor) if rank == self.rank else 0 for rank in range(self.size)]
+            own_length = [len(tensor) if rank == self.data.rank else 0 for rank in range(self.data.size)]
             must_match = {"the tensor's type and later dimensions": (tensor.dtype, tuple(tensor.shape[1:]))}
-            lengths = [int(length) for length in self.sync.point("all_gather()", own_length, must_match)]
-            return self._noted(AllGather.apply(tensor, lengths, self.rank))
+            lengths = [int(length) for length in self.data.sums("all_gather()", own_length, must_match)]
+            return self._noted(AllGather.apply(tensor, lengths, self.data.rank, mesh.data_group(self.data)))
 
     # The rest is for the trainer's own use.
 
@@ -106,6 +112,27 @@ class World:
     def has_group(self) -> bool:
         """Whether the process has a process group. Under torchrun it has one even if it is the only rank."""
         return group.exists()
+
+    def arrange(self, layout: mesh.Layout) -> None:
+        """Set `data`, `context` and `tensor`. A process that runs alone has no use for a layout."""
+        layout = layout if self.has_group else mesh.Layout()
+        layout.check(self.size)
+        if layout != self._layout:
+            self._layout = layout
+            _, context, tensor = layout
+            self.data = DataRanks(self, context * tensor)
+            self.context = mesh.Split("context", self.rank // tensor % context, context, self.device)
+            self.tensor = mesh.Split("tensor", self.rank % tensor, tensor, self.device)
+
+    def make_mesh(self) -> DeviceMesh:
+        """Connect the ranks as they are arranged. Every rank must call this."""
+        assert self._layout is not None
+        return mesh.make_mesh(self.device, self._layout, self.context, self.tensor)
+
+    def gather_from_each(self, obj: T) -> list[T]:
+        """Like `gather`, with an item from each rank whatever it runs."""
+        with self.watch():
+            return self.broadcast(self.gather_to_main(obj))
 
     def gather_to_main(self, obj: T) -> list[T]:
         """Return all ranks' `obj` on rank 0, and an empty list on the other ranks."""
@@ -152,7 +179,7 @@ class World:
             failure = error
         with self.watch():
             if self.sync.point("run_on_all()", [failure is not None])[0]:
-                raise next(error for error in self.gather(failure) if error is not None)
+                raise next(error for error in self.gather_from_each(failure) if error is not None)
         return result
 
     def warn_of_rank_dependence(self, subject: str, reason: str, key: str | None = None) -> None:
@@ -180,7 +207,7 @@ class World:
             return self.local_rank == 0
         # LOCAL_RANK does not tell, because torchrun's --virtual-local-rank makes it 0 on every rank.
         machine = os.environ["GROUP_RANK"]
-        return self.gather(machine).index(machine) == self.rank
+        return self.gather_from_each(machine).index(machine) == self.rank
 
     @property
     def signal_seen(self) -> bool:

@@ -48,7 +48,7 @@ def find_batch_size(trials: Trials, job: Job, name: str, max_size: int, memory_g
     global_size = trials.global_batch_size(job.batch_size(name))
     search = Search(trials, job, name, steps=2, memory_gib=memory_gib)
     largest = search.largest(range(1, check_count("max_size", max_size, 1) + 1))
-    ranks = trials.world.size
+    ranks = trials.world.data.size
     share = global_size if global_size % ranks else global_size // ranks
     most = min(largest, math.ceil(global_size / ranks))
     size = max(each for each in range(1, most + 1) if share % each == 0)
@@ -72,7 +72,9 @@ class Search:
         self._name = name
         self._steps = steps
         self._world = trials.world
-        self._limit = _USABLE * min(self._world.gather(memory_gib * _GIB if memory_gib else self._available_bytes()))
+        self._limit = _USABLE * min(
+            self._world.gather_from_each(memory_gib * _GIB if memory_gib else self._available_bytes())
+        )
         self._samples = math.inf
         """A rank's share of the dataset, once a trial has opened it."""
 
@@ -147,7 +149,7 @@ class Search:
         try:
             with leaving_no_trace(self._world), PeakMemory(self._world.device) as memory:
                 loader = self._trials.try_memory(self._copy_job(size), self._steps)
-            measurement = Measurement(max(self._world.gather(memory.peak_bytes)), loader)
+            measurement = Measurement(max(self._world.gather_from_each(memory.peak_bytes)), loader)
         except RuntimeError as error:
             if self._world.size > 1 or not is_out_of_memory(error):
                 raise
@@ -166,11 +168,11 @@ class Search:
         if loader := measurement.loader:
             size = int(min(size, self._samples))
             # A datamodule may divide its batch size among the ranks.
-            if loader.batch_size not in (None, size, size // self._world.size):
+            if loader.batch_size not in (None, size, size // self._world.data.size):
                 raise UsageError(
                     f"With {self._name}={size}, the loader's batch size is {loader.batch_size}. Read {self._name} when "
                     "the loader is built, in setup or in train_dataloader."
                 )
             if loader.samples is not None:
-                self._samples = max(1, loader.samples // self._world.size)
+                self._samples = max(1, loader.samples // self._world.data.size)
         return measurement.peak_bytes

@@ -39,7 +39,7 @@ class CoreTrials:
         return None if estimate.peak is None else Measurement(estimate.peak, trainer._attributes.loader_size)
 
     def global_batch_size(self, batch_size: int) -> int:
-        trainer, ranks = self._trainer, self.world.size
+        trainer, ranks = self._trainer, self.world.data.size
         batches = max(trainer.accumulate_grad_batches, math.ceil(trainer._attributes.min_batches_per_step / ranks))
         return trainer.global_batch_size or batch_size * batches * ranks
 

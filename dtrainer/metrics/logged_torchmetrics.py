@@ -47,11 +47,11 @@ class LoggedTorchmetrics:
         """Return the results of the objects that any rank logged, over all ranks' states. Every rank must call this."""
         # A rank may have updated an object that only other ranks logged, so the ranks first share the paths.
         removed_names = [{path: names for path, (names, _) in states.items()} for states in self.of_removed_ranks]
-        for names_by_path in self._world.gather_to_main(self._names) + removed_names:
+        for names_by_path in self._world.data.gather_to_main(self._names) + removed_names:
             for path, names in names_by_path.items():
                 self._add_names(path, names)
         self._names = self._world.broadcast(self._names)
-        by_rank = self._world.gather_to_main(self.state_dict()) + self.of_removed_ranks
+        by_rank = self._world.data.gather_to_main(self.state_dict()) + self.of_removed_ranks
 
         def compute_on_main() -> dict[str, float]:
             values: dict[str, float] = {}

@@ -38,7 +38,7 @@ class TrainingMetricsState:
             if state["updates"] or path in changed
         }
         own = {"rows": _own_row(self._recorder), "epoch_rows": _own_row(self._epoch), "torchmetrics": updated}
-        by_rank = self._world.gather_to_main(own)
+        by_rank = self._world.data.gather_to_main(own)
         return {key: [each[key] for each in by_rank] for key in own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ class TrainingMetricsState:
 
 def gather_row(recorder: Recorder, world: World) -> SavedRow:
     """Return what all ranks' recorders contain, on rank 0. Every rank must call this."""
-    return world.gather_to_main(_own_row(recorder))
+    return world.data.gather_to_main(_own_row(recorder))
 
 
 def _own_row(recorder: Recorder) -> list[dict[str, Any]]:
@@ -71,7 +71,7 @@ def _own_row(recorder: Recorder) -> list[dict[str, Any]]:
 def restore_row(recorder: Recorder, saved: SavedRow, world: World) -> None:
     """Put the result of `gather_row` back into the ranks' recorders."""
     by_rank = [states[0] for states in saved] + saved[0][1:]
-    hook_means = {} if len(saved) == world.size else _hook_means([state["series"] for state in by_rank])
+    hook_means = {} if len(saved) == world.data.size else _hook_means([state["series"] for state in by_rank])
     stored_means = by_rank[0].get("earlier_means", {})
     earlier_means = {name: (from_stored(total), from_stored(weight)) for name, (total, weight) in stored_means.items()}
     for name, (total, weight) in hook_means.items():
@@ -102,4 +102,4 @@ def _split_by_rank(by_rank: list[Any], world: World) -> tuple[list[Any], list[An
 
     Each rank takes its own state back, so that the sums are made in the same order as without the interruption.
     """
-    return by_rank[world.rank : world.rank + 1], by_rank[world.size :] if world.is_main else []
+    return by_rank[world.data.rank : world.data.rank + 1], by_rank[world.data.size :] if world.is_main else []

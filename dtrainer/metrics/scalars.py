@@ -117,10 +117,10 @@ class LoggedScalars:
 
     def _add_up(self, sync_point: str, flags: list[bool], sums: list[Exact]) -> tuple[list[float], list[Exact]]:
         """Return how many ranks have each flag, and the totals of `sums`."""
-        sync = self._world.sync
+        data = self._world.data
         if self._world.is_deterministic:
-            return sync.point(sync_point, flags, {"the number of sums": len(sums)}), sync.exact_sums(sums)
-        totals = sync.point(sync_point, [*flags, *map(float, sums)])
+            return data.sums(sync_point, flags, {"the number of sums": len(sums)}), data.exact_sums(sums)
+        totals = data.sums(sync_point, [*flags, *map(float, sums)])
         return totals[: len(flags)], [*totals[len(flags) :]]
 
     def _retire_idle_names(self, values: dict[str, float]) -> None:
@@ -134,7 +134,7 @@ class LoggedScalars:
             self._shared_names = {name: self._shared_names[name] for name in values}
 
     def _share_names(self) -> None:
-        by_rank = self._world.gather_to_main({name: each.reduce for name, each in self._accumulators.items()})
+        by_rank = self._world.data.gather_to_main({name: each.reduce for name, each in self._accumulators.items()})
 
         def combine() -> dict[str, str]:
             shared = dict(self._shared_names)

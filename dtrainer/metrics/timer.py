@@ -96,9 +96,9 @@ class StepTimer:
         """Return the totals, including the time since the last row. Every rank must call this, once."""
         world = self._world
         spent_s, _ = self._end_period()
-        samples, *sums_s = world.sync.point("the end of fit", [self.samples, *map(spent_s.__getitem__, ACTIVITIES)])
+        samples, *sums_s = world.data.sums("the end of fit", [self.samples, *map(spent_s.__getitem__, ACTIVITIES)])
         total_s = {
-            name: self._total_s[name] + sum_s / world.size for name, sum_s in zip(ACTIVITIES, sums_s, strict=True)
+            name: self._total_s[name] + sum_s / world.data.size for name, sum_s in zip(ACTIVITIES, sums_s, strict=True)
         }
         (encoded,) = world.sync.maxima([self._encode_with_rank(self._own_busy_s)])
         slowest = self._decode_slowest(encoded, total_s["data"] + total_s["compute"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
+from dtrainer.distributed.mesh import Layout
 from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
 from dtrainer.module import Module
@@ -12,11 +13,19 @@ from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 
-__all__ = ["DDP", "FSDP", "Strategy", "make_strategy"]
+__all__ = ["DDP", "FSDP", "FullModelStrategy", "Strategy", "layout_of", "make_strategy"]
+
+
+def layout_of(parallel: DDP | FSDP) -> Layout:
+    if isinstance(parallel, FSDP):
+        return Layout(parallel.replicas, parallel.context_parallel, parallel.tensor_parallel)
+    return Layout()
 
 
 def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: TrainerConfig) -> Strategy:
     """Return the strategy for the trainer's `parallel` argument. One rank has nothing to reduce, and needs no DDP."""
+    if isinstance(parallel, FSDP):
+        parallel._check_model(model)
     if isinstance(parallel, FSDP) and world.has_group:
         from dtrainer.parallel.fsdp.strategy import FSDPStrategy
 

@@ -60,6 +60,10 @@ def adapters_of_parameters(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if _is_instance(module, "peft.tuners.lora.layer.ParamWrapper")]
 
 
+def is_lora_layer(module: nn.Module) -> bool:
+    return _is_instance(module, "peft.tuners.lora.layer.Linear")
+
+
 @contextmanager
 def replacing_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     """During the `with` block, the module's `forward` is `wrapper(module, earlier, *arguments, **keywords)`.

@@ -58,7 +58,7 @@ def _kind_of(block: nn.Module) -> str:
 def _forward(compiled: Any, kind: str, block: nn.Module, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_compiling():  # It is inside another block.
         return call_forward(block, earlier, *arguments, **keywords)
-    if any(map(_is_cache, (*arguments, *keywords.values()))):
+    if any(map(is_cache, (*arguments, *keywords.values()))):
         # Each block has its own index in a key-value cache, and would be compiled for it, and for each new length.
         if torch.is_grad_enabled():
             warnings.warn("Blocks that get a key-value cache are not compiled. Pass use_cache=False.", stacklevel=1)
@@ -84,7 +84,7 @@ def _compiled_or_eager(name: str) -> Callable[..., Any]:
 
 def _forward_without_default_cache(model: Any, earlier: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """A transformers model fills a key-value cache by default, even in training, where nothing reads it."""
-    is_chosen = keywords.get("use_cache") is not None or any(map(_is_cache, keywords.values()))
+    is_chosen = keywords.get("use_cache") is not None or any(map(is_cache, keywords.values()))
     if is_chosen or len(arguments) > 1 or not getattr(model.config, "use_cache", False):
         return call_forward(model, earlier, *arguments, **keywords)
     output = call_forward(model, earlier, *arguments, **{**keywords, "use_cache": False})
@@ -95,7 +95,7 @@ def _forward_without_default_cache(model: Any, earlier: Any, /, *arguments: Any,
     return kind(**{**output, **missing})
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dtrainer import _compat, shards
+from dtrainer.boxes import Box
 from dtrainer.distributed import World
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -36,16 +37,17 @@ def _differing_between_ranks(weights: dict[str, nn.Parameter], world: World) -> 
 
 
 def _differing_between_replicas(weights: dict[str, nn.Parameter], world: World) -> list[str]:
-    """With HSDP, each shard is on one rank of every replica. Consecutive ranks form a replica."""
-    shard_count = shards.shard_index_and_count(next(iter(weights.values())))[1] if weights else world.size
-    if shard_count == world.size:
+    """With HSDP or tensor parallelism, several ranks have the same shard."""
+    weights = {name: weight for name, weight in weights.items() if shards.shard_count(weight) < world.size}
+    if not weights:
         return []
-    by_rank = world.gather_to_main(digests(list(weights.values())))
+    own = zip(weights, map(shards.own_box, weights.values()), digests(list(weights.values())), strict=True)
+    first: dict[tuple[str, Box], int] = {}
     differing = {
         name
-        for rank, own in enumerate(by_rank)
-        for name, digest, expected in zip(weights, own, by_rank[rank % shard_count], strict=True)
-        if digest != expected
+        for of_rank in world.gather_to_main(list(own))
+        for name, box, digest in of_rank
+        if first.setdefault((name, box), digest) != digest
     }
     return world.broadcast([name for name in weights if name in differing])
 

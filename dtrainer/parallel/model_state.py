@@ -115,23 +115,27 @@ def find_load_targets(model: nn.Module, state: Mapping[str, Any]) -> list[tuple[
     return [(saved.pop(), target) for target, saved in saved_by_target.items() if len(saved) == 1]
 
 
-def find_state_of_parameters(model: nn.Module, state: Any) -> list[Tensor]:
-    """Return the tensors in nested containers that seem to belong to a parameter each, as its moving average does.
+def find_state_of_parameters(model: nn.Module, state: Any) -> list[tuple[Tensor, Tensor]]:
+    """Pair the tensors in nested containers with the parameters that they seem to belong to, as a moving average does.
 
     Those have a parameter's shape, and are either under that parameter's name, or in a list of one for each parameter
     or for each trainable one.
     """
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    shapes = {key: each.shape for name, each in parameters.items() for key in (name, _compat.uncompiled_name(name))}
-    lists = [[p.shape for p in model.parameters() if p.requires_grad or keeps_frozen] for keeps_frozen in (True, False)]
+    named = model.named_parameters(remove_duplicate=False)
+    by_name = {key: each for name, each in named for key in (name, _compat.uncompiled_name(name))}
+    lists = [[p for p in model.parameters() if p.requires_grad or keeps_frozen] for keeps_frozen in (True, False)]
 
-    def find(value: Any) -> Iterator[Tensor]:
+    def find(value: Any) -> Iterator[tuple[Tensor, Any]]:
         if isinstance(value, Mapping):
             for key, item in value.items():
-                yield from [item] if isinstance(item, Tensor) and shapes.get(key) == item.shape else find(item)
+                is_named = isinstance(item, Tensor) and key in by_name and by_name[key].shape == item.shape
+                yield from [(item, by_name[key])] if is_named else find(item)
         elif isinstance(value, list | tuple):
-            is_one_for_each = [isinstance(item, Tensor) and item.shape for item in value] in lists
-            yield from value if is_one_for_each else (found for item in value for found in find(item))
+            shapes = [isinstance(item, Tensor) and item.shape for item in value]
+            if parameters := next((each for each in lists if [p.shape for p in each] == shapes), None):
+                yield from zip(value, parameters, strict=True)
+            else:
+                yield from (found for item in value for found in find(item))
 
     return list(find(state))
 

@@ -77,7 +77,7 @@ def prepare_model(
     if config.compile == "blocks":
         cleanup.enter_context(compiling_blocks(model, wrap, must_compile))
 
-    # 4. The model is sharded, or moved to the device. Each weight gets rank 0's values, unless it will be loaded.
+    # 4. The model is split and sharded, or moved to the device. A weight gets rank 0's values unless it will be loaded.
     strategy.place(masters, config, saved if is_saved_whole else {})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dtrainer import _compat, fingerprints, first_dtypes, shards
+from dtrainer.boxes import Box
 from dtrainer.distributed import World
 from dtrainer.fingerprints import LeftOut
 from dtrainer.module import Module
@@ -72,17 +73,22 @@ class FrozenWeights:
         first = first_dtypes.find(self._model)
 
         @functools.cache  # Tied weights are read once.
-        def own_part(tensor: Tensor) -> int:
+        def own_part(tensor: Tensor) -> dict[Box, int]:
             world.heartbeat("computing the fingerprints of the frozen weights")
-            is_counted = shards.is_in_first_replica(tensor) if shards.is_sharded(tensor) else world.is_main
-            return fingerprints.own_part(tensor, first.get(tensor), version) if is_counted else 0
+            if not (shards.is_sharded(tensor) or world.is_main):
+                return {}
+            return {shards.own_box(tensor): fingerprints.own_part(tensor, first.get(tensor), version)}
+
+        def total(name: str) -> int:
+            """Several ranks may have the same box."""
+            return sum({box: part for parts in by_rank for box, part in parts.get(name, {}).items()}.values())
 
         weights = {name: parameters[name] for name in names if fingerprints.has_fingerprint(parameters.get(name))}
-        by_rank = world.gather({name: own_part(weight) for name, weight in weights.items()})
+        own_parts = {name: own_part(weight) for name, weight in weights.items()}
+        by_rank = world.gather_to_main(own_parts)
+        totals = world.broadcast({name: total(name) for name in weights})
         return {
-            name: fingerprints.describe(
-                weight, sum(parts.get(name, 0) for parts in by_rank), first.get(weight), version
-            )
+            name: fingerprints.describe(weight, totals[name], first.get(weight), version)
             for name, weight in weights.items()
         }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,8 +130,8 @@ class Strategy(ABC):
     Every rank calls each method at the same point of the program, so the methods may run collectives.
     """
 
-    gradient_divisor: int
-    """Reducing the gradients adds them up over the ranks, and divides the sum by this number."""
+    gradient_divisor: float
+    """Reducing the gradients adds them up over the batches, and divides the sum by this number."""
     is_sharded = False
     """Whether each rank has only a part of the parameters. `shards.py` has the functions for such tensors."""
     reduces_every_micro_batch = False
@@ -255,12 +255,17 @@ class Strategy(ABC):
         self._converted = model_state.converted_parameters(self._model, state)
         model_state.load_state(self._model, state)
 
-    def empty_like_parameter(self, saved: Tensor) -> Tensor:
-        """Return a tensor of this shape and dtype that is placed as a parameter of that shape would be."""
+    def empty_like_parameter(self, saved: Tensor, parameter: Tensor | None = None) -> Tensor:
+        """Return a tensor of this shape and dtype that is placed as `parameter` is, or else as one of that shape."""
         return torch.empty(saved.shape, dtype=saved.dtype, device=self._world.device)
 
-    def callback_load_targets(self, state: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        """Like `load_targets`, for callbacks' states from a checkpoint that does not say which tensors to shard."""
+    def callback_load_targets(
+        self, state: Mapping[str, Any], among: Container[Tensor] | None
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Like `load_targets`, for the tensors in callbacks' states that belong to a parameter each.
+
+        With `among`, the others stay unsharded.
+        """
         return []
 
     def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:

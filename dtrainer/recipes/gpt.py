@@ -92,6 +92,17 @@ class GPT(dt.Module):
         x = self.tokens(tokens) + self.positions.weight[:length]
         return self.norm(self.blocks(x))
 
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        """One layer makes the queries, keys and values, so its output is gathered, and each rank runs all heads."""
+        return {
+            "tokens": "embedding_rowwise",
+            "blocks.*.qkv.1": "colwise_gather_output",
+            "blocks.*.mix": "rowwise_split_input",
+            "blocks.*.mlp.1": "colwise",
+            "blocks.*.mlp.3": "rowwise",
+            "head": "colwise_gather_output",
+        }
+
     def loss(self, blocks: Tensor) -> Tensor:
         """Return the mean next-token cross-entropy, in nats, for token ids of shape (batch, length + 1)."""
         inputs, targets = blocks[:, :-1], blocks[:, 1:]

@@ -3,6 +3,8 @@
 With a large vocabulary, the logits take more memory than anything else. So they are made a chunk at a time. A
 cross-entropy's gradient with respect to its logits is known at once, as `softmax(logits) - one_hot(target)`. So each
 chunk's backward pass through the head runs right after its forward pass. The real backward pass scales the results.
+
+Under tensor parallelism each rank has the logits of some tokens, and the ranks exchange three numbers for each row.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dtrainer import shards
 from dtrainer.compiling import CompiledOrEager
 
 _MIN_CHUNK_TOKENS = 256
@@ -36,29 +39,48 @@ class HeadShape:
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
 
-def losses_and_hits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def losses_and_hits(logits: Tensor, targets: Tensor, part: Any = None) -> tuple[Tensor, Tensor, Tensor]:
     """Return each token's loss, whether its target is the likeliest token, and the log-probabilities.
 
-    A target below 0 has the loss 0, and is no hit.
+    A target below 0 has the loss 0, and is no hit. With a `VocabularyPart`, the logits are only this rank's.
     """
-    log_probabilities = logits.log_softmax(1)
-    of_targets = log_probabilities.gather(1, targets.clamp(min=0)[:, None])[:, 0]
     counts = targets >= 0
-    return torch.where(counts, -of_targets, 0), counts & (of_targets >= log_probabilities.amax(1)), log_probabilities
+    if part is None:
+        log_probabilities = logits.log_softmax(1)
+        of_targets = log_probabilities.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+        return (
+            torch.where(counts, -of_targets, 0),
+            counts & (of_targets >= log_probabilities.amax(1)),
+            log_probabilities,
+        )
+    columns, is_own = _columns_of(targets, logits, part)
+    own = [logits.logsumexp(1), logits.gather(1, columns)[:, 0].where(is_own, 0), logits.detach().amax(1)]
+    totals, of_targets, largest = part.stack(torch.stack(own)).unbind(1)
+    total, of_targets = totals.logsumexp(0), of_targets.sum(0)
+    return torch.where(counts, total - of_targets, 0), counts & (of_targets >= largest.amax(0)), logits - total[:, None]
 
 
-def _run_chunk(outputs: Tensor, targets: Tensor, shape: HeadShape, needs_gradient: bool) -> tuple[Tensor, Tensor, Any]:
+def _columns_of(targets: Tensor, logits: Tensor, part: Any) -> tuple[Tensor, Tensor]:
+    """Return an index into each row of the logits, and whether the target is there."""
+    columns = targets - part.first_token if part else targets
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    return inside[:, None], inside == columns
+
+
+def _run_chunk(
+    outputs: Tensor, targets: Tensor, shape: HeadShape, part: Any, needs_gradient: bool
+) -> tuple[Tensor, Tensor, Any]:
     """Also return the gradient of the losses' sum with respect to the head's outputs. Ignored rows are not zeroed."""
     logits = shape.finish(outputs)
-    losses, hits, log_probabilities = losses_and_hits(logits, targets)
+    losses, hits, log_probabilities = losses_and_hits(logits, targets, part)
     if not needs_gradient:
         return losses, hits, None
+    columns, is_own = _columns_of(targets, logits, part)
     if torch.compiler.is_compiling():  # The compiler fuses this form, and never stores a float32 logit.
-        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        is_target = torch.arange(logits.shape[1], device=logits.device) == columns.where(is_own[:, None], -1)
         gradient = log_probabilities.exp() - is_target.to(logits.dtype)
     else:
-        gradient = log_probabilities.exp_()
-        gradient.scatter_add_(1, targets.clamp(min=0)[:, None], gradient.new_full((len(targets), 1), -1))
+        gradient = log_probabilities.exp_().scatter_add_(1, columns, -is_own[:, None].to(logits.dtype))
     if shape.cap is not None:
         gradient = gradient * (1 - (logits / shape.cap).square())
     return losses, hits, (gradient if shape.scale == 1 else gradient * shape.scale).to(outputs.dtype)
@@ -72,7 +94,7 @@ def _compiled_run_chunk() -> Callable[..., Any]:
 @dataclass
 class HeadLoss:
     """Args:
-    head: The model's output layer. It may have adapters, or be sharded by itself.
+    head: The model's output layer. It may have adapters, be sharded by itself, or be split by its tokens.
     shape: What the model does around it.
     compiles: Compile the part between the head's two passes.
     """
@@ -93,30 +115,45 @@ class HeadLoss:
     def _inside_head(self, hidden: Tensor, targets: Tensor, has_one_weight: bool) -> tuple[Tensor, Tensor]:
         hidden = hidden if self.shape.input_scale == 1 else hidden * self.shape.input_scale
         head = self.head
-        if not hasattr(head, "unshard"):
+        is_split = shards.tensor_parallel_dim(getattr(head, "weight", None)) == 0
+        if not (is_split or hasattr(head, "unshard")):
             return self._run(head, hidden, targets, has_one_weight)
         # FSDP gathers the head when it is called. So all of a rank's chunks run inside one call.
         layer = head.forward
-        head.forward = functools.partial(self._run, layer, targets=targets, has_one_weight=has_one_weight)
+        run = self._run_own_tokens if is_split else functools.partial(self._run, layer)
+        head.forward = functools.partial(run, targets=targets, has_one_weight=has_one_weight)
         try:
-            return head(hidden)
+            losses, hits = head(hidden)
         finally:
             head.forward = layer
+        return losses, hits.bool()
 
-    def _run(self, layer: Any, hidden: Tensor, targets: Tensor, has_one_weight: bool) -> tuple[Tensor, Tensor]:
+    def _run_own_tokens(self, hidden: Tensor, targets: Tensor, has_one_weight: bool) -> Tensor:
+        from dtrainer.parallel.tensor.vocabulary import VocabularyPart  # Importing `DTensor` takes a second.
+
+        part = VocabularyPart(self.head)
+        losses, hits = self._run(part.logits, part.take_input(hidden), targets, has_one_weight, part)
+        return part.as_output(torch.stack([losses, hits.to(losses.dtype)]))
+
+    def _run(
+        self, layer: Any, hidden: Tensor, targets: Tensor, has_one_weight: bool, part: Any = None
+    ) -> tuple[Tensor, Tensor]:
         def plainly(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return losses_and_hits(self.shape.finish(layer(hidden)), targets)[:2]
+            return losses_and_hits(self.shape.finish(layer(hidden)), targets, part)[:2]
 
         if any(hasattr(each, "unshard") for each in list(self.head.modules())[1:]):
             return plainly(hidden, targets)  # FSDP gathers that part in each call, so all ranks must make one.
-        trained = _trained_by(self.head) if torch.is_grad_enabled() else []
+        weights = part.weights if part else _weights_of(self.head)
+        trained = [each for each in weights if each.requires_grad and torch.is_grad_enabled()]
         size = self._chunk_size(hidden, has_trained_head=bool(trained))
         if trained and not has_one_weight:
             # The head's gradient depends on weights that are not known yet, so the logits must be made again.
             chunks = zip(hidden.split(size), targets.split(size), strict=True)
             losses, hits = zip(*(checkpoint(plainly, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
             return torch.cat(losses), torch.cat(hits)
-        run_chunk = functools.partial(_compiled_run_chunk() if self.compiles else _run_chunk, shape=self.shape)
+        run_chunk = functools.partial(
+            _compiled_run_chunk() if self.compiles else _run_chunk, shape=self.shape, part=part
+        )
         needs_gradient = torch.is_grad_enabled() and (hidden.requires_grad or bool(trained))
         return _OnePass.apply(layer, run_chunk, size, needs_gradient, targets, hidden, *trained)
 
@@ -129,10 +166,10 @@ class HeadLoss:
         return max(_MIN_CHUNK_TOKENS, logits // rows // _MIN_CHUNK_TOKENS * _MIN_CHUNK_TOKENS)
 
 
-def _trained_by(head: nn.Module) -> list[Tensor]:
+def _weights_of(head: nn.Module) -> list[Tensor]:
     """peft's head for new tokens takes their rows from the embedding's adapter, which is none of its submodules."""
     tied = [adapter for each in head.modules() if (adapter := getattr(each, "tied_adapter", None)) is not None]
-    return list(dict.fromkeys(each for module in (head, *tied) for each in module.parameters() if each.requires_grad))
+    return list(dict.fromkeys(each for module in (head, *tied) for each in module.parameters()))
 
 
 class _OnePass(torch.autograd.Function):

@@ -14,16 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.recipes.causal_lm import CausalLM
-from dtrainer.recipes.hf import fast_path, loading, local_rows, nets, vocabulary
+from dtrainer.recipes.hf import fast_path, loading, nets, vocabulary
 from dtrainer.recipes.hf.next_token import Batch
 from dtrainer.recipes.hf.preference_data import PreferenceData
 from dtrainer.recipes.hf.reference import Reference
 
 __all__ = ["DPO", "PreferenceData"]
 
+_TIE = 1e-9
+"""Before the first update, each margin is 0 but for the order in which the ranks add."""
 _DEFAULT_BETAS = {"dpo": 0.1, "ipo": 0.1, "simpo": 2.0}
 
 
@@ -106,8 +107,7 @@ class DPO(CausalLM):
         """Put the log-probabilities of the `reference` in the place of the answers' `keys`."""
         batch = dict(batch)
         keys = batch.pop("keys")
-        is_estimate = _compat.is_fake(local_rows.local(next(self.parameters())))
-        if self.loss_type == "simpo" or is_estimate:
+        if self.loss_type == "simpo" or nets.has_no_values(self):
             reference = torch.zeros(len(keys), dtype=torch.float64)
         else:
             reference = self._reference.of(keys)
@@ -145,7 +145,7 @@ class DPO(CausalLM):
         loss = (losses - self.sft_weight * log_probabilities[:, 0] / lengths[:, 0]).mean().float()
 
         means = {"reward_chosen": rewards[:, 0], "reward_rejected": rewards[:, 1], "reward_margin": margins}
-        means["reward_accuracy"] = (margins > 0).double()
+        means["reward_accuracy"] = (margins > _TIE).double()
         self.log_dict({prefix + name: values.mean() for name, values in means.items()}, weight=len(margins))
         chosen_tokens = lengths[:, 0].sum()
         self.log(f"{prefix}token_accuracy", scores.hits[::2].sum() / chosen_tokens, weight=chosen_tokens)

@@ -151,7 +151,7 @@ class TransformersModel(dt.Module):
         """Every rank must call this. A causal language model gets the fast path of `CausalLM`, if its loss stays."""
         self._flops = flops.Flops(self.net) if self._predicts_next_token else None
         has_own_steps = fast_path.has_own_steps(self, TransformersModel, "forward")
-        if self._head is None or has_own_steps or self.trainer.recipe_format == 1 or _compat.is_in_fake_mode():
+        if self._head is None or has_own_steps or self.trainer.recipe_format == 1:
             return
         # `compute_metrics` needs the logits of each sample, so its batches must keep their shape.
         path = fast_path.choose(self, LossPath(auxiliary={}), self._head, may_flatten=self.compute_metrics is None)

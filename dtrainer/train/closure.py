@@ -59,9 +59,9 @@ class ClosureStep:
 
     def _mean_over_ranks(self, losses: Losses) -> Tensor:
         """Return the loss whose gradient the step has: a batch without a loss still counts in the total weight."""
-        sync = self.step.world.sync
-        sync.point("the loss of a closure")
-        (total,) = sync.exact_sums([sum(exact(float(loss.value) * loss.weight) for loss in losses.returned)])
+        world = self.step.world
+        world.sync.point("the loss of a closure")
+        (total,) = world.data.exact_sums([sum(exact(float(loss.value) * loss.weight) for loss in losses.returned)])
         mean = float(total) / float(self.step.loss_weights.step_weight)
         return torch.tensor(mean, dtype=torch.float64, device="cpu")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -75,9 +76,9 @@ class TrainingData:
         self._empty_epochs = 0
         self._drops_for_hooks = False
         """See `AdapterHooks.once_dropped_batches`."""
-        self._step_multiple = world.size if needs_all_ranks or source.is_sharded_stream else 1
+        self._step_multiple = world.data.size if needs_all_ranks or source.is_sharded_stream else 1
         self.batches_per_step = step_size.from_config(
-            config, source, world.size, self._step_multiple, min_batches_per_step
+            config, source, world.data.size, self._step_multiple, min_batches_per_step
         )
         self.total_steps = self.count_total_steps()
         self.changes: list[Notice] = []
@@ -103,8 +104,8 @@ class TrainingData:
             seed=state.seed,
             epoch=state.epoch,
             repeats_first_epoch=bool(self._config.overfit_batches),
-            rank=self._world.rank,
-            world_size=self._world.size,
+            rank=self._world.data.rank,
+            world_size=self._world.data.size,
             batches_per_step=self.batches_per_step,
             limit=self._limit,
             drop_uneven=self.needs_all_ranks,
@@ -161,8 +162,8 @@ class TrainingData:
     def most_micro_batches(self, step_batches: int) -> int:
         """Return a number of micro-batches that no rank exceeds in a step that has this many batches in all."""
         if self.source.is_sharded_stream:  # The last batches may all be on one rank.
-            return min(step_batches, math.ceil(self.batches_per_step / self._world.size))
-        return math.ceil(step_batches / self._world.size)
+            return min(step_batches, math.ceil(self.batches_per_step / self._world.data.size))
+        return math.ceil(step_batches / self._world.data.size)
 
     def check_intervals(self, validates: bool) -> None:
         if self.whole_epoch_length() is None:
@@ -171,9 +172,9 @@ class TrainingData:
     def state_dict(self) -> dict[str, Any]:
         # Only the shards of a sharded stream are at different positions on different ranks.
         if self.source.is_sharded_stream:
-            streams = self._world.gather_to_main(self.stream_state)
+            streams = self._world.data.gather_to_main(self.stream_state)
         else:
-            streams = [self.stream_state] * self._world.size
+            streams = [self.stream_state] * self._world.data.size
         own = {"streams": streams, "tables": self._steady_tables(), "first_source_epoch": self._first_source_epoch}
         return {**self._describe(), **own, "drops_for_hooks": self._drops_for_hooks}
 
@@ -187,8 +188,10 @@ class TrainingData:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if hooks_of(self._model).once_dropped_batches and state.get("drops_for_hooks", state["world_size"] > 1):
             self._drops_for_hooks = self.needs_all_ranks = True
-            self._step_multiple = self._world.size
-        kept_size = step_size.from_checkpoint(state, self._config, self.source, self._world.size, self._step_multiple)
+            self._step_multiple = self._world.data.size
+        kept_size = step_size.from_checkpoint(
+            state, self._config, self.source, self._world.data.size, self._step_multiple
+        )
         self.batches_per_step = kept_size or self.batches_per_step
         is_new_data = redact(state["data_version"]) != self._config.data_version and not self._state.finished
         if is_new_data and self._config.data_version is None:
@@ -218,7 +221,7 @@ class TrainingData:
         """Return the values that a resume compares with the saved ones."""
         source = self.source
         return {
-            "world_size": self._world.size,
+            "world_size": self._world.data.size,
             "batch_size": source.batch_size,
             "batches_per_step": self.batches_per_step,
             "total_steps": self.total_steps,
@@ -248,10 +251,10 @@ class TrainingData:
             if (tables := saved.get("tables")) is not None:
                 world.run_on_main(lambda: data_checks.check_same_tables(tables, self._tables, state.epoch))
                 self._tables = {path: digest for path, digest in self._tables.items() if path in tables}
-        if source.is_sharded_stream and saved["world_size"] != world.size:
+        if source.is_sharded_stream and saved["world_size"] != world.data.size:
             # The saved positions are those of other shards. This is between two epochs, so the new ones just start.
             return
-        self.stream_state = saved["streams"][world.rank if source.is_sharded_stream else 0]
+        self.stream_state = saved["streams"][world.data.rank if source.is_sharded_stream else 0]
         shard = self.shard()
         if not is_inside_epoch:
             shard = dataclasses.replace(shard, epoch=state.epochs_trained, stream_state=self.stream_state)
@@ -259,7 +262,7 @@ class TrainingData:
 
     def continue_from_loader_state(self, loader_state: Any) -> None:
         """Take a stream's position from another trainer's checkpoint. The training state must have been set."""
-        batches = self._state.epoch_batches // (self._world.size if self.source.is_sharded_stream else 1)
+        batches = self._state.epoch_batches // (self._world.data.size if self.source.is_sharded_stream else 1)
         self.stream_state = {"batches_read": batches, "ended": not batches, "loader": loader_state}
         if not batches:
             shard = dataclasses.replace(self.shard(), stream_state=self.stream_state)
@@ -326,6 +329,7 @@ class TrainingData:
             stopwatch.stop()
             if micro_batch is None:
                 return
+            self._world.data.note_batch(functools.partial(contents.digest, micro_batch.batch))
             yield micro_batch
 
 

@@ -74,7 +74,10 @@ class Evaluation:
             on_row: Gets each row before any callback does.
         """
         world = self.world
-        shards = [EpochShard.for_evaluation(self.state.seed, world.rank, world.size, limit) for limit in self._limits]
+        shards = [
+            EpochShard.for_evaluation(self.state.seed, world.data.rank, world.data.size, limit)
+            for limit in self._limits
+        ]
         world.sync.point("the start of an evaluation")
         start_s, undo_metric_updates = world.sync.elapsed_s, torchmetrics_state.snapshot(self.model)
         with evaluation_mode(self.strategy, self.callbacks):

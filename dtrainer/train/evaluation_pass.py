@@ -12,6 +12,7 @@ import torch
 
 from dtrainer.batches import arrays, copy_containers, move
 from dtrainer.callbacks.runner import CallbackRunner
+from dtrainer.data import contents
 from dtrainer.data.loaders import empty_loader_error
 from dtrainer.data.micro_batch import MicroBatch, StepInfo, describe_batch
 from dtrainer.data.sharding import EpochShard
@@ -97,14 +98,14 @@ class EvaluationPass:
         """Wait for all ranks. Return the loader's number of batches, or None if a signal interrupted any rank."""
         world, name = self._world, self._source.name
         world.heartbeat(f"waiting at the end of {name}")
-        batches, interrupted = world.sync.point(f"the end of {name}", [self._batches, self._is_interrupted])
+        batches, interrupted = world.data.sums(f"the end of {name}", [self._batches, self._is_interrupted])
         if interrupted:
             return None
         world.sync.point(f"the end of {name}", must_match={"data order": self._order_digest})
         if not batches:
             raise empty_loader_error(self._source)
         # In the sanity check the shard's world size is 1: every rank ran the same batches, and they count once.
-        return math.ceil(batches * self._shard.world_size / world.size)
+        return math.ceil(batches * self._shard.world_size / world.data.size)
 
     def _should_run(self, micro_batch: MicroBatch) -> bool:
         """Return whether this rank calls the step method once more, on this batch or on a filler."""
@@ -114,10 +115,11 @@ class EvaluationPass:
             return has_batch and not self._is_interrupted
         if has_batch:
             self._filler = copy_containers(micro_batch.batch)
-        any_has_batch, any_lacks_filler = world.sync.point(
+            world.data.note_batch(functools.partial(contents.digest, micro_batch.batch))
+        any_has_batch, any_lacks_filler = world.data.sums(
             f"a batch of {self._source.name}", [has_batch, self._filler is None]
         )
-        self._has_idle_ranks = any_has_batch < world.size
+        self._has_idle_ranks = any_has_batch < world.data.size
         if any_has_batch and any_lacks_filler:  # The loader has fewer batches than there are ranks.
             fillers = world.gather(move(self._filler, torch.device("cpu")))
             self._filler = next(filler for filler in (self._filler, *fillers) if filler is not None)
@@ -127,7 +129,7 @@ class EvaluationPass:
     @contextmanager
     def _sorting_out_fillers(self, micro_batch: MicroBatch) -> Iterator[None]:
         """With `needs_all_ranks`, let a rank that runs a filler keep only what it has gathered."""
-        if not self._model.needs_all_ranks or self._world.size == 1:
+        if not self._model.needs_all_ranks or self._world.data.size == 1:
             yield
             return
         owner = state_owner(self._model)

@@ -53,7 +53,7 @@ class IdleRanks:
         self._needs_all_ranks = data.needs_all_ranks
         if data.needs_all_ranks:
             self.fill = _unchanged
-        elif hooks_of(model).repeats_batches and world.size > 1:
+        elif hooks_of(model).repeats_batches and world.data.size > 1:
             self.fill = functools.partial(_with_repeats, data, world)
         elif strategy.reduces_every_micro_batch:
             self.fill = functools.partial(_padded, data)
@@ -63,7 +63,7 @@ class IdleRanks:
     def compute_loss(self, training_step: StepMethod, objective: Objective, graphs: StepGraphs | None) -> ComputeLoss:
         """Return what calls `training_step` for this objective, with fillers if the strategy needs them."""
         reducer = objective.reducer
-        if isinstance(reducer, LockstepReducer) and reducer.has_blocks and self._world.size > 1:
+        if isinstance(reducer, LockstepReducer) and reducer.has_blocks and self._world.data.size > 1:
             return Fillers(self._model, training_step, objective, reducer, self._world)
         return TrainingStepCall(training_step, objective.index, graphs)
 
@@ -72,7 +72,7 @@ class IdleRanks:
         return bool(micro_batch.weight) or self._needs_all_ranks or micro_batch.is_repeat
 
     def after_step(self, step: StepInfo) -> None:
-        if (step.batches or 0) < self._world.size:
+        if (step.batches or 0) < self._world.data.size:
             self._reducer.after_step_with_idle_ranks()
 
 
@@ -98,19 +98,19 @@ def _with_repeats(
 
     A repeat has the weight 0, so it adds nothing to the gradients. A rank that has no batch repeats another rank's.
     """
-    if round(float(step_batches)) >= data.batches_per_step and data.batches_per_step % world.size == 0:
+    if round(float(step_batches)) >= data.batches_per_step and data.batches_per_step % world.data.size == 0:
         return micro_batches
     given = list(micro_batches)
     own = [each for each in given if each.batch_idx is not None]
-    (idle_ranks,) = world.sync.point("a short step", [not own])
-    most, giver = map(int, world.sync.maxima([len(own), world.rank if own else -1]))
+    (idle_ranks,) = world.data.sums("a short step", [not own])
+    most, giver = map(int, world.sync.maxima([len(own), world.data.rank if own else -1]))
     first = (own[0].batch, own[0].batch_idx) if own else None
     if idle_ranks:
-        offered = world.gather(move(first, torch.device("cpu")) if world.rank == giver else None)
+        offered = world.gather(move(first, torch.device("cpu")) if world.data.rank == giver else None)
         first = first or move(offered[giver], world.device)
-    batch, first_idx = first[0], first[1] // world.size * world.size + world.rank  # type: ignore[index, operator]
+    batch, first_idx = first[0], first[1] // world.data.size * world.data.size + world.data.rank  # type: ignore[index, operator]
     repeats = [
-        MicroBatch(given[0].step, False, first_idx + number * world.size, copy_containers(batch), is_repeat=True)
+        MicroBatch(given[0].step, False, first_idx + number * world.data.size, copy_containers(batch), is_repeat=True)
         for number in range(len(own), most)
     ]
     return [dataclasses.replace(each, is_last=number == most) for number, each in enumerate(own + repeats, 1)]
@@ -178,10 +178,10 @@ class Fillers:
 
     def _share(self, offered: Filler | None) -> None:
         world = self._world
-        (offers,) = world.sync.point("the first block of a step", [offered is not None])
-        if 0 < offers < world.size:
-            (giver,) = world.sync.maxima([-1 if offered is None else world.rank])
-            given = move(offered, torch.device("cpu")) if world.rank == giver else None
+        (offers,) = world.data.sums("the first block of a step", [offered is not None])
+        if 0 < offers < world.data.size:
+            (giver,) = world.sync.maxima([-1 if offered is None else world.data.rank])
+            given = move(offered, torch.device("cpu")) if world.data.rank == giver else None
             self._filler = move(world.gather(given)[int(giver)], world.device)
 
     def _run_filler(self, filler: Filler) -> None:

@@ -37,12 +37,16 @@ class LossWeights:
     """
 
     def __init__(
-        self, gradient_divisor: int, is_mixed_precision: bool, scaler: torch.amp.GradScaler | None, device: torch.device
+        self,
+        gradient_divisor: float,
+        is_mixed_precision: bool,
+        scaler: torch.amp.GradScaler | None,
+        device: torch.device,
     ) -> None:
         self._divisor, self._is_mixed_precision = gradient_divisor, is_mixed_precision
         self._scaler, self._device = scaler, device
         self.step_weight: Number = 0.0
-        self._sum = gradient_divisor
+        self._sum: float = gradient_divisor
         """What the step's loss weights add up to, over all ranks."""
         self._cache: dict[float, Tensor] = {}
         """The last loss weight. Most steps have the same one, and making a tensor takes microseconds."""

@@ -28,11 +28,11 @@ class ModelGenerators:
         }
 
     def state_dict(self) -> dict[str, list[dict[str, str]]]:
-        return {name: self._world.gather_to_main(_get_state(each)) for name, each in self._generators.items()}
+        return {name: self._world.data.gather_to_main(_get_state(each)) for name, each in self._generators.items()}
 
     def load_state_dict(self, state: dict[str, list[dict[str, str]]]) -> None:
         """A rank that the run did not have goes on like rank 0 if it was seeded like it, and else from its own seed."""
-        rank = self._world.rank
+        rank = self._world.data.rank
         for name, generator in self._generators.items():
             if by_rank := state.get(name):
                 own = _get_state(generator)

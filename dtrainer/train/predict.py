@@ -44,7 +44,7 @@ class Prediction:
         """On rank 0, call `on_output` with each batch's output and the index of its loader."""
         world = self.world
         limits = [source.resolve_limit("limit_predict_batches", self.limit) for source in self.sources]
-        shards = [EpochShard.for_evaluation(self.seed, world.rank, world.size, limit) for limit in limits]
+        shards = [EpochShard.for_evaluation(self.seed, world.data.rank, world.data.size, limit) for limit in limits]
         total = total_batches(self.sources, shards)
         with (
             evaluation_mode(self.strategy, self.callbacks),
@@ -67,7 +67,7 @@ class Prediction:
             with discarding_logs(self.model):
                 chunk = itertools.islice(own_outputs, _BATCHES_PER_GATHER)
                 own = [(micro_batch.batch_idx, copy_to_cpu(output)) for micro_batch, output in chunk]
-            (total,) = self.world.sync.point("gathering predictions", [len(own)])
+            (total,) = self.world.data.sums("gathering predictions", [len(own)])
             if not total:
                 return
-            yield from in_loader_order(self.world.gather_to_main(own))
+            yield from in_loader_order(self.world.data.gather_to_main(own))

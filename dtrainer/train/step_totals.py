@@ -43,7 +43,7 @@ class StepTotals:
         # Rounded as they would be in `StepStats`, so that a resumed run has the same bits as an uninterrupted one.
         rounded = functools.partial(torch.tensor, dtype=self._stats_dtype, device="cpu")
         own_totals = rounded(prefetcher.next_step_totals()).tolist()
-        totals = self._world.sync.point("the start of an epoch", own_totals, {"data order": step and step.order_digest})
+        totals = self._world.data.sums("the start of an epoch", own_totals, {"data order": step and step.order_digest})
         self._weight, self.batches = rounded(totals).tolist()
         if self._world.is_deterministic:
             self._sum_weight_exactly(prefetcher)
@@ -75,5 +75,5 @@ class StepTotals:
     def _sum_weight_exactly(self, prefetcher: Prefetcher) -> None:
         """The rounding of an ordinary sum of fractional weights depends on which rank has which batch."""
         self._world.sync.point("adding up a step's weights")
-        (total,) = self._world.sync.exact_sums([sum(map(exact, prefetcher.next_step_weights()))])
+        (total,) = self._world.data.exact_sums([sum(map(exact, prefetcher.next_step_weights()))])
         self._weight = float(total)

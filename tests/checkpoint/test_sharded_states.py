@@ -1,4 +1,4 @@
-"""Any state with `DTensor`s comes back from format 2, on any number of ranks, and from format 1 into shards."""
+"""Any state with `DTensor`s comes back from format 4, on any number of ranks, and from format 1 into shards."""
 
 import contextlib
 import json
@@ -99,13 +99,13 @@ def test_each_rank_gets_its_rows_whatever_the_number_of_shards(pools, tmp_path, 
 def test_one_process_reads_whole_tensors_with_few_open_files(pools, tmp_path, monkeypatch):
     pools[3].run(save_values, tmp_path)
     monkeypatch.setattr(shard_file, "MAX_OPEN_FILES", 2)
-    monkeypatch.setattr(shard_file, "_CHUNK_BYTES", 50)
+    monkeypatch.setattr(shard_file, "_REQUEST_BYTES", 50)
     weights = dt.load_weights(tmp_path)
     assert weights.pop("tied") is weights["one row"]
     torch.testing.assert_close(weights, {**values(), "plain": torch.ones(2)}, rtol=0, atol=0)
 
     manifest = json.loads((tmp_path / "checkpoints/last.pt/manifest.json").read_text())
-    stored_bytes = sum(shard["size_bytes"] - 4 * len(values()) for shard in manifest["shards"])
+    stored_bytes = sum(shard["size_bytes"] - 4 for shard in manifest["shards"])
     assert stored_bytes == sum(tensor.nbytes for tensor in values().values())
 
 
@@ -118,7 +118,7 @@ def test_only_the_first_replica_writes(two_ranks, tmp_path):
     assert [path.name[:20] for path in tmp_path.glob("checkpoints/last.pt/shard*")] == ["shard-00000-of-00001"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 4])
 def test_sharded_targets_are_filled_in_place_or_replaced_for_another_dtype(pools, tmp_path, version):
     def load():
         job = Job(tmp_path)
@@ -133,20 +133,35 @@ def test_sharded_targets_are_filled_in_place_or_replaced_for_another_dtype(pools
     pools[3].run(load)
 
 
-def test_any_other_dtensor_is_saved_whole(two_ranks, tmp_path):
+def test_any_sharded_dtensor_is_saved_without_gathering_it(four_ranks, tmp_path):
+    def save():
+        job, grid = Job(tmp_path), DeviceMesh("cpu", torch.arange(4).view(2, 2))
+        sharded = {
+            "columns": distribute_tensor(whole, job.mesh, [Shard(1)]),
+            "grid": distribute_tensor(whole, grid, [Shard(2), Shard(0)]),
+            "twice": distribute_tensor(whole, grid, [Shard(1), Replicate()]),
+        }
+        with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError):
+            job.save(sharded)
+        by_columns = {name: torch.empty_like(sharded["columns"]) for name in sharded}
+        loaded = job.load(targets=lambda saved: [(saved[name], by_columns[name]) for name in saved])
+        assert all(torch.equal(each.to_local(), sharded["columns"].to_local()) for each in loaded.values())
+
+    whole = torch.arange(3 * 7 * 5.0).view(3, 7, 5)
+    four_ranks.run(save)
+    assert all(torch.equal(each, whole) for each in dt.load_weights(tmp_path).values())
+    sizes = [path.stat().st_size - 4 for path in tmp_path.glob("checkpoints/last.pt/shard*")]
+    assert sum(sizes) == 3 * whole.nbytes
+
+
+def test_a_dtensor_of_which_each_rank_has_all_comes_back_as_an_ordinary_tensor(two_ranks, tmp_path):
     def save():
         job, whole = Job(tmp_path), torch.arange(6.0).view(2, 3)
-        job.save(
-            {
-                "replicated": distribute_tensor(whole, job.mesh, [Replicate()]),
-                "columns": distribute_tensor(whole, job.mesh, [Shard(1)]),
-                "partial": DTensor.from_local(whole / 2, job.mesh, [Partial()]),
-                "other mesh": Job(tmp_path, replicated=True).shard(whole),
-            }
-        )
+        replicated = distribute_tensor(whole, job.mesh, [Replicate()])
+        job.save({"replicated": replicated, "partial": DTensor.from_local(whole / 2, job.mesh, [Partial()])})
         return [(type(tensor), tensor.tolist()) for tensor in job.load().values()]
 
-    assert two_ranks.run(save) == [[(torch.Tensor, [[0, 1, 2], [3, 4, 5]])] * 4] * 2
+    assert two_ranks.run(save) == [[(torch.Tensor, [[0, 1, 2], [3, 4, 5]])] * 2] * 2
 
 
 def test_ranks_with_different_sharded_tensors_get_an_error(two_ranks, tmp_path):
@@ -193,7 +208,7 @@ def test_a_read_error_on_one_rank_is_raised_on_all(two_ranks, tmp_path):
     def load():
         job, failing = (
             Job(tmp_path),
-            mock.patch.object(shard_file.ShardReader, "read_into", side_effect=ReadError("X.")),
+            mock.patch.object(shard_file.ShardReader, "fill", side_effect=ReadError("X.")),
         )
         with (
             failing if job.world.rank else contextlib.nullcontext(),

@@ -172,7 +172,7 @@ def test_one_file_of_a_checkpoint_is_not_called_damaged(trained):
 def test_the_tools_read_format_2(trained, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained[0], tmp_path / "run", symlinks=True)
     monkeypatch.chdir(tmp_path)
-    with mock.patch.object(shard_file.ShardReader, "read_into", side_effect=AssertionError):
+    with mock.patch.object(shard_file.ShardReader, "fill", side_effect=AssertionError):
         assert main(["inspect", "run/checkpoints/best.pt", "--tensors"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     for expected in ("verified, format 2", "Step 2 of 2", "Ranks 2", "24 tensors, 1 tied", "twin float64 [5, 3]"):

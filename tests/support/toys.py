@@ -187,6 +187,14 @@ def rows(run_dir, phase=None):
     ]
 
 
+def assert_same_rows(run_dir, other):
+    torch.testing.assert_close(*(_without_text(rows(each)) for each in (run_dir, other)), rtol=0, atol=1e-10)
+
+
+def _without_text(rows):
+    return [{name: value for name, value in row.items() if not isinstance(value, str)} for row in rows]
+
+
 def column(run_dir, phase, name):
     return [row[name] for row in rows(run_dir, phase)]
 

@@ -1,7 +1,7 @@
-"""Format 2: a folder with a file for each shard, a state file, and a manifest. `docs/formats.md` describes it.
+"""Formats 2 and 4: a folder with a file for each shard, a state file, and a manifest. See `docs/formats.md`.
 
 The state file has the keys of format 1, with a meta tensor in the place of each sharded tensor. Its key `sharded` lists
-those in the order of the shard files.
+those in the order of the shard files, and `boxes` says which part of each is in which file.
 
 The names of these files have a token that is new for each save. So a second save of one step overwrites nothing but the
 manifest. During a save or a deletion the folder has a marker file, which tells what a killed job left from a checkpoint
@@ -16,15 +16,18 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor
 
+from dtrainer.boxes import Box
 from dtrainer.checkpoint.format import (
     Checkpoint,
     CheckpointFormat,
     DamagedError,
     FileRecord,
     MissingCheckpointError,
+    Read,
     ReadError,
     ShardFiles,
     TensorReader,
@@ -33,7 +36,7 @@ from dtrainer.checkpoint.format import (
 from dtrainer.checkpoint.retrying_file import RetryingFile, retry
 from dtrainer.checkpoint.sharded.checked_files import ChecksumWriter, check_sizes
 from dtrainer.checkpoint.sharded.manifest import DATA_FILE, VERSION, Manifest, parse_manifest
-from dtrainer.checkpoint.sharded.shard_file import ShardReader, write_shard_file
+from dtrainer.checkpoint.sharded.shard_file import ShardReader, boxes_of_format_2, write_shard_file
 from dtrainer.checkpoint.single_file import format as format1
 from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.checkpoint.single_file.torch_reader import TorchReader
@@ -108,7 +111,7 @@ class ShardedFormat(CheckpointFormat):
         try:
             manifest = self._read_manifest(storage, name, lambda: None)
             with TorchReader(storage, f"{name}/{manifest.state.name}", lambda: None) as opened:
-                return format1.summarize(opened, VERSION)
+                return format1.summarize(opened, manifest.version)
         except ReadError:
             raise
         except UsageError:
@@ -149,13 +152,14 @@ class ShardedFormat(CheckpointFormat):
         self,
         checkpoint: Checkpoint,
         sharded: Sequence[Tensor],
+        boxes: Sequence[Sequence[Box]],
         storage: Storage,
         name: str,
         token: str,
         heartbeat: Callable[[], None],
     ) -> FileRecord:
         """`sharded` has the meta tensors in `checkpoint.states`, in the order that `write_shard` gets their parts."""
-        contents = {**format1.to_file(checkpoint), "format": VERSION, "sharded": list(sharded)}
+        contents = {**format1.to_file(checkpoint), "format": VERSION, "sharded": list(sharded), **_store(boxes)}
         file_name = f"state-{token}.pt"
         with storage.write(f"{name}/{file_name}") as file:
             writer = ChecksumWriter(file, heartbeat)
@@ -203,8 +207,9 @@ class _Reader(TensorReader):
     def __init__(self, state: TorchReader, shards: ShardReader) -> None:
         self._state, self._shards = state, shards
 
-    def read_into(self, buffer: Tensor, saved: Tensor, start_byte: int) -> None:
-        (self._shards if self._shards.has(saved) else self._state).read_into(buffer, saved, start_byte)
+    def fill(self, reads: Sequence[Read]) -> None:
+        self._state.fill([read for read in reads if not self._shards.has(read.saved)])
+        self._shards.fill([read for read in reads if self._shards.has(read.saved)])
 
     def close(self) -> None:
         self._state.close()
@@ -216,19 +221,40 @@ def _open(
 ) -> Checkpoint:
     with ExitStack() as closing_on_error:
         opened = closing_on_error.enter_context(TorchReader(storage, f"{folder}/{manifest.state.name}", heartbeat))
-        checkpoint = format1.summarize(opened, VERSION)
+        checkpoint = format1.summarize(opened, manifest.version)
         file, unread = opened.load()
         checkpoint.states = format1.read_states(file, only)
         checkpoint.size_bytes = sum(record.size_bytes for record in manifest.files)
         checkpoint.unread = [*unread, *file["sharded"]]
         names = [record.name for record in manifest.shards]
-        checkpoint.shard_files = ShardFiles(str(storage.address), folder, names, file["sharded"])
+        boxes = _boxes_in(file, manifest)
+        checkpoint.shard_files = ShardFiles(
+            str(storage.address), folder, names, file["sharded"], boxes, manifest.version
+        )
         shards = ShardReader(storage, checkpoint.shard_files, heartbeat)
         closing_on_error.callback(shards.close)
         shards.open_early()
         checkpoint.reader = _Reader(opened, shards)
         closing_on_error.pop_all()
     return checkpoint
+
+
+def _store(boxes: Sequence[Sequence[Box]]) -> dict[str, Any]:
+    """Tensors of one shape mostly have the same boxes, which are stored once."""
+    numbers = {each: number for number, each in enumerate(dict.fromkeys(map(tuple, boxes)))}
+    return {
+        "boxes": [[tuple(box) for box in each] for each in numbers],
+        "boxes_of": [numbers[tuple(each)] for each in boxes],
+    }
+
+
+def _boxes_in(file: dict[str, Any], manifest: Manifest) -> list[list[Box]]:
+    if manifest.version == 2:
+        shapes = [tensor.shape for tensor in file["sharded"]]
+        by_shape = {shape: boxes_of_format_2(shape, len(manifest.shards)) for shape in set(shapes)}
+        return [by_shape[shape] for shape in shapes]
+    distinct = [[Box(*box) for box in each] for each in file["boxes"]]
+    return [distinct[number] for number in file["boxes_of"]]
 
 
 def _files_in(storage: Storage, name: str) -> list[str]:

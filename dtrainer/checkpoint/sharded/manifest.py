@@ -1,4 +1,4 @@
-"""`manifest.json`, which lists the files of a format 2 checkpoint. It is the last file that a save writes."""
+"""`manifest.json`, which lists the files of a sharded checkpoint. It is the last file that a save writes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from dtrainer.checkpoint.format import DamagedError, FileRecord, check_not_newer
 from dtrainer.errors import UsageError
 
-VERSION = 2
+VERSION = 4
+_VERSIONS = (2, VERSION)
 DATA_FILE = re.compile(r"state-[0-9a-f]{8}\.pt|shard-\d{5,}-of-\d{5,}-[0-9a-f]{8}\.bin")
 """The names of the files that a manifest may list. None of them leads out of the folder."""
 
@@ -20,6 +21,7 @@ class Manifest(NamedTuple):
     step: int
     state: FileRecord
     shards: list[FileRecord]
+    version: int = VERSION
 
     @property
     def files(self) -> list[FileRecord]:
@@ -27,7 +29,7 @@ class Manifest(NamedTuple):
 
     def to_bytes(self) -> bytes:
         fields = {
-            "format": VERSION,
+            "format": self.version,
             "step": self.step,
             "byteorder": sys.byteorder,
             "state": _describe(self.state),
@@ -46,14 +48,14 @@ def parse_manifest(data: bytes, location: str) -> Manifest:
         raise DamagedError(f"{location} is damaged (it is not a JSON object).")
     crc32 = fields.pop("crc32", None)
     # A later format may have another checksum. But a flipped bit in the format's number must count as damage.
-    if crc32 != _checksum({**fields, "format": VERSION}):
+    if all(crc32 != _checksum({**fields, "format": version}) for version in _VERSIONS):
         check_not_newer(fields.get("format"), location)
     if crc32 != _checksum(fields):
         raise DamagedError(f"{location} is damaged (it does not match its checksum).")
 
     try:
         state, *shards = (FileRecord(**record) for record in [fields["state"], *fields["shards"]])
-        manifest, byteorder = Manifest(fields["step"], state, shards), fields["byteorder"]
+        manifest, byteorder = Manifest(fields["step"], state, shards, fields["format"]), fields["byteorder"]
         is_valid = bool(shards) and all(DATA_FILE.fullmatch(record.name) for record in manifest.files)
     except (KeyError, TypeError):
         is_valid = False

@@ -1,60 +1,87 @@
-"""A shard file of format 2: one shard's rows of every sharded tensor.
+"""A shard file: one rank's box of every sharded tensor, as raw bytes, one tensor after another.
 
-The file begins with a little-endian CRC32 for each tensor's rows. Then come those rows as raw bytes, one tensor after
-another. Every offset follows from the tensors' shapes, so a reader goes straight to the rows that it needs.
+In format 4 those bytes come first, and a little-endian CRC32 for each block of them follows. In format 2 the file
+begins with a CRC32 for each tensor. Every offset follows from the boxes, so a reader goes straight to what it needs.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dtrainer import shards
-from dtrainer.checkpoint.format import FileRecord, MissingCheckpointError, ReadError, ShardFiles, TensorReader
+from dtrainer.boxes import Box
+from dtrainer.checkpoint.format import (
+    FileRecord,
+    MissingCheckpointError,
+    Read,
+    ReadError,
+    ShardFiles,
+    TensorReader,
+    bytes_of,
+)
 from dtrainer.checkpoint.retrying_file import RetryingFile
 from dtrainer.checkpoint.sharded.checked_files import ChecksumWriter
 from dtrainer.storage import Storage
 
 MAX_OPEN_FILES = 32
-_CRC = struct.Struct("<I")
-_CHUNK_BYTES = 2**20
+BLOCK_BYTES = 2**16
+_CRC = np.dtype("<u4")
+_REQUEST_BYTES = 2**22
 
 
 def write_shard_file(
     tensors: Sequence[Tensor], storage: Storage, folder: str, name: str, heartbeat: Callable[[], None]
 ) -> FileRecord:
-    """Write one shard's part of each tensor. They must be contiguous, and on the CPU."""
-    contents = [_bytes_of(tensor) for tensor in tensors]
+    """Write one rank's part of each tensor. They must be contiguous, and on the CPU."""
+    checksums: list[int] = []
+    position = 0
     with storage.write(f"{folder}/{name}") as file:
         writer = ChecksumWriter(file, heartbeat)
-        for content in contents:
-            writer.write(_CRC.pack(zlib.crc32(content)))
-        for content in contents:
+        for content in map(bytes_of, tensors):
             writer.write(content)
+            while content:
+                used = position % BLOCK_BYTES
+                piece, content = content[: BLOCK_BYTES - used], content[BLOCK_BYTES - used :]
+                checksums.append(zlib.crc32(piece, checksums.pop() if used else 0))
+                position += len(piece)
+        writer.write(np.array(checksums, _CRC).tobytes())
     return writer.record(name)
 
 
-def row_bytes(tensor: Tensor) -> int:
-    return math.prod(tensor.shape[1:]) * tensor.itemsize
+def boxes_of_format_2(shape: Sequence[int], count: int) -> list[Box]:
+    """It has split each tensor along its first dimension, as `torch.chunk` does."""
+    rows = math.ceil(shape[0] / count)
+    whole = Box.whole(shape)
+    return [whole.narrow(0, index * rows, rows).overlap(whole) for index in range(count)]
+
+
+class _Extent(NamedTuple):
+    """Consecutive bytes of a file, which have `box` of the tensor that `read` asks for."""
+
+    start: int
+    stop: int
+    box: Box
+    read: Read
 
 
 class ShardReader(TensorReader):
-    """Reads any bytes of a sharded tensor from the shard files that have them."""
+    """Reads any boxes of the sharded tensors. It goes through each file once, and joins neighbouring reads."""
 
     def __init__(self, storage: Storage, files: ShardFiles, heartbeat: Callable[[], None]) -> None:
         self._storage, self._files, self._heartbeat = storage, files, heartbeat
         self._numbers = {tensor: number for number, tensor in enumerate(files.tensors)}
         self._open_files: dict[int, RetryingFile] = {}
-        self._offsets: dict[int, list[int]] = {}
-        self._read_up_to: tuple[int, int, int] | None = None
-        """The shard, the tensor's number and the byte up to which `_crc32` covers that part."""
-        self._crc32 = 0
+        self._offsets = functools.cache(self._find_offsets)
+        self._checksums = functools.cache(self._read_checksums)
 
     def has(self, saved: Tensor) -> bool:
         return saved in self._numbers
@@ -66,42 +93,58 @@ class ShardReader(TensorReader):
         for shard in range(first, last + 1)[:MAX_OPEN_FILES]:
             self._open(shard)
 
-    def read_into(self, buffer: Tensor, saved: Tensor, start_byte: int) -> None:
-        view = _bytes_of(buffer)
-        while len(view):
-            shard, start = divmod(start_byte, self._part_bytes(saved, 0))
-            size = min(len(view), self._part_bytes(saved, shard) - start, _CHUNK_BYTES)
-            view[:size] = self._read_from_part(shard, saved, start, size)
-            view, start_byte = view[size:], start_byte + size
+    def fill(self, reads: Sequence[Read]) -> None:
+        by_shard = defaultdict(list)
+        for read in reads:
+            for shard, extent in self._extents_of(read):
+                by_shard[shard].append(extent)
+        for shard, extents in sorted(by_shard.items()):
+            for request in _join_neighbours(extents):
+                _copy_to_targets(self._read_range(shard, request[0].start, max(each.stop for each in request)), request)
 
     def close(self) -> None:
         while self._open_files:
             self._open_files.popitem()[1].close()
 
-    def _part_bytes(self, saved: Tensor, shard: int) -> int:
-        return len(shards.rows_of_shard(len(saved), shard, len(self._files.names))) * row_bytes(saved)
+    def _extents_of(self, read: Read) -> Iterator[tuple[int, _Extent]]:
+        number, itemsize = self._numbers[read.saved], read.saved.itemsize
+        for shard, stored in enumerate(self._files.boxes[number]):
+            if not (wanted := stored.overlap(read.box)).numel():
+                continue
+            rows = stored.narrow(0, wanted.offsets[0], wanted.sizes[0])
+            for run in rows.runs(_REQUEST_BYTES // itemsize):
+                if run.overlap(wanted).numel():
+                    start = self._offsets(shard)[number] + run.first_position_in(stored) * itemsize
+                    yield shard, _Extent(start, start + run.numel() * itemsize, run, read)
 
-    def _read_from_part(self, shard: int, saved: Tensor, start: int, size: int) -> bytes:
-        """If a shard's part of a tensor is read from its first byte to its last, check its CRC."""
-        file, number = self._open(shard), self._numbers[saved]
-        file.seek(self._offsets[shard][number] + start)
-        data = file.read(size)
-        if len(data) != size:
+    def _find_offsets(self, shard: int) -> list[int]:
+        """Return where each tensor's bytes begin in the file, and where the last one's end."""
+        files = self._files
+        sizes = [boxes[shard].numel() * each.itemsize for each, boxes in zip(files.tensors, files.boxes, strict=True)]
+        return list(itertools.accumulate(sizes, initial=len(sizes) * _CRC.itemsize if files.version == 2 else 0))
+
+    def _read_range(self, shard: int, start: int, stop: int) -> memoryview:
+        """Whole blocks are read, so that their checksums can be compared. Format 2 has no blocks."""
+        file = self._open(shard)
+        if self._files.version == 2:
+            return _read_exactly(file, start, stop)
+        first_block, skipped = divmod(start, BLOCK_BYTES)
+        end = min(math.ceil(stop / BLOCK_BYTES) * BLOCK_BYTES, self._offsets(shard)[-1])
+        data = _read_exactly(file, start - skipped, end)
+        found = [zlib.crc32(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
+        if found != self._checksums(shard)[first_block : first_block + len(found)].tolist():
             raise _changed(file)
-        if start == 0 or self._read_up_to == (shard, number, start):
-            self._crc32 = zlib.crc32(data, self._crc32 if start else 0)
-            self._read_up_to = (shard, number, start + size)
-            if start + size == self._part_bytes(saved, shard):
-                file.seek(number * _CRC.size)
-                if file.read(_CRC.size) != _CRC.pack(self._crc32):
-                    raise _changed(file)
-        return data
+        return data[skipped:]
+
+    def _read_checksums(self, shard: int) -> np.ndarray:
+        file = self._open(shard)
+        return np.frombuffer(_read_exactly(file, self._offsets(shard)[-1], file.size_bytes), _CRC)
 
     def _open(self, shard: int) -> RetryingFile:
         if shard in self._open_files:
             return self._open_files[shard]
         if len(self._open_files) >= MAX_OPEN_FILES:
-            # Whole tensors go through the files in a cycle, so the one that was opened last is needed last.
+            # Reads go through the files in a cycle, so the one that was opened last is needed last.
             self._open_files.popitem()[1].close()
         name = f"{self._files.folder}/{self._files.names[shard]}"
         try:
@@ -111,14 +154,34 @@ class ShardReader(TensorReader):
                 f"{self._storage.location(name)} was deleted while its checkpoint was being read. If a live run did "
                 "that, run the same command again, or raise that run's keep_checkpoints."
             ) from None
-        if shard not in self._offsets:
-            sizes = [self._part_bytes(tensor, shard) for tensor in self._files.tensors]
-            self._offsets[shard] = list(itertools.accumulate(sizes, initial=len(sizes) * _CRC.size))
         return self._open_files[shard]
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+def _join_neighbours(extents: list[_Extent]) -> Iterator[list[_Extent]]:
+    """Group one file's extents into requests."""
+    request: list[_Extent] = []
+    for extent in sorted(extents, key=lambda each: each.start):
+        is_near = request and extent.start - request[-1].stop < BLOCK_BYTES
+        if request and not (is_near and extent.stop - request[0].start <= _REQUEST_BYTES):
+            yield request
+            request = []
+        request.append(extent)
+    yield request
+
+
+def _copy_to_targets(data: memoryview, request: list[_Extent]) -> None:
+    for start, stop, box, read in request:
+        values = torch.empty(box.sizes, dtype=read.saved.dtype, device="cpu")
+        bytes_of(values)[:] = data[start - request[0].start : stop - request[0].start]
+        wanted = box.overlap(read.box)
+        wanted.of(read.target, read.box).copy_(wanted.of(values, box))
+
+
+def _read_exactly(file: RetryingFile, start: int, stop: int) -> memoryview:
+    file.seek(start)
+    if len(data := file.read(stop - start)) != stop - start:
+        raise _changed(file)
+    return memoryview(data)
 
 
 def _changed(file: RetryingFile) -> ReadError:

@@ -7,14 +7,15 @@ import io
 import pickle
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from dtrainer.checkpoint.format import DamagedError, ReadError, TensorReader
+from dtrainer.boxes import Box
+from dtrainer.checkpoint.format import DamagedError, Read, ReadError, TensorReader, bytes_of
 from dtrainer.checkpoint.nested import replace_tensors
 from dtrainer.checkpoint.retrying_file import RetryingFile
 from dtrainer.checkpoint.single_file.outline import Outline, read_outline
@@ -80,7 +81,7 @@ class TorchReader(TensorReader):
             raise self._damaged(f"it lacks {missing[0]}")
 
     def load(self) -> tuple[Any, list[Tensor]]:
-        """Return what `torch.load(weights_only=True)` would, and the tensors in it that are left for `read_into`.
+        """Return what `torch.load(weights_only=True)` would, and the tensors in it that are left for `fill`.
 
         Those are the outline's dense tensors. Call `verify` first.
         """
@@ -115,9 +116,14 @@ class TorchReader(TensorReader):
         replace_tensors(contents, remember)
         return contents, list(self._keys)
 
-    def read_into(self, buffer: Tensor, saved: Tensor, start_byte: int) -> None:
-        with self._explaining_failure():
-            self._read_record_into(buffer, self._keys[saved], start_byte)
+    def fill(self, reads: Sequence[Read]) -> None:
+        for saved, box, target in reads:
+            for run in box.runs(_CHUNK_BYTES // saved.itemsize):
+                values = torch.empty(run.sizes, dtype=saved.dtype, device="cpu")
+                start_byte = run.first_position_in(Box.whole(saved.shape)) * saved.itemsize
+                with self._explaining_failure():
+                    self._read_record_into(values, self._keys[saved], start_byte)
+                run.of(target, box).copy_(values)
 
     def _read_record_into(self, buffer: Tensor, key: str, start_byte: int) -> None:
         """A record stays open between its pieces, so that zipfile checks its CRC again at the last one."""
@@ -125,7 +131,7 @@ class TorchReader(TensorReader):
         if self._record is None or (self._record.name, self._record.tell()) != (name, start_byte):
             self._record = self._archive.open(name)
             self._record.seek(start_byte)
-        view = buffer.numpy().data
+        view = bytes_of(buffer)
         for start in range(0, len(view), _CHUNK_BYTES):
             chunk = view[start : start + _CHUNK_BYTES]
             chunk[:] = self._record.read(len(chunk))

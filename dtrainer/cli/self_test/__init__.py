@@ -28,6 +28,7 @@ CHECKS: list[Check] = [
     training_checks.check_cuda_graphs,
     training_checks.check_deterministic,
     training_checks.check_fsdp,
+    training_checks.check_tensor_parallel,
 ]
 
 

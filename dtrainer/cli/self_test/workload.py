@@ -41,7 +41,7 @@ def flat_weights(network: nn.Module) -> Tensor:
 
 
 def gather_flat_weights(network: nn.Module, world: World) -> Tensor:
-    """Like `flat_weights`, for a network that may be sharded over all ranks. Every rank must call this.
+    """Like `flat_weights` on rank 0, for a network that may be sharded. Every rank must call this.
 
     `DTensor.full_tensor` would crash the process if the ranks share a GPU: gloo's coalesced all-gather reads a CUDA
     tensor as if it were on the CPU.
@@ -50,7 +50,10 @@ def gather_flat_weights(network: nn.Module, world: World) -> Tensor:
     for parameter in network.parameters():
         weight = parameter.detach()
         if shards.is_distributed(weight):
-            weight = world.all_gather(shards.local(weight))
+            parts = world.gather_to_main((shards.own_box(weight), shards.local(weight).cpu()))
+            weight = torch.zeros(weight.shape, dtype=weight.dtype)
+            for box, part in parts:
+                box.of(weight).copy_(part)
         weights.append(weight)
     return _flatten(weights)
 
@@ -93,6 +96,9 @@ class Model(Module):
     def validation_step(self, batch: list[Tensor]) -> None:
         self.log("val_loss", mse_loss(self.network(batch[0]).to(self.dtype), batch[1]))
 
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return {"network.0": "colwise", "network.3": "rowwise"}
+
     def configure_optimizers(self) -> list[Any]:
         optimizer, scheduler = _make_optimizer(self.network)
         return [optimizer, Schedule(scheduler, every="step")]
@@ -103,7 +109,7 @@ def train_on_all_ranks(context: Context, name: str, model: Model, shuffle: bool 
     trainer = Trainer(
         context.folder / name,
         max_epochs=_EPOCHS,
-        accumulate_grad_batches=_BATCHES_PER_RANK,
+        global_batch_size=_samples_per_step(context.world.size),
         log_every="1 step",
         checkpoint_every=None,
         seed=0,

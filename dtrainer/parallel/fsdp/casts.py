@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtrainer import _compat
+from dtrainer import _compat, shards
 
 
 class _ViewOfCast(NamedTuple):
@@ -45,7 +45,7 @@ def casting_again_in_backward(is_compiled: bool) -> Iterator[None]:
 
 @torch.compiler.disable
 def _pack(tensor: Tensor) -> _ViewOfCast | _Saved:
-    if (parameter := _compat.parameter_cast_to(tensor)) is not None:
+    if not shards.is_distributed(tensor) and (parameter := _compat.parameter_cast_to(tensor)) is not None:
         return _ViewOfCast(parameter, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
     return _Saved(tensor.detach(), _compat.tensor_version(tensor))
 
@@ -53,7 +53,8 @@ def _pack(tensor: Tensor) -> _ViewOfCast | _Saved:
 @torch.compiler.disable
 def _unpack(saved: _ViewOfCast | _Saved) -> Tensor:
     if isinstance(saved, _ViewOfCast):
-        return saved.parameter.detach().to(saved.dtype).as_strided(saved.shape, saved.strides, saved.offset)
+        cast = shards.local(saved.parameter).detach().to(saved.dtype)
+        return cast.as_strided(saved.shape, saved.strides, saved.offset)
     if _compat.tensor_version(saved.tensor) != saved.version:  # Autograd checks this only where there are no hooks.
         raise RuntimeError(
             f"A tensor of shape {tuple(saved.tensor.shape)} that is needed for gradient computation has been modified "

@@ -20,6 +20,8 @@ _NEED_WHOLE_TENSORS = ("Adafactor", "Muon")
 def check_settings(options: FSDP, config: TrainerConfig, device: torch.device) -> None:
     if options.cpu_offload and config.precision == "fp16" and devices.is_gpu(device):
         raise UsageError('fp16\'s gradient scaler does not work with cpu_offload. Use precision="bf16".')
+    if options.tensor_parallel > 1 and config.precision == "fp8":
+        raise UsageError('precision="fp8" does not work with tensor_parallel. Use precision="bf16".')
     if config.compile in ("reduce-overhead", "max-autotune"):
         raise UsageError(
             f'compile="{config.compile}" uses CUDA graphs, which need weights that stay in one place, and FSDP '

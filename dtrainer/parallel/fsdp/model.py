@@ -244,7 +244,7 @@ class ShardedModel:
             if pair.whole.grad is not None and not self._discards_gradients:
                 self.used.add(id(pair.sharded))
             elif pair.whole.requires_grad or pair.whole.grad is not None:
-                pair.whole.grad = pair.whole.new_zeros(pair.whole.shape)
+                pair.whole.grad = torch.zeros_like(pair.whole)
         if self._has_replicas:
             self._follow_waiting_gradients(index)
 

@@ -47,7 +47,9 @@ class ParameterPairs:
             for module in fsdp_modules
         ]
         self._all = [pair for pairs in self.by_module for pair in pairs]
-        self._names_by_storage = {_compat.storage_id(pair.whole): pair.name for pair in self._all}
+        self._names_by_storage = {
+            _compat.storage_id(form): pair.name for pair in self._all for form in (pair.whole, shards.local(pair.whole))
+        }
 
     def share_gradient_hooks(self) -> None:
         """Autograd computes the gradient of the whole form, and so calls only that one's hooks."""
@@ -108,8 +110,8 @@ class ParameterPairs:
         """Find writes to a gathered module that leave no trace, such as a custom kernel's. It waits for the GPU."""
         written = []
         for pair in self.by_module[index]:
-            rows, own = shards.own_rows(pair.sharded), shards.local(pair.sharded).detach()
-            gathered = pair.whole.detach()[rows.start : rows.stop].to(own.device)
+            box, own = shards.own_box(pair.sharded), shards.local(pair.sharded).detach()
+            gathered = box.of(shards.local(pair.whole).detach(), shards.own_box(pair.whole)).to(own.device)
             if own.numel() and not ((gathered == own.to(gathered.dtype)) | own.isnan()).all():
                 written.append(pair.name)
         if written:

@@ -7,6 +7,7 @@ it travels with the gradient norm.
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from dtrainer.distributed import World
 from dtrainer.parallel.buffers import StepBroadcast
 from dtrainer.parallel.fsdp.model import ShardedModel
 from dtrainer.parallel.strategy import LockstepReducer, StepStats
+from dtrainer.parallel.tensor.gradients import UnsplitGradients
 from dtrainer.parallel.used_parameters import UsedParameters
 
 
@@ -32,7 +34,9 @@ class FSDPReducer(LockstepReducer):
         world: World,
         broadcasts_buffers: bool,
         forward_context: Callable[[], AbstractContextManager[None]],
+        unsplit: UnsplitGradients | None,
     ) -> None:
+        self._unsplit = unsplit
         self._sharded, self._world = sharded, world
         self._forward_context = forward_context
         self._parameters = list(model.parameters())
@@ -106,9 +110,9 @@ class FSDPReducer(LockstepReducer):
         own = [stats.loss_count, stats.next_weight, stats.next_batches, *self._used.compare(used)]
         trainable = zlib.crc32(bytes(parameter.requires_grad for parameter in self._parameters))
         must_match = {**self._sharded.record.take(), "the checksum of requires_grad": trainable}
-        loss_count, next_weight, next_batches, *used_sums = self._world.sync.point_in_step(
-            "the end of a step's backward passes", [float(number) for number in own], must_match
-        )
+        name = "the end of a step's backward passes"
+        point = functools.partial(self._world.sync.point_in_step, name, must_match=must_match)
+        loss_count, next_weight, next_batches, *used_sums = self._world.data.at_point(point, list(map(float, own)))
         self._used.update(*used_sums)
         return StepStats(loss_count, stats.loss_sum, next_weight, next_batches)
 
@@ -120,9 +124,12 @@ class FSDPReducer(LockstepReducer):
                 parameter.grad = None
             elif not parameter.ndim:
                 scalars.append(parameter)
+        for scalar in scalars:
+            scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+        if self._unsplit:
+            self._unsplit.reduce()
         if scalars:
-            own = [torch.zeros_like(each) if each.grad is None else each.grad for each in scalars]
-            totals = torch.stack([gradient.double() for gradient in own])
+            totals = torch.stack([scalar.grad.double() for scalar in scalars if scalar.grad is not None])
             dist.all_reduce(totals)
-            for scalar, total in zip(scalars, totals, strict=True):
+            for scalar, total in zip(scalars, totals / self._world.tensor.size, strict=True):
                 scalar.grad = total.to(scalar.dtype, copy=True)

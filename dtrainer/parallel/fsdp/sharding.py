@@ -18,6 +18,7 @@ from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.fsdp.parameters import ReplacedParameter
 from dtrainer.parallel.fsdp.units import Unit, find_owners, parameters_by_owner
 from dtrainer.parallel.master_weights import Place, find_places
+from dtrainer.parallel.tensor.layers import SplitLayers
 
 
 class Root(nn.Module):
@@ -37,7 +38,13 @@ class Root(nn.Module):
 
 
 def shard(
-    root: Root, units: Sequence[Unit], options: FSDP, mesh: DeviceMesh, world: World, loaded: Collection[Tensor]
+    root: Root,
+    units: Sequence[Unit],
+    options: FSDP,
+    mesh: DeviceMesh,
+    world: World,
+    loaded: Collection[Tensor],
+    split: SplitLayers | None,
 ) -> None:
     """Shard the model in place, with rank 0's weights. Scalars cannot be sharded, so each rank gets them whole.
 
@@ -48,6 +55,7 @@ def shard(
         mesh: The ranks to shard over.
         world: The ranks.
         loaded: The parameters that a checkpoint will fill. They are left uninitialised.
+        split: With tensor parallelism, each rank shards its part of these layers.
     """
     *inner_units, root_unit = units
     modules = [unit.module for unit in inner_units]
@@ -65,7 +73,9 @@ def shard(
         own = by_owner.pop(unit.module, [])
         for parameter in own:
             world.heartbeat("sharding the model")
-            _replace(places[parameter], _first_value(parameter, parameter in loaded, world))
+            value = _first_value(parameter, parameter in loaded, world)
+            _replace(places[parameter], split.split_value(value, places[parameter][0]) if split else value)
+            del value
         # A block leaves its scalars and its ties to the root, which in turn leaves the scalars alone.
         ignored = [p for p in root.parameters() if not p.ndim] if unit is root_unit else by_owner.get(root, [])
         is_plain_embedding = type(unit.module) is nn.Embedding

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrainer import shards
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf.local_rows import is_sharded, local, local_slice
 
 _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 _BLOCK_SIZES = range(256, 7, -1)
@@ -50,7 +50,7 @@ class AdamW8bit(torch.optim.Optimizer):
             if saved := state_dict["state"].get(saved_id):
                 self.state[parameter] = _initial_state(parameter)
                 for name, target in self.state[parameter].items():
-                    _copy_local_rows(target, saved[name])
+                    _local(target).copy_(_local(shards.shard_like(saved[name], target)))
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -63,9 +63,9 @@ class AdamW8bit(torch.optim.Optimizer):
                     continue
                 if not self.state[parameter]:
                     self.state[parameter] = _initial_state(parameter)
-                rows = local(parameter)
+                rows = _local(parameter)
                 if rows.numel():
-                    rows.grad = local(parameter.grad).contiguous()
+                    rows.grad = _local(parameter.grad).contiguous()
                     local_states[rows] = self._local_state(parameter)
             if local_states:
                 settings = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
@@ -81,13 +81,13 @@ class AdamW8bit(torch.optim.Optimizer):
         result = {"step": state["step"]}
         for name, is_signed in _IS_SIGNED.items():
             if name in state:
-                result[name] = local(state[name])
+                result[name] = _local(state[name])
                 continue
             key = is_signed, parameter.device
             if key not in self._code_values:
                 self._code_values[key] = OptimState8bit.zeros((256,), is_signed, device=parameter.device).qmap
-            codes = local(state[f"{name}_codes"])
-            scales = local(state[f"{name}_scales"]).view(-1)
+            codes = _local(state[f"{name}_codes"])
+            scales = _local(state[f"{name}_scales"]).view(-1)
             result[name] = OptimState8bit(codes, scales, self._code_values[key], is_signed)
         return result
 
@@ -111,10 +111,8 @@ def _initial_state(parameter: Tensor) -> dict[str, Tensor]:
     return state
 
 
-def _copy_local_rows(target: Tensor, saved: Tensor) -> None:
-    if is_sharded(target) and not is_sharded(saved):
-        saved = saved[local_slice(target)]
-    local(target).copy_(local(saved))
+def _local(tensor: Tensor) -> Tensor:
+    return shards.local(tensor).detach()
 
 
 def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,13 +11,14 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dtrainer as dt
+from dtrainer.errors import UsageError
 from dtrainer.recipes.head_loss import HeadShape
 from dtrainer.recipes.hf import IGNORE_INDEX, attention_checks, flat_batches, nets, vocabulary
 from dtrainer.recipes.hf.flat_attention import FlatAttention, NotImplementedForFlat
@@ -62,10 +63,43 @@ def choose(model: Any, own: LossPath, head: HeadShape, may_flatten: bool) -> Los
         compiles=compiled == "blocks",
         uses_kernel=may_use_kernel and attention_checks.is_half_precision(model),
     )
-    path, reason = _find_fastest(model, own, wanted, may_flatten and compiled in (False, "blocks"))
+    may_flatten = may_flatten and compiled in (False, "blocks")
+    if model.trainer.world.context.size > 1:
+        return _for_context_ranks(model, own, wanted, may_flatten)
+    path, reason = _find_fastest(model, own, wanted, may_flatten)
     if reason and model.trainer.world.is_main:
         print(reason, file=sys.stderr)
     return path
+
+
+def _for_context_ranks(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> LossPath:
+    """Only flat batches can be split, so there is no other path to fall back on."""
+    if not may_flatten:
+        refuse_context_parallel('the whole step is compiled. Pass compile="blocks"')
+    config = model.net.config.get_text_config()
+    if any(kind in str(getattr(config, "rope_parameters", None)) for kind in ("'dynamic'", "'longrope'")):
+        refuse_context_parallel("its rotary embedding depends on the largest position, which only one rank has")
+    wanted = dataclasses.replace(wanted, context_ranks=model.trainer.world.context)
+    try:
+        flat = dataclasses.replace(wanted, attention=FlatAttention(nets.base_of(model.net)))
+    except NotImplementedForFlat as error:
+        refuse_context_parallel(str(error))
+    if not nets.has_no_values(model):
+        flat, fault = _first_without_fault(model, own, flat)
+        if fault:
+            refuse_context_parallel(fault)
+    return flat
+
+
+def refuse_context_parallel(reason: str) -> NoReturn:
+    raise UsageError(f"context_parallel does not work for this model, because {reason}.")
+
+
+def _first_without_fault(model: Any, own: LossPath, flat: LossPath) -> tuple[LossPath, str | None]:
+    for path in [flat, dataclasses.replace(flat, uses_kernel=False)][: 1 + flat.uses_kernel]:
+        if not (fault := _find_fault(model, own, path)):
+            break
+    return path, fault
 
 
 def _find_fastest(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> tuple[LossPath, str | None]:
@@ -93,12 +127,12 @@ def _find_fault(model: Any, own: LossPath, path: LossPath) -> str | None:
         fault = str(error)
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         fault = f"the faster path fails with {type(error).__name__}: {error!s:.150}"
-    return next(filter(None, model.trainer.world.gather(fault)), None)
+    return next(filter(None, model.trainer.world.gather_from_each(fault)), None)
 
 
 def _compare(model: Any, own: LossPath, path: LossPath) -> str | None:
     padded = example_conversations(vocabulary.count_rows(model.net))
-    batch = flat_batches.flatten(padded, path.uses_kernel, _FILLED_LENGTH) if path.attention else padded
+    batch = flat_batches.flatten(padded, path.uses_kernel, _FILLED_LENGTH, path.share) if path.attention else padded
     gpus = [] if model.device.type == "cpu" else [model.device]
     with attention_checks.evaluating(model), torch.random.fork_rng(gpus, device_type=model.device.type):
         with _short_windows(model.net):
@@ -132,6 +166,8 @@ def _measure(model: Any, path: LossPath, batch: dict[str, Any]) -> dict[str, Ten
     if nets.is_sharded(model):
         loss = attention_checks.in_forward(model, lambda: path(model.net, batch).loss)
         hidden, _ = attention_checks.in_forward(model, lambda: path.hidden_states(model.net, batch))
+        if path.context_ranks:
+            hidden = path.context_ranks.stack(hidden[0]).flatten(0, 1)[None]
         return {"loss": loss, "hidden states": hidden.cpu()[is_token]}
     embedded: list[Tensor] = []
 

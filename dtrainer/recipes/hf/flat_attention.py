@@ -1,11 +1,15 @@
 """Causal attention inside each conversation of a flat batch, through transformers' `AttentionInterface`.
 
 transformers builds no mask for an attention that it does not know, and passes the model's extra arguments down to it.
+
+Under context parallelism, each rank has all heads of some tokens. Before the attention the ranks exchange those for
+some heads of all tokens, and afterwards they exchange them back.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -90,6 +94,7 @@ def _attend(
     conversation_lengths: tuple[int, ...] | None = None,
     cu_seq_lens_q: Tensor | None = None,
     max_length_q: int = 0,
+    context_ranks: Any = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The tensors come as (1, heads, tokens, size), and the result is (1, tokens, heads, size)."""
@@ -98,20 +103,44 @@ def _attend(
             raise NotImplementedForFlat(f"its attention takes {name}")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise NotImplementedForFlat("its attention is not causal")
-    if conversation_lengths is not None:
-        return _attend_to_each(query, key, value, conversation_lengths, dropout, scaling, sliding_window), None
-    if cu_seq_lens_q is None:
+    if conversation_lengths is None and cu_seq_lens_q is None:
         raise NotImplementedForFlat("it passes no arguments on to its attention")
-    if dropout:
+    if context_ranks:
+        query, key, value = _take_some_heads(query, key, value, context_ranks)
+    if conversation_lengths is not None:
+        output = _attend_to_each(query, key, value, conversation_lengths, dropout, scaling, sliding_window)
+    elif dropout:
         raise NotImplementedForFlat("its attention has dropout")
+    else:
+        output = _attend_with_kernel(query, key, value, cu_seq_lens_q, max_length_q, scaling, sliding_window)
+    return _take_some_tokens(output, context_ranks) if context_ranks else output, None
+
+
+def _take_some_heads(query: Tensor, key: Tensor, value: Tensor, ranks: Any) -> list[Tensor]:
+    """If the ranks do not divide the key heads, those are repeated."""
+    if (copies := ranks.size // math.gcd(ranks.size, key.shape[1])) > 1:
+        key, value = (each.repeat_interleave(copies, 1) for each in (key, value))
+    received = (
+        ranks.all_to_all(each[0].unflatten(0, (ranks.size, -1)).transpose(1, 2)) for each in (query, key, value)
+    )
+    return [each.flatten(0, 1).transpose(0, 1)[None] for each in received]
+
+
+def _take_some_tokens(output: Tensor, ranks: Any) -> Tensor:
+    received = ranks.all_to_all(output[0].unflatten(0, (ranks.size, -1)))
+    return received.transpose(0, 1).flatten(1, 2)[None]
+
+
+def _attend_with_kernel(
+    query: Tensor, key: Tensor, value: Tensor, ends: Any, longest: int, scale: float | None, window: int | None
+) -> Tensor:
     dtype = torch.get_autocast_dtype(query.device.type) if query.dtype == torch.float32 else query.dtype
     query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
-    window = (sliding_window - 1 if sliding_window else -1, 0)
-    ends, longest = cu_seq_lens_q, max_length_q
+    window_size = (window - 1 if window else -1, 0)
     output: Any = varlen.varlen_attn(
-        query, key, value, ends, ends, longest, longest, scale=scaling, window_size=window, **_SHARES_KEYS
+        query, key, value, ends, ends, longest, longest, scale=scale, window_size=window_size, **_SHARES_KEYS
     )
-    return output[None], None
+    return output[None]
 
 
 def _attend_to_each(

@@ -8,8 +8,9 @@ For the GPU's kernel, the row and its lists are filled up to one of few sizes, s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,19 @@ _MIN_STEP = 512
 _SIZES_IN_A_DOUBLING = 4
 _CONVERSATIONS_STEP = 64
 _MIN_LONGEST = 1024
+
+
+class Share(NamedTuple):
+    """One of the equal parts of a row that context parallelism gives to its ranks."""
+
+    number: int = 0
+    parts: int = 1
+
+    def of(self, row: Tensor) -> Tensor:
+        return row if self.parts == 1 else row.chunk(self.parts, 1)[self.number]
+
+
+_ALL = Share()
 
 
 def next_tokens(batch: Mapping[str, Tensor]) -> Tensor:
@@ -54,7 +68,12 @@ def lengths_at_ends(batch: Mapping[str, Tensor]) -> Tensor:
 
 
 def gains_from_flattening(batch: Mapping[str, Any]) -> bool:
-    """Return whether it has padding or packed conversations, in a form whose meaning is known."""
+    """Return whether it can be flattened, and has padding or packed conversations."""
+    return can_be_flattened(batch) and ("position_ids" in batch or not is_token(batch).all())
+
+
+def can_be_flattened(batch: Mapping[str, Any]) -> bool:
+    """Return whether it is on the CPU, in a form whose meaning is known."""
     if not batch.keys() <= _KNOWN_KEYS or not batch["input_ids"].is_cpu:
         return False
     tokens = is_token(batch)
@@ -64,25 +83,30 @@ def gains_from_flattening(batch: Mapping[str, Any]) -> bool:
         return False
     is_padded_on_the_right = bool((tokens[:, 1:] <= tokens[:, :-1]).all() and tokens[:, 0].all())
     predicts_from_padding = bool((next_tokens(batch)[~tokens] != IGNORE_INDEX).any())
-    return is_padded_on_the_right and not predicts_from_padding and ("position_ids" in batch or not tokens.all())
+    return is_padded_on_the_right and not predicts_from_padding
 
 
-def flatten(batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_STEP) -> dict[str, Any]:
-    """Return the flat batch. `conversations` has the arguments for its attention."""
+def flatten(
+    batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_STEP, share: Share = _ALL
+) -> dict[str, Any]:
+    """Return the flat batch. `conversations` has the arguments for its attention.
+
+    The row's length is a multiple of the shares. `loss_positions` are those in this one, counted from its start.
+    """
     tokens = is_token(batch)
     positions = batch.get("position_ids", torch.arange(tokens.shape[1]).expand(tokens.shape))
     lengths = lengths_at_ends(batch)
     lengths = lengths[lengths > 0]
     count = int(lengths.sum())
-    size = _round_up(count, min_step) if for_kernel else count
+    size = math.ceil((_round_up(count, min_step) if for_kernel else count) / share.parts) * share.parts
 
     def row(values: Tensor, padding: int) -> Tensor:
         return F.pad(values[tokens], (0, size - count), value=padding)[None]
 
     targets = row(next_tokens(batch), IGNORE_INDEX)
-    has_no_loss = targets[0] == IGNORE_INDEX
-    with_loss = size - int(has_no_loss.sum())
-    with_loss = min(size, _round_up(with_loss, min_step)) if for_kernel else with_loss
+    has_no_loss = share.of(targets)[0] == IGNORE_INDEX
+    with_loss = int((~has_no_loss).sum())
+    with_loss = _round_up(with_loss, min_step) if for_kernel else with_loss
     flat: dict[str, Any] = {
         "input_ids": row(batch["input_ids"], 0),
         "position_ids": row(positions, 0),
@@ -94,7 +118,7 @@ def flatten(batch: Mapping[str, Tensor], for_kernel: bool, min_step: int = _MIN_
         **{name: value for name, value in batch.items() if name in _KEPT_KEYS},
     }
     if not for_kernel:
-        return flat | {"conversations": {"conversation_lengths": tuple(lengths.tolist())}}
+        return flat | {"conversations": {"conversation_lengths": (*lengths.tolist(), *[size - count] * (size > count))}}
     # The filling is a conversation of its own, and empty ones follow it.
     ends = F.pad(lengths.cumsum(0), (1, _CONVERSATIONS_STEP - len(lengths) % _CONVERSATIONS_STEP), value=size)
     ends[0] = 0

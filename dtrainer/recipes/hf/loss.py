@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dtrainer.errors import UsageError
 from dtrainer.recipes.head_loss import HeadLoss, HeadShape, losses_and_hits
-from dtrainer.recipes.hf import IGNORE_INDEX, nets
+from dtrainer.recipes.hf import IGNORE_INDEX, flat_batches, nets
 from dtrainer.recipes.hf.flat_attention import FlatAttention
-from dtrainer.recipes.hf.flat_batches import flatten, gains_from_flattening, is_token, next_tokens
+from dtrainer.recipes.hf.flat_batches import Share, is_token, next_tokens
 
 _NOT_INPUTS = ("labels", "shift_labels", "loss_positions", "lengths", "conversations", "samples", "label_counts")
 
@@ -60,6 +61,7 @@ class LossPath:
         compiles: Compile a part of that.
         attention: Take flat batches too.
         uses_kernel: Those are made for the GPU's kernel.
+        context_ranks: `world.context`, if those ranks each run a share of a flat batch's tokens.
     """
 
     auxiliary: dict[str, Any] | None = None
@@ -68,17 +70,31 @@ class LossPath:
     compiles: bool = False
     attention: FlatAttention | None = None
     uses_kernel: bool = False
+    context_ranks: Any = None
+
+    @property
+    def share(self) -> Share:
+        return Share(self.context_ranks.rank, self.context_ranks.size) if self.context_ranks else Share()
 
     def prepare(self, batch: Any) -> Any:
         """On the host: turn a padded or packed batch into one row, if this path takes that."""
-        return flatten(batch, self.uses_kernel) if self.attention and gains_from_flattening(batch) else batch
+        if self.context_ranks and "conversations" not in batch:
+            batch = flat_batches.moved(batch, torch.device("cpu"))
+            if not flat_batches.can_be_flattened(batch):
+                raise UsageError(
+                    f"context_parallel cannot split a batch with the keys {', '.join(batch)}. Give it input_ids and "
+                    "labels that are padded on the right, with either attention_mask or position_ids."
+                )
+        elif not (self.attention and flat_batches.gains_from_flattening(batch)):
+            return batch
+        return flat_batches.flatten(batch, self.uses_kernel, share=self.share)
 
     def __call__(self, net: Any, batch: Mapping[str, Any]) -> Losses:
         if self.head is None:
             return self._with_all_logits(net, batch)
         hidden, targets, auxiliary_loss = self._before_head(net, batch)
         total, hits = self._head_loss(net).total(hidden, targets)
-        tokens = (targets != IGNORE_INDEX).sum()
+        total, hits, tokens = self._add_up_shares(batch, total, hits, (targets != IGNORE_INDEX).sum())
         cross_entropy = total / tokens
         loss = cross_entropy if auxiliary_loss is None else cross_entropy + auxiliary_loss
         self._keep_attention_for_backward(loss, batch)
@@ -95,16 +111,45 @@ class LossPath:
             losses, hits = self._head_loss(net).by_token(hidden, targets)
             self._keep_attention_for_backward(losses, batch)
         # A token without a loss adds 0 to the conversation before it.
-        owners = torch.searchsorted(batch["label_counts"].cumsum(0), (targets != IGNORE_INDEX).cumsum(0))
+        numbers = (targets != IGNORE_INDEX).cumsum(0)
+        if self._is_split(batch):
+            in_shares = (next_tokens(batch) != IGNORE_INDEX).view(self.share.parts, -1)
+            numbers = numbers + in_shares[: self.share.number].sum()
+        owners = torch.searchsorted(batch["label_counts"].cumsum(0), numbers)
         zeros = torch.zeros_like(batch["label_counts"], dtype=torch.float64)
-        log_probabilities = zeros.index_add(0, owners, -losses.double())
-        return Scores(log_probabilities, zeros.index_add(0, owners, hits.double()), auxiliary_loss)
+        sums = zeros.index_add(0, owners, -losses.double()), zeros.index_add(0, owners, hits.double())
+        log_probabilities, hits = self._add_up_shares(batch, *sums)
+        return Scores(log_probabilities, hits, auxiliary_loss)
 
     def hidden_states(self, net: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """Return the last hidden state of every position, and the load-balancing loss."""
-        attention = self.attention if "conversations" in batch else None
-        with attention.in_use() if attention else nullcontext():
+        """Return the last hidden state of every position in this rank's share, and the load-balancing loss."""
+        with ExitStack() as stack:
+            if self.attention and "conversations" in batch:
+                stack.enter_context(self.attention.in_use())
+            if self._is_split(batch):
+                stack.enter_context(self.context_ranks.own_random_numbers())
+                base_model = nets.base_of(net).base_model
+                stack.enter_context(base_model.register_forward_pre_hook(self._take_share, with_kwargs=True))
+                stack.enter_context(base_model.register_forward_hook(self._join_router_logits))
             return self._run_blocks(nets.base_of(net), batch)
+
+    def _is_split(self, batch: Mapping[str, Any]) -> bool:
+        return self.context_ranks is not None and "conversations" in batch
+
+    def _take_share(self, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        own = {name: self.share.of(keywords[name]) for name in ("input_ids", "position_ids")}
+        return arguments, keywords | own | {"context_ranks": self.context_ranks}
+
+    def _join_router_logits(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        """The load-balancing loss is a product of means over all tokens."""
+        if logits := getattr(output, "router_logits", None):
+            output.router_logits = tuple(self.context_ranks.stack(each).flatten(0, 1) for each in logits)
+
+    def _add_up_shares(self, batch: Mapping[str, Any], *values: Tensor) -> list[Tensor]:
+        if not self._is_split(batch):
+            return list(values)
+        totals = self.context_ranks.stack(torch.stack([each.double() for each in values])).sum(0)
+        return [total.to(each.dtype) for total, each in zip(totals, values, strict=True)]
 
     def _head_loss(self, net: Any) -> HeadLoss:
         assert self.head
@@ -114,7 +159,7 @@ class LossPath:
         """Return the hidden states that the head needs, their targets, and the load-balancing loss."""
         hidden, auxiliary_loss = self.hidden_states(net, batch)
         hidden = hidden.flatten(0, 1)
-        targets = next_tokens(batch).flatten()
+        targets = (self.share.of(next_tokens(batch)) if self._is_split(batch) else next_tokens(batch)).flatten()
         if "loss_positions" in batch:
             hidden = hidden.index_select(0, batch["loss_positions"])
             targets = targets[batch["loss_positions"]]

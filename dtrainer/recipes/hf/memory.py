@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import dtrainer as dt
+from dtrainer import shards
 from dtrainer.errors import UsageError
 from dtrainer.recipes.hf import attention_checks, nets, nf4, vocabulary
 
@@ -44,7 +45,7 @@ class CheckpointIfNeeded(dt.Callback):
         is_on |= bool(trainer.parallel.activation_checkpointing)
         if is_on or not (self._is_automatic and model.device.type != "cpu" and net.supports_gradient_checkpointing):
             return
-        self._is_needed |= not all(trainer.world.gather(model.fits_without_checkpointing()))
+        self._is_needed |= not all(trainer.world.gather_from_each(model.fits_without_checkpointing()))
         if self._is_needed:
             nets.checkpoint_activations(net)
             if trainer.world.is_main and trainer.progress:
@@ -61,19 +62,19 @@ def fits(model: Any, tokens: int, optimizer: str, makes_all_logits: bool) -> boo
     """Return whether a batch of so many tokens fits without activation checkpointing. The model is on its GPU."""
     value_bytes = 2 if attention_checks.is_half_precision(model) else 4
     is_compiled = bool(model.trainer.active_settings["compile"])
-    for_a_token = activation_bytes(model.net, value_bytes, is_compiled)
+    for_a_token = activation_bytes(model.net, value_bytes, is_compiled, model.trainer.world.tensor.size)
     if makes_all_logits:
         for_a_token += _BYTES_FOR_A_LOGIT * vocabulary.count_rows(model.net)
     lasting = sum(_lasting_bytes(each, optimizer, value_bytes) for each in model.parameters())
     if nets.is_adapter(model.net):  # peft keeps a changed copy of the experts until the backward pass.
         stacks = [each for name, each in model.named_parameters() if nets.is_stack_of_experts(name, each)]
         lasting += value_bytes * sum(each.numel() for each in stacks)
-    needed = lasting + tokens * for_a_token + _FOR_THE_LOSS_AND_CUDA
+    needed = lasting + tokens / model.trainer.world.context.size * for_a_token + _FOR_THE_LOSS_AND_CUDA
     gpu = torch.get_device_module(model.device).get_device_properties(model.device)
     return needed <= _USABLE_SHARE * gpu.total_memory
 
 
-def activation_bytes(net: Any, value_bytes: int, is_compiled: bool) -> float:
+def activation_bytes(net: Any, value_bytes: int, is_compiled: bool, tensor_parallel: int = 1) -> float:
     """Return what the blocks keep for one token's backward pass."""
     config = net.config.get_text_config()
     of_tokens = {each for layer in vocabulary.token_layers(net) for each in layer.parameters()}
@@ -82,7 +83,9 @@ def activation_bytes(net: Any, value_bytes: int, is_compiled: bool) -> float:
         # An adapter shares its input and its output with its layer.
         if weight.ndim > 1 and weight not in of_tokens and "lora_" not in name:
             matrices = len(weight) if nets.is_stack_of_experts(name, weight) else 1
-            values += sum(weight.shape[-2:]) * matrices * nets.share_in_use(name, weight, config)
+            split = shards.tensor_parallel_dim(weight)
+            widths = [size / (tensor_parallel if dim == split else 1) for dim, size in enumerate(weight.shape)]
+            values += sum(widths[-2:]) * matrices * nets.share_in_use(name, weight, config)
     return values * value_bytes * (1 if is_compiled else _MORE_IF_UNCOMPILED)
 
 

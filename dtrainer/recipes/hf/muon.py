@@ -1,7 +1,7 @@
 """`torch.optim.Muon`, also for matrices that FSDP has sharded.
 
 Muon orthogonalises each matrix's update, and that needs all of its rows. Under FSDP the momentum stays sharded. The
-ranks gather one update at a time, each orthogonalises it as one process would, and keeps its own rows of the result.
+ranks gather one update at a time, each orthogonalises it as one process would, and keeps its own part of the result.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrainer.recipes.hf.local_rows import is_sharded, local, local_slice
+from dtrainer import shards
 
 
 def block_matrices(model: nn.Module) -> set[Tensor]:
@@ -29,7 +29,7 @@ class Muon(torch.optim.Muon):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        if not any(is_sharded(each) for group in self.param_groups for each in group["params"]):
+        if not any(shards.is_sharded(each) for group in self.param_groups for each in group["params"]):
             super().step()
             return
         for group in self.param_groups:
@@ -48,13 +48,13 @@ class Muon(torch.optim.Muon):
 
 
 def _apply_orthogonalised(parameter: Any, direction: Any, group: dict[str, Any]) -> None:
-    """Let torch's Muon, without momentum, update an unsharded stand-in that has only this rank's rows of the weight."""
+    """Let torch's Muon, without momentum, update an unsharded stand-in that has only this rank's part of the weight."""
     # Muon rounds the direction to bf16 in any case. With `cpu_offload`, the shards are not on the mesh's device.
     gathered = direction.to(parameter.device_mesh.device_type, torch.bfloat16).full_tensor()
-    rows = local_slice(parameter)
+    box, own = shards.own_box(parameter), shards.local(parameter)
     stand_in = torch.zeros_like(gathered, dtype=parameter.dtype)
-    stand_in[rows] = local(parameter)
+    box.of(stand_in).copy_(own)
     stand_in.grad = gathered.to(parameter.dtype)
     settings = {name: group[name] for name in ("lr", "weight_decay", "ns_coefficients", "eps", "ns_steps")}
     torch.optim.Muon([stand_in], momentum=0, nesterov=False, adjust_lr_fn=group["adjust_lr_fn"], **settings).step()
-    local(parameter).copy_(stand_in[rows])
+    own.copy_(box.of(stand_in))

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from dtrainer import _compat, shards
 from dtrainer.recipes.hf import vocabulary
 
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -27,6 +28,11 @@ def learns_prompt(net: Any) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(parameter, "to_local") for parameter in module.parameters())
+
+
+def has_no_values(module: nn.Module) -> bool:
+    """Return whether `dtrainer estimate` is running it."""
+    return _compat.is_fake(shards.local(next(module.parameters())))
 
 
 def max_positions(net: Any) -> int | None:

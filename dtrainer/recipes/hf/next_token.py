@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 import dtrainer as dt
-from dtrainer import _compat
 from dtrainer.errors import UsageError
 from dtrainer.recipes import throughput
 from dtrainer.recipes.head_loss import HeadShape
@@ -49,6 +48,7 @@ class NextTokenModule(dt.Module):
     prefers_master_weights = True
     prefers_cuda_graphs = True
     prefers_compile = True
+    splits_tokens = True
     defaults_of_format_1: ClassVar = {"gradient_checkpointing": False, "base_dtype": "fp32"}
 
     net: Any
@@ -96,6 +96,7 @@ class NextTokenModule(dt.Module):
         self._has_seen_data = True
         self._is_trained |= self.trainer.fitting
         self._path = None
+        self._check_context_parallel()
         data = self._data()
         if isinstance(data, TokenizedData):
             is_only_evaluated = self._is_trained and not self.trainer.fitting
@@ -109,6 +110,23 @@ class NextTokenModule(dt.Module):
             self._fit_to_tokenizer(data)
         stop_ids = data.stop_ids() if isinstance(data, TokenizedData) else ()
         vocabulary.follow_special_ids(nets.base_of(self.net), self.tokenizer, stop_ids, self._has_own_vocabulary())
+
+    def _check_context_parallel(self) -> None:
+        world = self.trainer.world
+        if world.context.size == 1:
+            return
+        if self._is_format_1 or self._head_shape() is None:
+            reason = "its run has recipe format 1" if self._is_format_1 else "its loss needs all of its logits"
+            fast_path.refuse_context_parallel(reason)
+        heads = getattr(self.net.config.get_text_config(), "num_attention_heads", None) or 1
+        own_heads = heads // world.tensor.size
+        if own_heads % world.context.size and heads % world.tensor.size == 0:
+            sizes = ", ".join(str(size) for size in range(1, own_heads + 1) if own_heads % size == 0)
+            whose = "that tensor_parallel leaves to each rank" if world.tensor.size > 1 else "of the model"
+            raise UsageError(
+                f"context_parallel is {world.context.size}, which does not divide the {own_heads} heads {whose}. "
+                f"These sizes do: {sizes}."
+            )
 
     def _has_own_vocabulary(self) -> bool:
         """Return whether the ids in the model's configurations mean the same tokens in the tokenizer."""
@@ -266,7 +284,7 @@ class NextTokenModule(dt.Module):
             return
         self._flops = flops.Flops(self.net)
         own, head = self._own_path(), self._head_shape()
-        if head is None or self._is_format_1 or _compat.is_in_fake_mode():  # `estimate` has no values to compare.
+        if head is None or self._is_format_1:
             self._path = self._unchecked_path()
             return
         self._path = fast_path.choose(self, own, head, may_flatten=True)
@@ -284,7 +302,10 @@ class NextTokenModule(dt.Module):
         return tokens is None or memory.fits(self, tokens, self.optimizer, makes_all_logits=path.head is None)
 
     def _losses(self, batch: Batch) -> Losses:
-        return (self._path or self._unchecked_path())(self.net, batch)
+        path = self._path or self._unchecked_path()
+        if path.context_ranks:  # A subclass's own step gets the loader's batch.
+            batch = flat_batches.moved(path.prepare(batch), self.device)
+        return path(self.net, batch)
 
     def _unchecked_path(self) -> LossPath:
         """The trace alone shows that this one is right."""
@@ -313,6 +334,8 @@ class NextTokenModule(dt.Module):
         data = self._data()
         if isinstance(data, TokenizedData) and (packing := data.packing_in_use()):
             attention_checks.check_keeps_apart(self, packing)
+        if self.trainer.world.context.size > 1:  # Also where no callback runs, as in `estimate`.
+            self.choose_loss_path()
 
     def save_pretrained(self, folder: str | Path, checkpoint: str | Path | None = None) -> None:
         """Write the model, or with LoRA its adapter, and the tokenizer to `folder`, for `from_pretrained`.

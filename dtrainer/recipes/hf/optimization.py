@@ -62,6 +62,8 @@ class AdamWSettings:
         if self.optimizer == "adamw":
             return [torch.optim.AdamW(groups(everything), self.lr, self.betas, fused=True)]
         if self.optimizer == "adamw_8bit":
+            if model.trainer.world.tensor.size > 1:
+                raise UsageError('optimizer is "adamw_8bit", whose blocks tensor_parallel would cut. Use "adamw".')
             return [AdamW8bit(groups(everything), self.lr, self.betas)]
 
         for_muon = block_matrices(model)

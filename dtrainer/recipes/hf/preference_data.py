@@ -109,6 +109,6 @@ class PreferenceData(ChatData):
 
     def _sequences(self, tokens: Tokens, indices: np.ndarray) -> Pairs:
         # A trial must not wait for the reference of pairs that it never sees.
-        trial_batches = int(self.trainer.fast_dev_run) * self.trainer.world.size if self.trainer else 0
+        trial_batches = int(self.trainer.fast_dev_run) * self.trainer.world.data.size if self.trainer else 0
         packed_length = self.packed_length if self.packing else None
         return Pairs(tokens, indices, packed_length, limit=trial_batches * self.batch_size or None)

@@ -23,8 +23,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import dtrainer as dt
+from dtrainer import shards
 from dtrainer.errors import UsageError
-from dtrainer.recipes.hf import attention_checks, cache, fast_path, local_rows, nets, vocabulary
+from dtrainer.recipes.hf import attention_checks, cache, fast_path, nets, vocabulary
 from dtrainer.recipes.hf.chat.batches import collate_conversations
 from dtrainer.recipes.hf.preference_data import Pairs
 
@@ -106,7 +107,7 @@ class Reference(dt.Callback):
     def _compute(self, model: Any, batches: list[list[tuple[Pairs, int]]], file: Path | None) -> None:
         world = model.trainer.world
         is_shown = world.is_main and model.trainer.progress
-        size = _BATCHES_IN_A_ROUND * world.size
+        size = _BATCHES_IN_A_ROUND * world.data.size
         written_at = time.monotonic()
         with tqdm(desc="Reference", total=len(batches), disable=None if is_shown else True, leave=False) as bar:
             for start in range(0, len(batches), size):
@@ -125,12 +126,12 @@ class Reference(dt.Callback):
 def _run_own_share(model: Any, batches: list[list[tuple[Pairs, int]]]) -> dict[int, float]:
     world = model.trainer.world
     keys, results = [], []
-    for first in range(0, len(batches), world.size):
+    for first in range(0, len(batches), world.data.size):
         world.heartbeat("computing the reference")
         # Under FSDP, a rank without a batch must run the model too.
-        is_own = first + world.rank < len(batches)
+        is_own = first + world.data.rank < len(batches)
         answers = [
-            pairs.answer(number) for pairs, number in (batches[first + world.rank] if is_own else batches[-1][-1:])
+            pairs.answer(number) for pairs, number in (batches[first + world.data.rank] if is_own else batches[-1][-1:])
         ]
         result = _run(model, collate_conversations([answer.rows for answer in answers]))
         if is_own:
@@ -176,13 +177,12 @@ def _initial_weights(model: Any) -> Iterator[None]:
     with dt.defer_init():
         initial = model.build_initial()
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    kept = {name: local_rows.local(each).to("cpu", copy=True) for name, each in trained.items()}
+    kept = {name: shards.local(each).detach().to("cpu", copy=True) for name, each in trained.items()}
     try:
         for name, parameter in trained.items():
             values = initial.get_parameter(name).detach()
-            is_sharded = local_rows.is_sharded(parameter)
-            local_rows.local(parameter).copy_(values[local_rows.local_slice(parameter)] if is_sharded else values)
+            shards.local(parameter).detach().copy_(shards.own_box(parameter).of(values))
         yield
     finally:
         for name, parameter in trained.items():
-            local_rows.local(parameter).copy_(kept[name])
+            shards.local(parameter).detach().copy_(kept[name])

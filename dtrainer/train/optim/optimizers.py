@@ -137,21 +137,35 @@ class Optimizers:
 
     def load_targets(self, state: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Allocate the saved state where the parameters are, so that the CPU never has all of it."""
-        strategy, shapes = self._strategy, {parameter.shape for parameter in self._parameters}
-        found: list[torch.Tensor] = list(state.get("training_weights", [])) if strategy.is_sharded else []
-        for optimizer, of_optimizer in zip(self.all, state["optimizers"], strict=False):
+        strategy = self._strategy
+        found: list[tuple[Any, Any]] = []
+        if strategy.is_sharded:
+            found += zip(state.get("training_weights", []), self._saved_order(state, None), strict=False)
+        for index, (optimizer, saved) in enumerate(zip(self.all, state["optimizers"], strict=False)):
             # Loading code of an optimizer's own may want its state elsewhere, but sharded state must be sharded.
             if strategy.is_sharded or type(optimizer).load_state_dict is Optimizer.load_state_dict:
+                ids = [each for group in saved["param_groups"] for each in group["params"]]
+                by_id = dict(zip(ids, self._saved_order(state, index), strict=False))
                 found += [
-                    saved
-                    for of_parameter in of_optimizer["state"].values()
+                    (value, by_id.get(saved_id))
+                    for saved_id, of_parameter in saved["state"].items()
                     if isinstance(of_parameter, dict)
-                    for key, saved in of_parameter.items()
-                    if isinstance(saved, torch.Tensor) and key != "step"
+                    for key, value in of_parameter.items()
+                    if isinstance(value, torch.Tensor) and key != "step"
                 ]
-        if strategy.is_sharded:
-            return [(saved, strategy.empty_like_parameter(saved)) for saved in found if saved.shape in shapes]
-        return [(saved, strategy.empty_like_parameter(saved)) for saved in found if saved.is_meta]
+        shapes = {parameter.shape for parameter in self._parameters}
+        return [
+            (value, strategy.empty_like_parameter(value, parameter))
+            for value, parameter in found
+            if (value.shape in shapes if strategy.is_sharded else value.is_meta)
+        ]
+
+    def _saved_order(self, state: dict[str, Any], index: int | None) -> list[torch.Tensor | None]:
+        """Return the parameters of one optimizer, or with None of all, in the order in which they were saved."""
+        names = state.get("group_names") or self._group_names()
+        chosen = names if index is None else names[index : index + 1]
+        in_order = [name for groups in chosen for group in groups for name in group]
+        return [self._by_name.get(name) for name in (dict.fromkeys(in_order) if index is None else in_order)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changed = {

@@ -1,4 +1,4 @@
-"""Injects seeded random faults into real two-rank torchrun jobs, and relaunches the job after each fault.
+"""Injects seeded random faults into real torchrun jobs, and relaunches the job after each fault.
 
 It fails on a hang, a leftover process, lost work, or final weights and rows that differ from an uninterrupted run's.
 """
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import dtrainer as dt
 from chaos import bucket, faults
-from chaos.launch import PAUSE_S, Failure, Launch, expect
+from chaos.launch import PAUSE_S, Failure, Launch, count_ranks, expect
 
 FAULTS_PER_RUN = 20
 
@@ -80,7 +80,7 @@ def run_with_restart(
     """Kill a rank, and check that torchrun's own restart resumes and finishes the job."""
     with place.launch(folder, steps, PAUSE_S, restarts=1) as launch:
         wait_for_moment(launch, rng)
-        rank = rng.randrange(2)
+        rank = rng.randrange(count_ranks())
         killed, saved_step = launch.ranks[rank], launch.saved_step()
         os.kill(killed, signal.SIGKILL)
         launch.finish()
@@ -92,7 +92,9 @@ def run_with_restart(
 def wait_for_moment(launch: Launch, rng: random.Random) -> None:
     """Wait for a random number of steps, and then for a random part of a step."""
     steps, delay_s = rng.randrange(12), rng.random() * 2 * PAUSE_S
-    launch.wait_until(lambda: len(launch.ranks) == 2 and 0 <= launch.start <= launch.step - steps, "the fault")
+    launch.wait_until(
+        lambda: len(launch.ranks) == count_ranks() and 0 <= launch.start <= launch.step - steps, "the fault"
+    )
     time.sleep(delay_s)
 
 
@@ -111,6 +113,7 @@ def parse_arguments() -> argparse.Namespace:
         "--restarts", type=int, metavar="N", help="instead of --faults, kill a rank in N jobs that torchrun restarts"
     )
     parser.add_argument("--fsdp", action="store_true", help="shard the model, and so its checkpoints")
+    parser.add_argument("--mesh", action="store_true", help="use FSDP on four ranks, with tensor_parallel=2")
     parser.add_argument("--bucket", action="store_true", help="keep the runs in an S3 server, and wipe the disks")
     parser.add_argument(
         "--own-ranks", action="store_true", help="use plain python, and let the trainer start its ranks"
@@ -128,7 +131,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, start_s = parse_arguments(), time.monotonic()
-    os.environ["CHAOS_FSDP"] = "1" if arguments.fsdp else ""
+    os.environ["CHAOS_FSDP"] = "1" if arguments.fsdp or arguments.mesh else ""
+    os.environ["CHAOS_MESH"] = "1" if arguments.mesh else ""
     os.environ["CHAOS_OWN_RANKS"] = "1" if arguments.own_ranks else ""
     if arguments.restarts:
         run_job, runs = run_with_restart, [["restart"]] * arguments.restarts

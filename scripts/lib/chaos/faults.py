@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from chaos.launch import PAUSE_S, Launch, complete_checkpoints, expect, uses_fsdp, wait_for
+from chaos.launch import PAUSE_S, Launch, complete_checkpoints, count_ranks, expect, uses_fsdp, wait_for
 
 
 def stop_gently(launch: Launch, pid: int, number: int) -> None:
@@ -23,7 +23,7 @@ def stop_gently(launch: Launch, pid: int, number: int) -> None:
 
 
 def sigterm_rank(launch: Launch, rng: random.Random) -> None:
-    stop_gently(launch, launch.ranks[rng.randrange(2)], signal.SIGTERM)
+    stop_gently(launch, launch.ranks[rng.randrange(count_ranks())], signal.SIGTERM)
 
 
 def sigterm_torchrun(launch: Launch, rng: random.Random) -> None:
@@ -35,7 +35,7 @@ def sigkill_torchrun(launch: Launch, rng: random.Random) -> None:
 
 
 def sigkill_rank(launch: Launch, rng: random.Random) -> None:
-    rank = rng.randrange(2)
+    rank = rng.randrange(count_ranks())
     os.kill(launch.ranks[rank], signal.SIGKILL)
     launch.wait_for_end()
     # torchrun may kill the surviving rank before it has printed its error. torchrun's own output then names the rank.
@@ -43,7 +43,7 @@ def sigkill_rank(launch: Launch, rng: random.Random) -> None:
 
 
 def sigstop_rank(launch: Launch, rng: random.Random) -> None:
-    rank = rng.randrange(2)
+    rank = rng.randrange(count_ranks())
     os.kill(launch.ranks[rank], signal.SIGSTOP)
     launch.wait_for_end()
     launch.expect_text(f"rank {rank} stalled")
@@ -75,24 +75,24 @@ def signal_worker(launch: Launch, rank: int, number: int) -> bool:
 
 
 def sigterm_worker(launch: Launch, rng: random.Random) -> None:
-    expect(not signal_worker(launch, rng.randrange(2), signal.SIGTERM), "SIGTERM to a worker ended the job")
+    expect(not signal_worker(launch, rng.randrange(count_ranks()), signal.SIGTERM), "SIGTERM to a worker ended the job")
 
 
 def sigkill_worker(launch: Launch, rng: random.Random) -> None:
-    rank = rng.randrange(2)
+    rank = rng.randrange(count_ranks())
     if signal_worker(launch, rank, signal.SIGKILL):
         launch.expect_text(f"DataLoader worker|rank {rank} raised")
 
 
 def sigstop_worker(launch: Launch, rng: random.Random) -> None:
-    rank = rng.randrange(2)
+    rank = rng.randrange(count_ranks())
     if signal_worker(launch, rank, signal.SIGSTOP):
         launch.expect_text(f"rank {rank} stalled")
 
 
 def choose_writer(rng: random.Random) -> int:
     """Return a rank that writes a part of each checkpoint."""
-    return rng.randrange(2) if uses_fsdp() else 0
+    return rng.randrange(count_ranks()) if uses_fsdp() else 0
 
 
 def limit_files(launch: Launch, rank: int, size: int) -> None:

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import dtrainer as dt
 
+HAS_MESH = bool(os.environ.get("CHAOS_MESH"))
+
 
 class Points(Dataset):
     def __init__(self, length: int) -> None:
@@ -32,8 +34,12 @@ class Net(dt.Module):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 1))
         # Makes a checkpoint larger than the metrics files, so that a file size limit affects the checkpoint first.
-        # Under FSDP, each of the two shards has that size.
-        self.ballast = nn.Parameter(torch.randn(2**18 if os.environ.get("CHAOS_FSDP") else 2**17), requires_grad=False)
+        # Under FSDP, each shard has that size.
+        shards = 4 if HAS_MESH else 2 if os.environ.get("CHAOS_FSDP") else 1
+        self.ballast = nn.Linear(2**9, 2**8 * shards, bias=False).requires_grad_(False)
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return {"net.0": "colwise", "net.3": "rowwise", "ballast": "colwise"}
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return nn.functional.mse_loss(self.net(batch[0]), batch[1])
@@ -92,7 +98,7 @@ dt.Trainer(
     checkpoint_every="5 steps",
     timeout="10 s",
     device="cpu",
-    devices=2,
-    parallel=dt.FSDP() if os.environ.get("CHAOS_FSDP") else dt.DDP(),
+    devices=4 if HAS_MESH else 2,
+    parallel=dt.FSDP(tensor_parallel=2 if HAS_MESH else 1) if os.environ.get("CHAOS_FSDP") else dt.DDP(),
     callbacks=[Report(), dt.KeepBest("val_loss")],
 ).fit(Net(), DataLoader(Points(270), 4, shuffle=True, num_workers=1), DataLoader(Points(20), 4))

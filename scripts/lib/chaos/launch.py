@@ -50,6 +50,11 @@ def uses_fsdp() -> bool:
     return bool(os.environ.get("CHAOS_FSDP"))
 
 
+def count_ranks() -> int:
+    """`--mesh` sets this variable."""
+    return 4 if os.environ.get("CHAOS_MESH") else 2
+
+
 def complete_checkpoints(run_dir: Path) -> list[Path]:
     while True:
         with contextlib.suppress(FileNotFoundError):  # The job may delete a folder while it is being searched.
@@ -74,7 +79,8 @@ class Launch:
         self.output, self.is_paused = "", False
         self.ranks: dict[int, int] = {}
         self.start = self.step = -1
-        options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --max-restarts {restarts}"
+        options = f"--nproc-per-node {count_ranks()} --master-addr 127.0.0.1 --master-port {free_port()}"
+        options += f" --max-restarts {restarts}"
         arguments = [self.run_dir, str(steps), str(pause_s)]
         environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CHAOS_FAULT": fault, **(environment or {})}
         launcher = ["-m", "torch.distributed.run", *options.split()]
