@@ -688,3 +688,32 @@ def test_allocations_in_a_profile():
         kept = torch.empty(64, dtype=torch.uint8)
         torch.empty(128, dtype=torch.uint8)
     assert _compat.allocations_in(profile) == [len(kept), 128, -128]
+
+
+def test_collectives_that_can_be_compiled_and_the_place_of_a_shard(two_ranks):
+    def run():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard
+
+        rank, group = join(), dist.group.WORLD
+        sent = torch.tensor([[1.0], [2.0]]).add(10 * rank).requires_grad_()
+        received = _compat.all_to_all(sent, group)
+        (received * (rank + 1)).sum().backward()
+        place = _compat.offsets_and_sizes_of_shard(torch.Size([2, 5]), init_device_mesh("cpu", (2,)), (Shard(1),))
+        return received.tolist(), sent.grad.tolist(), _compat.all_gather(torch.tensor([rank]), group).tolist(), place
+
+    assert two_ranks.run(run)[1] == ([[2], [12]], [[1], [2]], [0, 1], ((0, 3), (2, 2)))
+
+
+def test_forward_hooks():
+    layer, seen = nn.Identity(), []
+    layer.register_forward_hook(lambda *_: seen.append("first"))
+    earlier = _compat.forward_hook_ids(layer)
+    layer.register_forward_pre_hook(lambda *_: seen.append("before"))
+    layer.register_forward_hook(lambda *_: seen.append("second"))
+    added = _compat.forward_hook_ids(layer) - earlier
+    with _compat.without_forward_hooks(layer, added):
+        layer(0)
+    _compat.run_first_after_forward(layer, added)
+    layer(0)
+    assert seen == ["first", "before", "second", "first"]

@@ -48,10 +48,14 @@ def _on(ranks: int) -> str:
 def _race(workload: str, loop: str, baseline: str, ranks: int, rounds: int, device_type: str = "cpu") -> Figure:
     """Return the median ratio of the two loops' step times, each from one round."""
     times = launch("race", device_type, workload, rounds, baseline, loop, ranks=ranks, device_type=device_type)
+    return _ratio(f"A step of `{loop}` on `{workload}`, {_on(ranks)}", times, loop, baseline)
+
+
+def _ratio(what: str, times: dict[str, list[float]], loop: str, baseline: str) -> Figure:
     ratios = [own / theirs for own, theirs in zip(times[loop], times[baseline], strict=True)]
     low, median, high = statistics.quantiles(ratios, method="inclusive")
     unit = f"times the {statistics.median(times[baseline]) * 1e3:.3g} ms of `{baseline}`"
-    return Figure(f"A step of `{loop}` on `{workload}`, {_on(ranks)}", median, unit, (low, high))
+    return Figure(what, median, unit, (low, high))
 
 
 def _race_on_gpt(loop: str, baseline: str, options: Options) -> Iterator[Figure]:
@@ -101,6 +105,15 @@ def fsdp_memory(options: Options) -> Iterator[Figure]:
                 for call, max_steps in (("fit", 3), ("resume", 6)):
                     peak_mib = launch("fsdp", "memory", run_dir, parallel, max_steps, ranks=ranks)["peak_mib"]
                     yield Figure(f"Largest peak above the imports, {parallel}, {call}, {_on(ranks)}", peak_mib, "MiB")
+
+
+def splitting(options: Options) -> Iterator[Figure]:
+    for ranks in options.ranks or [2]:
+        for option in ("tensor_parallel", "context_parallel"):
+            times = launch("splitting", "race", option, options.rounds, ranks=ranks)
+            yield _ratio(f"A step with {option}={ranks}", times, "dtrainer", "hand")
+    alone, split = (launch("splitting", "memory", ranks=ranks)["mib"] for ranks in (1, 4))
+    yield Figure("Memory for 16,000 tokens on 4 context ranks", split / alone, f"of one rank's {alone:,.0f} MiB")
 
 
 def checkpoint(options: Options) -> Iterator[Figure]:
@@ -207,6 +220,7 @@ PARTS = {
     "deterministic": deterministic,
     "fsdp": fsdp,
     "fsdp-memory": fsdp_memory,
+    "splitting": splitting,
     "checkpoint": checkpoint,
     "bucket": bucket,
     "resume": resume,

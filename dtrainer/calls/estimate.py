@@ -30,7 +30,7 @@ from dtrainer.estimate import stand_ins
 from dtrainer.estimate.fake_tensors import FakeTensors
 from dtrainer.estimate.memory_log import MemoryLog
 from dtrainer.metrics.recorder import Recorder
-from dtrainer.parallel import FSDP, FullModelStrategy
+from dtrainer.parallel import FSDP
 from dtrainer.train.optim.configured import parameters_of
 from dtrainer.train.step_method import require_method
 
@@ -79,8 +79,6 @@ class EstimateCall:
     def estimate(self, is_for_gpu: bool) -> Estimate:
         """Return the memory of one rank. `is_for_gpu` follows a GPU where it is known to differ."""
         call = self._call
-        if not call.strategy.is_sharded:  # DDP would communicate. `_stand_in_for_ddp` adds its memory.
-            call.strategy = FullModelStrategy(call.model, call.world)
         call.attributes.state = call.state
         self._is_offloaded = isinstance(call.parallel, FSDP) and call.parallel.cpu_offload
         self._recorder, self._log = Recorder(call.model, call.world), MemoryLog()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.distributed.mesh import Layout
+from dtrainer.distributed.simulated import SimulatedWorld
 from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
 from dtrainer.module import Module
@@ -13,7 +14,7 @@ from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.full_model import FullModelStrategy
 from dtrainer.parallel.strategy import SHARDING_ATTRIBUTE, Strategy
 
-__all__ = ["DDP", "FSDP", "FullModelStrategy", "Strategy", "layout_of", "make_strategy"]
+__all__ = ["DDP", "FSDP", "Strategy", "layout_of", "make_strategy"]
 
 
 def layout_of(parallel: DDP | FSDP) -> Layout:
@@ -39,4 +40,6 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
         parallel._check_for_one_process(model, world.device)
     elif config.deterministic:
         return DeterministicStrategy(model, world, parallel.options)
-    return FullModelStrategy(model, world) if world.size == 1 else DDPStrategy(model, world, parallel.options)
+    if world.size == 1 or isinstance(world, SimulatedWorld):  # `estimate` adds DDP's memory itself.
+        return FullModelStrategy(model, world)
+    return DDPStrategy(model, world, parallel.options)

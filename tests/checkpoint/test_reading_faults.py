@@ -83,15 +83,15 @@ def failing(first, count):
 @contextmanager
 def at_third_piece(action):
     """Call `action` when the checkpoint has been verified, and a part of the model has been overwritten."""
-    read_into, pieces = TorchReader.read_into, []
+    fill, pieces = TorchReader.fill, []
 
     def counting(*arguments):
         pieces.append(None)
         if len(pieces) == 3:
             action()
-        read_into(*arguments)
+        fill(*arguments)
 
-    with mock.patch.object(TorchReader, "read_into", counting), mock.patch.object(loader, "MESSAGE_BYTES", 64):
+    with mock.patch.object(TorchReader, "fill", counting), mock.patch.object(loader, "MESSAGE_BYTES", 64):
         yield
 
 

@@ -194,7 +194,7 @@ class Holding(dt.Callback):
 
 def from_the_future(run_dir):
     path = (run_dir / "checkpoints/last.pt").resolve()
-    torch.save(checkpoint(run_dir) | {"format": 4}, path)
+    torch.save(checkpoint(run_dir) | {"format": 5}, path)
 
 
 class OtherOptimizer(Net):
@@ -208,7 +208,7 @@ class OtherOptimizer(Net):
         ({"model": lambda: Net(width=5)}, r"another model.*net\.0\.weight has shape \(8, 4\), not \(5, 4\)"),
         ({"model": Scalar}, "another model.*it lacks weight"),
         ({"model": OtherOptimizer}, "was AdamW and is now SGD"),
-        ({"prepare": from_the_future}, "format 4.*Upgrade"),
+        ({"prepare": from_the_future}, "format 5.*Upgrade"),
         ({"samples": 21}, "length of the dataset has changed from 20 to 21"),
         ({"callbacks": [Holding(Path("x"))]}, r"\['Holding'\]\['held'\] is a PosixPath.*weights_only"),
         ({"callbacks": [Holding([collections.deque()])]}, r"\['held'\]\[0\] is a deque"),

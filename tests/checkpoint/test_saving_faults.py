@@ -29,7 +29,8 @@ from jobs import (
 from small_disk import SmallDisk, fill_disk
 
 import dtrainer as dt
-from dtrainer.checkpoint.format import DamagedError
+from dtrainer.boxes import Box
+from dtrainer.checkpoint.format import DamagedError, Read
 from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.checkpoint.single_file.torch_reader import TorchReader
 from dtrainer.errors import SaveError
@@ -105,7 +106,7 @@ def test_any_flipped_byte_or_cut_is_found_or_harmless(tmp_path):
             with TorchReader(*open_file(path), lambda: None) as reader:
                 reader.verify()
                 loaded, (saved,) = reader.load()
-                reader.read_into((weight := torch.empty(8)).view(torch.uint8), saved, 0)
+                reader.fill([Read(saved, Box.whole(saved.shape), weight := torch.empty(8))])
         except DamagedError:
             found += 1
         else:

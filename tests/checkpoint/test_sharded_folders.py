@@ -174,7 +174,7 @@ def test_any_flipped_bit_of_a_manifest_is_found_or_harmless(finished):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 4}, "has format 4.*Upgrade dtrainer"),
+        ({"format": 5}, "has format 5.*Upgrade dtrainer"),
         ({"state": {"name": "../../metrics.jsonl", "size_bytes": 1, "crc32": 1}}, "does not list the files"),
         ({"byteorder": "middle"}, "middle-endian"),
     ],

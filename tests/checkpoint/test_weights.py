@@ -75,12 +75,12 @@ def test_one_file_of_a_checkpoint_is_refused(trained):
 
 
 def test_an_export_is_divided_into_files_that_are_read_one_at_a_time(trained, tmp_path, small_files):
-    def read_tensor(reader, saved):
+    def fill(reader, reads):
         files_written.append(sum(path.suffix == ".partial" for path in tmp_path.iterdir()))
-        return original(reader, saved)
+        original(reader, reads)
 
-    (run_dir, state, _), files_written, original = trained, [], export.read_tensor
-    with mock.patch.object(export, "read_tensor", read_tensor):
+    (run_dir, state, _), files_written, original = trained, [], shard_file.ShardReader.fill
+    with mock.patch.object(shard_file.ShardReader, "fill", fill):
         index = dt.export_weights(run_dir, tmp_path / "model.safetensors")
     assert_equal(read_export(index), state)
     files = sorted(tmp_path.glob("*.safetensors"))
@@ -169,13 +169,13 @@ def test_one_file_of_a_checkpoint_is_not_called_damaged(trained):
             dt.load_weights(path)
 
 
-def test_the_tools_read_format_2(trained, tmp_path, monkeypatch, capsys):
+def test_the_tools_read_a_folder(trained, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained[0], tmp_path / "run", symlinks=True)
     monkeypatch.chdir(tmp_path)
     with mock.patch.object(shard_file.ShardReader, "fill", side_effect=AssertionError):
         assert main(["inspect", "run/checkpoints/best.pt", "--tensors"]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    for expected in ("verified, format 2", "Step 2 of 2", "Ranks 2", "24 tensors, 1 tied", "twin float64 [5, 3]"):
+    for expected in ("verified, format 4", "Step 2 of 2", "Ranks 2", "24 tensors, 1 tied", "twin float64 [5, 3]"):
         assert expected in text
 
     assert main(["export", "run"]) == main(["export", "run/checkpoints/step-00000002"]) == 0

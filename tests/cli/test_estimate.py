@@ -274,3 +274,22 @@ def test_a_step_that_fails_leaves_the_other_figures(estimate, arguments, share):
 def test_mistakes(capsys, arguments, message):
     assert main(["estimate", *RUN, *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_simplest_layout_that_fits_is_recommended(tmp_path, capsys):
+    from tiny_transformers import write_jsonl
+    from tuned_chats import save_model
+
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 9000}
+    name = save_model(tmp_path / "base", **sizes, num_hidden_layers=1, intermediate_size=1024)
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "a", "completion": "b" * 8000}] * 4)
+    recipe = "dtrainer.recipes.causal_lm"
+    model = f"--model {recipe}.CausalLM --model.name {name} --trainer.max_steps 1 --trainer.device cpu"
+    data = f"--data {recipe}.ChatData --data.train {tmp_path}/chats.jsonl --data.batch_size 1 --data.val_share 0"
+    main(f"estimate {model} {data} --ranks 4 --memory_gib 0.1".split())
+    text = capsys.readouterr().out
+    peaks = dict(re.findall(r"^  (.*): ([\d.]+) MiB$", text, re.MULTILINE))
+    fitting = "FSDP(activation_checkpointing=True, context_parallel=4)"
+    assert f"that fits is {fitting}" in text, text
+    assert [name for name, mib in peaks.items() if float(mib) < 0.085 * 1024] == [fitting]
+    assert float(peaks[fitting]) < 0.35 * float(peaks["DDP"])

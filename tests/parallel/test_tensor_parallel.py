@@ -1,6 +1,9 @@
 """A module with its own plan gets one process's weights and rows under tensor parallelism, or a clear error."""
 
 import contextlib
+import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,6 +99,15 @@ def test_a_run_resumes_on_any_other_layout(pools, four_ranks, tmp_path):
     assert_all_close(four_ranks.run(fit_with_everything, run_dir, dt.FSDP(tensor_parallel=4)), expected)
     assert_same_rows(run_dir, tmp_path / "one")
     torch.testing.assert_close(dt.load_weights(run_dir), dt.load_weights(tmp_path / "one"), rtol=0, atol=1e-10)
+
+
+def test_a_stored_run_of_format_4_resumes(tmp_path):
+    """A 2 x 2 mesh has written it up to step 4. Never rewrite it: add a migration."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-4", tmp_path / "stored", symlinks=True)
+    found, expected = (fit_with_everything(tmp_path / name, dt.DDP()) for name in ("stored", "one"))
+    assert_all_close([found], expected)
+    assert_same_rows(tmp_path / "stored", tmp_path / "one")
+    assert json.loads((tmp_path / "stored/launches.jsonl").read_text().splitlines()[-1])["step"] == 4
 
 
 def test_predictions_and_gathers_have_each_batch_once(four_ranks, tmp_path):
