@@ -159,6 +159,11 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def untracked_view(tensor: Tensor) -> Tensor:
+    """Return the same memory, as what autograd takes for a copy. No backward pass may need the values of `tensor`."""
+    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+
+
 def offsets_and_sizes_of_shard(shape: torch.Size, mesh: Any, placements: Any) -> tuple[Any, Any]:
     """Return where this rank's part of such a `DTensor` begins, and its shape."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -488,7 +493,7 @@ def forward_hook_ids(module: nn.Module) -> set[int]:
 
 
 def run_first_after_forward(module: Any, ids: Container[int]) -> None:
-    for key in [key for key in module._forward_hooks if key in ids]:
+    for key in [key for key in reversed(module._forward_hooks) if key in ids]:
         module._forward_hooks.move_to_end(key, last=False)
 
 

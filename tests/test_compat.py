@@ -717,3 +717,11 @@ def test_forward_hooks():
     _compat.run_first_after_forward(layer, added)
     layer(0)
     assert seen == ["first", "before", "second", "first"]
+
+
+def test_an_untracked_view():
+    leaf = torch.ones(2, requires_grad=True)
+    source, _ = (leaf * 2).unbind()  # Autograd lets nothing write to such a view.
+    view = _compat.untracked_view(source)
+    view.mul_(3).backward()
+    assert view.data_ptr() == source.data_ptr() and leaf.grad.tolist() == [6, 0]

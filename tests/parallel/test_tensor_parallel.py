@@ -187,6 +187,17 @@ def variant(plan=None, **methods):
     return type("Variant", (Split,), {"block_class": block_class, "tensor_parallel_plan": tensor_parallel_plan})
 
 
+def test_a_split_layer_s_output_may_be_changed_in_place(two_ranks, tmp_path):
+    def forward(self, x):
+        return self.out(self.norm(self.query(x).relu_().unflatten(-1, (-1, 3))).flatten(1) + self.key(x)).add_(x)
+
+    model = variant(forward=forward)
+    expected = fitted_weights(tmp_path / "one", model, parallel=dt.DDP(), max_steps=1)
+    assert_all_close(
+        two_ranks.run(lambda: fitted_weights(tmp_path / "split", model, parallel=TWO, max_steps=1)), expected
+    )
+
+
 def by_all_heads(self, x):
     return x.unflatten(-1, (self.heads - 2, -1)).transpose(1, 2)
 

@@ -73,6 +73,7 @@ class SplitLayers:
         for name, parameter in parameters.items():
             _compat.set_parameter(layer, name, nn.Parameter(torch.empty(parameter.shape, device="meta")))
         parallelize_module(layer, self._mesh, _style_of_torch(style), src_data_rank=None)
+        layer.register_forward_hook(_allow_writes)
         self._hook_ids |= _compat.forward_hook_ids(layer) - earlier_hooks
         for name, parameter in parameters.items():
             self._placements[layer, name] = getattr(layer, name).placements
@@ -82,6 +83,11 @@ class SplitLayers:
         if isinstance(layer, nn.Linear):
             kind: Any = type(layer)
             layer.__class__ = _with_forward(kind, _colwise_forward if style.is_colwise else _rowwise_forward)
+
+
+def _allow_writes(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """torch's hook returns a view that autograd lets nothing write to, as `nn.ReLU(inplace=True)` would."""
+    return _compat.untracked_view(output)
 
 
 @functools.cache
