@@ -237,6 +237,19 @@ def test_a_mistake_is_an_error(two_ranks, tmp_path, message):
     assert all(message in each for each in two_ranks.run(run, *MISTAKES[message]))
 
 
+def test_a_wrong_plan_is_an_error_also_after_the_first_one_was_caught(two_ranks, tmp_path):
+    class Tries(variant(split_heads=by_all_heads, attend=without_norm)):
+        def on_fit_start(self):
+            with contextlib.suppress(ValueError), torch.no_grad():
+                self(torch.rand(2, 4))
+
+    def run():
+        with pytest.raises(ValueError, match="gets another input"):
+            fit(tmp_path, Tries, parallel=TWO)
+
+    two_ranks.run(run)
+
+
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(pools, tmp_path):
     def run():
         with pytest.raises(ValueError, match=r"is 3, which does not divide the 4 heads of blocks.0.query.*: 2, 4\."):

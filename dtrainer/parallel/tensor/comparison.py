@@ -49,9 +49,12 @@ class Comparisons:
 
     @torch.compiler.disable
     def _compare(self, block: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if not any(_compat.is_fake(shards.local(each)) for each in block.parameters()):
+            self._run_both_ways(block, arguments, keywords)
+        # After an error the hook stays, since the recipes try several ways to run a model, and catch their errors.
         self._handles.pop(block).remove()
-        if any(_compat.is_fake(shards.local(each)) for each in block.parameters()):
-            return
+
+    def _run_both_ways(self, block: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         arguments = tuple(None if is_cache(each) else each for each in arguments)
         keywords = {name: None if is_cache(each) else each for name, each in keywords.items()}
         forward = functools.partial(block.forward, *arguments, **keywords)
