@@ -16,12 +16,17 @@ from torch import Tensor, nn
 
 from dtrainer import _compat, devices, shards
 from dtrainer.distributed import World
-from dtrainer.errors import UsageError
+from dtrainer.errors import UsageError, add_note
 from dtrainer.parallel.compiled_blocks import is_cache
 from dtrainer.parallel.tensor.layers import SplitLayers
 
 _TOLERANCE = {False: 2e-3, True: 5e-2}
 """By whether the activations have half precision. With TF32, float32 is rounded to about 5e-4."""
+_ADVICE = (
+    'Between a "colwise" and a "rowwise" layer, each rank has only some features or heads, so view them as '
+    "(..., -1, head_size). If one layer makes several results, or the code needs all of its features, use "
+    '"colwise_gather_output" and "rowwise_split_input".'
+)
 
 
 class Comparisons:
@@ -63,7 +68,11 @@ class Comparisons:
             state = generator.get_state()
             with self._layers.unsplit(block.modules()):
                 expected = self._split_inputs(block, forward)
-            found = self._split_inputs(block, forward)
+            try:
+                found = self._split_inputs(block, forward)
+            except RuntimeError as error:
+                add_note(error, f"{self._paths[block]} has run unsplit, and fails with tensor_parallel. {_ADVICE}")
+                raise
             if not torch.equal(state, generator.get_state()):
                 return
         self._world.run_on_all(lambda: self._check(found, expected))
@@ -73,10 +82,7 @@ class Comparisons:
             wanted = expected[layer].chunk(self._world.tensor.size, -1)[self._world.tensor.rank].double()
             if part.shape != wanted.shape or (part - wanted).norm() > _TOLERANCE[part.itemsize == 2] * wanted.norm():
                 raise UsageError(
-                    f"With tensor_parallel, {self._paths[layer]} gets another input than in one process. Between a "
-                    '"colwise" and a "rowwise" layer, each rank has only some features or heads, so view them as '
-                    "(..., -1, head_size). If one layer makes several results, or the code mixes its features, use "
-                    '"colwise_gather_output" and "rowwise_split_input".'
+                    f"With tensor_parallel, {self._paths[layer]} gets another input than in one process. {_ADVICE}"
                 )
 
     def _split_inputs(self, block: nn.Module, forward: Any) -> dict[nn.Module, Tensor]:

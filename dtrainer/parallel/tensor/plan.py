@@ -62,6 +62,11 @@ def find_plan(model: Module, size: int) -> Plan:
         if not layers:
             raise UsageError(f"tensor_parallel_plan names {pattern}, but the model has no such submodule.")
         chosen |= dict.fromkeys(layers, _name_of(style))
+    if not chosen and (nets := transformers_models(model)):
+        raise UsageError(
+            f"tensor_parallel is {size}, but transformers has no plan for {type(nets[0]).__name__}. Leave "
+            "tensor_parallel out, or return a plan from the method tensor_parallel_plan of your module."
+        )
     if not chosen:
         raise UsageError(
             f"tensor_parallel is {size}, but {type(model).__name__} has no plan for it. Give it the method "
