@@ -76,10 +76,12 @@ class Split:
     def own_random_numbers(self) -> Iterator[None]:
         """During the `with` block, each of these ranks draws other random numbers."""
         self.use_own_random_numbers()
+        # The block may leave the generator with yet another seed, as tensor parallelism does.
+        states = self._shared_states[devices.generator_of(self._device).initial_seed()]
         try:
             yield
         finally:
-            self.use_shared_random_numbers()
+            self._go_on_from(*states)
             self.forget_random_numbers()
 
     def use_own_random_numbers(self) -> None:
@@ -92,13 +94,15 @@ class Split:
 
     def use_shared_random_numbers(self) -> None:
         """Undo that. If no numbers were drawn meanwhile, the generator goes on as it would in one process."""
+        if states := self._shared_states.get(devices.generator_of(self._device).initial_seed()):
+            self._go_on_from(*states)
+
+    def _go_on_from(self, shared: Tensor, first_own: Tensor) -> None:
         generator = devices.generator_of(self._device)
-        if states := self._shared_states.get(generator.initial_seed()):
-            shared, first_own = states
-            if torch.equal(generator.get_state(), first_own):
-                generator.set_state(shared)
-            else:
-                generator.manual_seed(_seed_from(shared, self.name, "afterwards"))
+        if torch.equal(generator.get_state(), first_own):
+            generator.set_state(shared)
+        else:
+            generator.manual_seed(_seed_from(shared, self.name, "afterwards"))
 
     def forget_random_numbers(self) -> None:
         self._shared_states.clear()

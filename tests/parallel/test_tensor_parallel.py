@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from toys import assert_same_rows, trainer
 
 import dtrainer as dt
+from dtrainer.distributed import mesh
 
 
 class Attention(nn.Module):
@@ -171,6 +172,19 @@ def test_each_rank_has_its_own_dropout_masks_also_when_it_recomputes_them(two_ra
     (weights, first), (_, second) = two_ranks.run(run, "kept", False)
     assert 0 < first.sum() < first.numel() and not torch.equal(first, second)
     assert_all_close([each for each, _ in two_ranks.run(run, "recomputed", True)], weights)
+
+
+def test_context_ranks_share_their_random_numbers_again_after_dropout_in_a_split_layer():
+    def draw(rank):
+        torch.manual_seed(0)
+        context = mesh.Split("context", rank, 2, torch.device("cpu"))
+        tensor = mesh.Split("tensor", 0, 2, torch.device("cpu"))
+        with context.own_random_numbers(), tensor.own_random_numbers():
+            inside = torch.rand(()).item()
+        return inside, torch.rand(()).item()
+
+    insides, afterwards = zip(draw(0), draw(1), strict=True)
+    assert len(set(insides)) == 2 and len(set(afterwards)) == 1
 
 
 @contextlib.contextmanager
