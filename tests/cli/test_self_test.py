@@ -25,7 +25,7 @@ from dtrainer.launch import main
 from dtrainer.storage.local import LocalStorage
 
 NAMES = ["devices", "files", "links", "locks", "training", "same weights", "resume", "fp32", "bf16", "fp16"]
-NAMES += ["cuda graphs", "deterministic", "fsdp"]
+NAMES += ["cuda graphs", "deterministic", "fsdp", "tensor parallel"]
 
 
 def only(*names):
@@ -56,6 +56,7 @@ def test_it_passes_quietly_and_leaves_the_folder_as_it_was(ranks, tmp_path):
     first, *others = ranks.run(lambda: run(tmp_path / "runs/new" if rank() == 0 else "/dev/null/missing"))
     status, lines, errors = first
     expected = dict.fromkeys(NAMES, "ok") | {"cuda graphs": "skipped"} | ({} if others else {"same weights": "skipped"})
+    expected["tensor parallel"] = "skipped" if ranks.size % 2 else "ok"
     assert (status, statuses(lines), errors) == (0, expected, "")
     assert others == [(0, {}, "")] * (ranks.size - 1)
     assert os.listdir(tmp_path) == ["mine.txt"]

@@ -377,7 +377,10 @@ def test_the_self_test_passes(gpu_ranks, tmp_path):
 
     def self_test():
         # PyTorch's FSDP needs more of a device than the simulated GPU has.
-        checks = [check for check in self_test_checks.CHECKS if not (is_simulated() and check.__name__ == "check_fsdp")]
+        left_out = {"check_fsdp", "check_tensor_parallel"} if is_simulated() else set()
+        if len(logs) > gpu().device_count():  # Split layers need the all-gather that crashes gloo on a GPU.
+            left_out.add("check_tensor_parallel")
+        checks = [check for check in self_test_checks.CHECKS if check.__name__ not in left_out]
         with mock.patch.object(self_test_checks, "CHECKS", checks), output_in(logs[int(os.environ["RANK"])]):
             return main(["doctor", "--self-test", str(tmp_path), "--device", "cuda"])
 
