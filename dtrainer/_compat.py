@@ -44,6 +44,14 @@ def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
     setter(timeout, group)
 
 
+def device_to_bind(device: torch.device) -> torch.device | None:
+    """Return a new group's `device_id`. Without one, NCCL connects at its first collective, under the watchdog.
+
+    From torch 2.16 it connects at once in any case, and without one it guesses the GPU from LOCAL_RANK.
+    """
+    return device if device.type == "cuda" and torch.__version__ >= "2.16" else None
+
+
 def set_default_group(group: dist.ProcessGroup) -> None:
     """Make a group of all ranks the default one. The previous default group, and all others, stay usable."""
     dist.distributed_c10d._update_default_pg(group)
@@ -182,24 +190,29 @@ FREED_STORAGE = "out of bounds for storage of size 0"
 """A part of the error for a backward pass that needs a parameter which FSDP has not gathered."""
 
 
+def _fsdp_groups(state: Any) -> list[Any]:
+    """Return the groups of parameters that one unit gathers. torch 2.11 has at most one, under another name."""
+    return (
+        state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [*filter(None, [state._fsdp_param_group])]
+    )
+
+
 def fsdp_parameters(module: Any) -> list[tuple[Tensor, Tensor]]:
     """Return the sharded and the whole form of each parameter that this module itself gathers. It must have done so."""
-    group = module._get_fsdp_state()._fsdp_param_group
-    return [(each.sharded_param, each.unsharded_param) for each in group.fsdp_params] if group else []
+    groups = _fsdp_groups(module._get_fsdp_state())
+    return [(each.sharded_param, each.unsharded_param) for group in groups for each in group.fsdp_params]
 
 
 def call_before_fsdp_reduces(module: Any, callback: Callable[[], None]) -> None:
     """In each backward pass, call `callback` right before FSDP reduces each `grad` of this module's whole forms."""
-    if (group := module._get_fsdp_state()._fsdp_param_group) is None:
-        return
-    reduce = group.post_backward
 
     @torch.compiler.disable
-    def call_and_reduce(*arguments: Any) -> None:
+    def call_and_reduce(reduce: Callable[..., None], *arguments: Any) -> None:
         callback()
         reduce(*arguments)
 
-    group.post_backward = call_and_reduce
+    for group in _fsdp_groups(module._get_fsdp_state()):
+        group.post_backward = functools.partial(call_and_reduce, group.post_backward)
 
 
 def reset_fsdp_pass(root: Any, keeps_gradients: bool) -> None:
@@ -208,7 +221,7 @@ def reset_fsdp_pass(root: Any, keeps_gradients: bool) -> None:
     With `keeps_gradients`, those that HSDP has yet to add up over the replicas stay.
     """
     context = root._get_fsdp_state()._state_ctx
-    groups = [state._fsdp_param_group for state in context.all_states if state._fsdp_param_group]
+    groups = [group for state in context.all_states for group in _fsdp_groups(state)]
     gradients = [group._partial_reduce_output if keeps_gradients else None for group in groups]
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
@@ -225,11 +238,11 @@ def reduce_gradients_in_float32(module: Any) -> None:
 
     FSDP notes the dtypes once, before its first pass, and only those of the parameters that are trainable then.
     """
-    group = module._get_fsdp_state()._fsdp_param_group
-    for parameter in group.fsdp_params:
-        parameter.reset_sharded_param()
-        parameter.init_dtype_attrs(group.mp_policy)
-    group._orig_dtype = group._reduce_dtype = torch.float32
+    for group in _fsdp_groups(module._get_fsdp_state()):
+        for parameter in group.fsdp_params:
+            parameter.reset_sharded_param()
+            parameter.init_dtype_attrs(group.mp_policy)
+        group._orig_dtype = group._reduce_dtype = torch.float32
 
 
 def class_before_fsdp(module: nn.Module) -> type:

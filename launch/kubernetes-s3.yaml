@@ -34,9 +34,17 @@ spec:
   # Set these two, and NODES below, to the number of pods.
   completions: 2
   parallelism: 2
-  # When one pod stops or fails, the others exit too. Each is replaced up to this many times, and the run resumes.
+  # When one pod stops or fails, the others exit too. They are replaced, and the run resumes. Each may fail this often.
   backoffLimitPerIndex: 6
   maxFailedIndexes: 0
+  # An eviction is no failure. Neither is the status of the other pods, which saved and stopped because of it.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      - action: Ignore
+        onExitCodes: {containerName: trainer, operator: In, values: [143]}
   # Replace a pod only once it has exited. While it is still saving, it has the run folder locked.
   podReplacementPolicy: Failed
   template:
@@ -60,13 +68,16 @@ spec:
             - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "240"}
           envFrom:
             - secretRef: {name: dtrainer}
-          # The image's entry point is torchrun. Kubernetes sets JOB_COMPLETION_INDEX.
+          # This is torchrun, but it passes on the ranks' exit status. Kubernetes sets JOB_COMPLETION_INDEX.
+          command: [tini, --, python, -m, dtrainer.torchrun]
           args:
             - --nnodes=$(NODES)
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --nproc-per-node=$(RANKS_PER_NODE)
             - --master-addr=$(FIRST_POD)
             - --master-port=$(PORT)
+            # How many seconds to wait for a missing pod, for which the cluster may have to add a machine.
+            - --rdzv-conf=timeout=3600
             - -m
             - dtrainer.launch
             - --config=config/run.yaml

@@ -23,6 +23,7 @@ from benchmarks.loops import shard_by_hand
 from benchmarks.memory import MIB, give_freed_memory_back, peak_mib
 from benchmarks.models import LanguageModel
 from dtrainer.distributed.sync import Synchronizer
+from dtrainer.distributed.tree import Tree
 from dtrainer.recipes.gpt import GPT
 
 FAKE_RANKS, COUNTED_STEPS = 256, 5
@@ -94,11 +95,11 @@ def imagining_equal_ranks(counter: CountSteps):
 
     def with_group(self, *arguments, **options):
         initialize(self, *arguments, **options)
-        self._group = dist.group.WORLD
+        self._group = Tree(dist.group.WORLD, None)
 
     def all_reduce(self, values, op):
         counter.sync_points += bool(values)
-        return [value * FAKE_RANKS if op == dist.ReduceOp.SUM else value for value in values]
+        return [value * FAKE_RANKS if op is torch.add else value for value in values]
 
     with mock.patch.multiple(Synchronizer, __init__=with_group, _all_reduce=all_reduce):
         yield

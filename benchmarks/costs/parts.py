@@ -116,6 +116,15 @@ def splitting(options: Options) -> Iterator[Figure]:
     yield Figure("Memory for 16,000 tokens on 4 context ranks", split / alone, f"of one rank's {alone:,.0f} MiB")
 
 
+def many_ranks(options: Options) -> Iterator[Figure]:
+    from benchmarks.costs.many_ranks import roll_call, sync_point
+
+    for ranks in options.ranks or [1024, 4096]:
+        for task, count in (("A sync point", sync_point), ("Joining", roll_call)):
+            for what, value in count(ranks).items():
+                yield Figure(f"{task} on {ranks:,} simulated ranks, {what}", value)
+
+
 def checkpoint(options: Options) -> Iterator[Figure]:
     save = launch("scale", "checkpoint")
     yield Figure("Longest pause to save 1 GB", save["held_s"], "s")
@@ -221,6 +230,7 @@ PARTS = {
     "fsdp": fsdp,
     "fsdp-memory": fsdp_memory,
     "splitting": splitting,
+    "many-ranks": many_ranks,
     "checkpoint": checkpoint,
     "bucket": bucket,
     "resume": resume,

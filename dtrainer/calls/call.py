@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtrainer import _compat, devices, hyperparameters
+from dtrainer import _compat, deferred, devices, hyperparameters
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.runner import CallbackRunner
 from dtrainer.calls import automatic, determinism
@@ -37,7 +37,7 @@ from dtrainer.module import DataModule, Module
 from dtrainer.parallel import DDP, FSDP, make_strategy
 from dtrainer.parallel.prepare import prepare_model
 from dtrainer.parallel.saved_weights import FrozenWeights, SavedWeights
-from dtrainer.seeding import default_seed, derive_seed, reseed
+from dtrainer.seeding import default_seed, derive_seed, fork_rng, reseed
 from dtrainer.state import TrainingState
 from dtrainer.storage import Storage
 from dtrainer.train import lazy_modules, run_length
@@ -227,6 +227,9 @@ class Call:
 
     def prepare_model(self, trains: bool, peek: Callable[[str], Any] = lambda name: None) -> None:
         """`peek` gives the states of the checkpoint that will be loaded, if there is one."""
+        with fork_rng(self.world.device):
+            self.reseed("init_weights")
+            deferred.initialize_meta_tensors(self.model, loaded=peek("model") or {})
         prepare_model(
             self.model,
             self.strategy,

@@ -20,7 +20,7 @@ from dtrainer.cli import default_recipe, estimate, layouts, outputs, resolved, t
 from dtrainer.cli.console import is_first_rank, say, show
 from dtrainer.cli.options import COMMANDS, Options, is_lightning
 from dtrainer.cli.tools import TOOLS
-from dtrainer.deferred import defer_init_without_values
+from dtrainer.deferred import defer_init_without_drawing
 from dtrainer.errors import Mistake, UsageError
 from dtrainer.module import sample_budget_of
 from dtrainer.storage import Location, Url, open_storage, output_at, parse_location
@@ -180,7 +180,7 @@ def _deferring_if_chosen(command: str, defer_init: bool | None, trainer: dt.Trai
         yield
         return
     try:
-        with defer_init_without_values() if command == "estimate" else dt.defer_init():
+        with defer_init_without_drawing() if command == "estimate" else dt.defer_init():
             yield
     except (RuntimeError, TypeError):
         say("The model was being built under dt.defer_init(). If that causes this error, pass --defer_init false.")

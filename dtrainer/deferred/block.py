@@ -30,7 +30,7 @@ def defer_init() -> AbstractContextManager[None]:
     return _deferring(draws=True)
 
 
-def defer_init_without_values() -> AbstractContextManager[None]:
+def defer_init_without_drawing() -> AbstractContextManager[None]:
     """Like `defer_init`, but random operations take no time, and so give other values than ordinary construction."""
     return _deferring(draws=False)
 

@@ -30,9 +30,13 @@ class Constant:
         else:
             self._values = tensor.detach().clone()
 
+    @property
+    def is_in_file(self) -> bool:
+        return self in _in_files
+
     def read(self) -> Tensor:
         """Return the values, which the caller must not change."""
-        if self in _in_files and self._has_changed():
+        if self.is_in_file and self._has_changed():
             raise UsageError(
                 f"A tensor of shape {tuple(self._values.shape)} from a memory-mapped file was changed after a deferred "
                 "tensor was made from it. Leave the file and its tensors as they are until training has started, "

@@ -129,7 +129,7 @@ def _set(getter: Callable[[], Any], setter: Callable[[Any], Any], value: Any) ->
 def replay(last: Step) -> UntypedStorage:
     """Return a new storage with the contents of a step. The contents of earlier steps are freed at their last use."""
     release_freed_memory()  # Above all, that of the tensor that was computed before.
-    order = _in_order(last)
+    order = in_order(last)
     readers = Counter(needed for step in order for needed in step.needs())
     contents: dict[Step, UntypedStorage] = {}
     with _compat.plain_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -145,7 +145,7 @@ def replay(last: Step) -> UntypedStorage:
     return contents[last]
 
 
-def _in_order(last: Step) -> list[Step]:
+def in_order(last: Step) -> list[Step]:
     """Return each step after those that it needs. A loop over rows makes a chain that is too long for recursion."""
     order: dict[Step, None] = {}
     stack = [last]

@@ -103,12 +103,12 @@ def _step(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: L
         return Step(operation, tuple(args), kwargs, result, torch.get_default_dtype(), None)
 
     generator = kwargs.get("generator") or torch.default_generator
-    step = Step(operation, tuple(args), kwargs, result, torch.get_default_dtype(), generator.get_state())
     if draws:
+        state = generator.get_state()
         # Only the operation itself knows how many numbers it draws, so it runs once on memory that is freed at once.
         operation(*(value.layout.empty() if isinstance(value, Input) else value for value in args), **kwargs)
         release_freed_memory()
     else:
-        # `trunc_normal_` draws again until all values are in range, so each draw must still differ from the last.
-        torch.rand(1, generator=generator, device="cpu")
-    return step
+        seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
+        state = torch.Generator().manual_seed(seed).get_state()
+    return Step(operation, tuple(args), kwargs, result, torch.get_default_dtype(), state)

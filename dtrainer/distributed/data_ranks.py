@@ -20,6 +20,8 @@ class _Job(Protocol):
 
     def gather_to_main(self, obj: T) -> list[T]: ...
 
+    def reduce_to_main(self, obj: T, combine: Callable[[T, T], T]) -> T: ...
+
 
 class DataRanks:
     """This is `world.data`. Every rank must call its sums and gathers, and the first rank of each batch adds to them.
@@ -88,3 +90,16 @@ class DataRanks:
         """Return one `obj` for each share on rank 0, and an empty list on the other ranks."""
         by_rank: list[Any] = self._job.gather_to_main(obj if self.counts else None)
         return by_rank[:: self.ranks_per_batch]
+
+    def reduce_to_main(self, items: dict[Any, T], combine: Callable[[Any, T, T], T]) -> dict[Any, T]:
+        """Return all shares' items on rank 0, in the order of the shares, and nothing on the other ranks.
+
+        Two values that have one key become `combine(key, earlier, later)`.
+        """
+
+        def merge(earlier: dict[Any, T], later: dict[Any, T]) -> dict[Any, T]:
+            both = {key: combine(key, earlier[key], later[key]) for key in earlier.keys() & later.keys()}
+            return earlier | later | both
+
+        merged = self._job.reduce_to_main(items if self.counts else {}, merge)
+        return merged if self._job.rank == 0 else {}

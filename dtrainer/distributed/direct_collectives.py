@@ -21,11 +21,10 @@ _METHODS = {name: method for name, method in vars(dist.ProcessGroup).items() if 
 def announcing_collectives(world: World, announce: Callable[[], Any]) -> Iterator[None]:
     """In the `with` block, this thread calls `announce` before each collective of all ranks, except sync points."""
     thread = threading.get_ident()
-    control = world._groups.control if world._groups else None
 
     def announced(method: Any) -> Callable[..., Any]:
         def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if group is not control and group.size() == world.size and threading.get_ident() == thread:
+            if group.size() == world.size and threading.get_ident() == thread:
                 announce()
             return method(group, *args, **kwargs)
 

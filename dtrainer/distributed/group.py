@@ -5,10 +5,7 @@ from __future__ import annotations
 import atexit
 import itertools
 import os
-import secrets
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -18,12 +15,14 @@ import torch.distributed as dist
 from dtrainer import _compat, devices
 from dtrainer.distributed import launcher
 from dtrainer.distributed.guard import Guard
-from dtrainer.errors import RankError, name_ranks
+from dtrainer.distributed.roll_call import agree_on_attempt
+from dtrainer.distributed.tree import Tree
 
 # The watchdog ends a stalled job and can say why, so the backends must not give up before it does.
 _BACKEND_TIMEOUT = timedelta(days=7)
 _MIN_JOIN_TIMEOUT_S = 60.0
-_POLL_S = 0.01
+_FULL_MESH_RANKS = 8
+"""Up to this size, gloo connects every pair of ranks at once. In a larger job it connects those that communicate."""
 
 
 @dataclass
@@ -32,8 +31,8 @@ class Groups:
 
     default: dist.ProcessGroup
     """For gradients and other tensors on the device."""
-    control: dist.ProcessGroup
-    """A gloo group for sync points and Python objects, which never waits for a GPU."""
+    control: Tree
+    """For sync points and Python objects. It uses gloo, and so never waits for a GPU."""
     store: dist.Store
     """For the watchdogs. It starts empty after each restart by torchrun."""
     job_store: dist.Store
@@ -50,7 +49,8 @@ class Groups:
     """The last call ended in an error, so other ranks may be blocked in a collective."""
 
     def collectives_started(self) -> int:
-        return sum(map(_compat.collectives_started, [self.default, self.control, *self.subgroups.values()]))
+        groups = [self.default, *self.subgroups.values()]
+        return self.control.collectives_started + sum(map(_compat.collectives_started, groups))
 
 
 _groups: Groups | None = None
@@ -78,8 +78,8 @@ def join(device: torch.device, timeout_s: float) -> Groups | None:
     if groups := _joined_groups():
         backend = devices.backend_for(device)
         if devices.is_gpu(device) and groups.backend not in (None, backend):
-            with launcher.exiting_with_torchrun():
-                _replace_default_group(groups, backend, timeout_s)
+            with launcher.exiting_with_torchrun(), launcher.limiting_time_to_connect(timeout_s):
+                _replace_default_group(groups, device, timeout_s)
         return groups
     if not exists() and not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return None
@@ -103,6 +103,7 @@ def subgroup(partition: list[list[int]]) -> dist.ProcessGroup:
 
 def _create_groups(device: torch.device, timeout_s: float) -> Groups:
     join_timeout = timedelta(seconds=timeout_s)
+    launcher.allow_more_open_files()
     if exists():
         root_store, rank, size = _compat.default_store(), dist.get_rank(), dist.get_world_size()
     else:
@@ -110,26 +111,29 @@ def _create_groups(device: torch.device, timeout_s: float) -> Groups:
     job_store = dist.PrefixStore(f"dtrainer/{os.environ.get('TORCHELASTIC_RUN_ID', 'none')}", root_store)
     # The guard opens its own connection, so it needs the whole prefix of the keys. A PrefixStore does not reveal its
     # prefix, so this one is built on the bare store. The attempt's name is unique without the job's.
-    prefix = f"dtrainer/{_agree_on_attempt(job_store, rank, size, timeout_s)}"
+    prefix = f"dtrainer/{agree_on_attempt(job_store, rank, size, timeout_s)}"
     bare_store = _without_prefixes(root_store)
     store = dist.PrefixStore(prefix, bare_store)
     store.set(f"status/{rank}", "")
     backend = None if exists() else devices.backend_for(device)
-    if backend:
-        # An earlier attempt may have left this key. Its ranks have all ended, since the new ones have all joined.
-        bare_store.delete_key(_compat.NCCL_ERROR_KEY)
-        # No device_id is given, so NCCL connects at its first collective, when the watchdog is running.
-        dist.init_process_group(
-            backend,
-            store=dist.PrefixStore("group", store),
-            rank=rank,
-            world_size=size,
-            timeout=join_timeout,
-        )
-        _compat.set_timeout(None, _BACKEND_TIMEOUT)
-        atexit.register(_destroy_at_exit)
-    control = dist.new_group(backend="gloo", timeout=join_timeout)
-    _compat.set_timeout(control, _BACKEND_TIMEOUT)
+    if size > _FULL_MESH_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    with launcher.limiting_time_to_connect(timeout_s):
+        if backend:
+            # An earlier attempt may have left this key. Its ranks have all ended, since the new ones have all joined.
+            bare_store.delete_key(_compat.NCCL_ERROR_KEY)
+            dist.init_process_group(
+                backend,
+                store=dist.PrefixStore("group", store),
+                rank=rank,
+                world_size=size,
+                timeout=join_timeout,
+                device_id=_compat.device_to_bind(device),
+            )
+            _compat.set_timeout(None, _BACKEND_TIMEOUT)
+            atexit.register(_destroy_at_exit)
+        control = Tree(dist.new_group(backend="gloo", timeout=join_timeout), _BACKEND_TIMEOUT)
+        control.broadcast(None)  # This opens the tree's sockets.
     assert dist.group.WORLD is not None
     address = (bare_store.host, bare_store.port, prefix) if isinstance(bare_store, dist.TCPStore) else None
     guard = Guard(rank, size, address)
@@ -143,48 +147,15 @@ def _without_prefixes(store: dist.Store) -> dist.Store:
     return store
 
 
-def _replace_default_group(groups: Groups, backend: str, timeout_s: float) -> None:
+def _replace_default_group(groups: Groups, device: torch.device, timeout_s: float) -> None:
     """Give a GPU trainer its backend, after a CPU trainer has made a default group that has only gloo.
 
     The old group is not destroyed, since that would also destroy every group that the user has made since.
     """
-    groups.default, groups.backend = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_s)), backend
+    groups.backend, timeout = devices.backend_for(device), timedelta(seconds=timeout_s)
+    groups.default = dist.new_group(backend=groups.backend, timeout=timeout, device_id=_compat.device_to_bind(device))
     _compat.set_timeout(groups.default, _BACKEND_TIMEOUT)
     _compat.set_default_group(groups.default)
-
-
-def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
-    """Wait for all ranks, and return a new name for this attempt, which prefixes its keys in the store.
-
-    torchrun keeps its store across restarts, with the addresses of dead ranks in it. Its restart count cannot be the
-    prefix, because that differs between machines. So rank 0 picks a random name. Each other rank takes a ticket number
-    from a counter, which no earlier attempt can have used, and rank 0 writes the name under each ticket number.
-    """
-    deadline = time.monotonic() + timeout_s
-
-    def pause(missing: Callable[[], list[int]]) -> None:
-        if time.monotonic() > deadline:
-            raise RankError(
-                f"{name_ranks(missing())} did not join the job within {timeout_s:g} s. "
-                "Every rank must create the Trainer; look at that rank's output, or raise timeout."
-            )
-        time.sleep(_POLL_S)
-
-    if rank == 0:
-        attempt, answered = secrets.token_hex(8), 0
-    else:
-        answer = f"answer/{store.add('tickets', 1)}"
-        while not store.check([answer]):
-            pause(lambda: [0])
-        attempt = store.get(answer).decode()
-    store.set(f"{attempt}/here/{rank}", "")
-    store.add(f"{attempt}/joined", 1)
-    while store.add(f"{attempt}/joined", 0) < size:
-        while rank == 0 and answered < store.add("tickets", 0):
-            answered += 1
-            store.set(f"answer/{answered}", attempt)
-        pause(lambda: [peer for peer in range(size) if not store.check([f"{attempt}/here/{peer}"])])
-    return attempt
 
 
 def _destroy_at_exit() -> None:

@@ -7,7 +7,7 @@ import time
 import torch.distributed as dist
 
 from dtrainer.distributed.stalls import RankStatus, StatusHistory, find_stall
-from dtrainer.distributed.status_store import StatusStore
+from dtrainer.distributed.status_store import ReadingTurn, StatusStore
 
 
 class GuardExchange:
@@ -17,7 +17,7 @@ class GuardExchange:
         self._rank, self._size = rank, size
         self._store = dist.PrefixStore(prefix, dist.TCPStore(host, port))
         self._history = StatusHistory()
-        self._next_read_s = 0.0
+        self._turn = ReadingTurn(self._store, rank, size)
 
     def publish(self, call: int, idle_s: float, stacks: str, on_gpu: bool) -> None:
         store = StatusStore(self._store, self._size, call)
@@ -31,9 +31,10 @@ class GuardExchange:
     def find_failure(self, call: int, timeout_s: float, now_s: float) -> str | None:
         """Publish a stall if there is one, and return the first failure that any rank has published."""
         store = StatusStore(self._store, self._size, call)
-        if now_s >= self._next_read_s:
-            statuses, self._next_read_s = store.statuses(), now_s + store.read_every_s
+        if self._turn.is_due(now_s):
+            statuses = store.statuses()
+            own_idle_s = statuses[self._rank].idle_s
             self._history.update(statuses, now_s)
-            if statuses[self._rank].idle_s > timeout_s and (stall := find_stall(statuses, timeout_s)):
+            if own_idle_s > timeout_s and (stall := find_stall(statuses, timeout_s)):
                 store.publish_failure(stall)
         return store.failure()

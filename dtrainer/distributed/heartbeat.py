@@ -18,7 +18,7 @@ from dtrainer.distributed.guard_process import Shared
 
 _MIN_BUSY_FRACTION = 0.05
 """Of one core. A process that only waits uses less."""
-_COLLECTIVE_FILES = ("dtrainer/distributed/sync.py", "torch/distributed/")
+_COLLECTIVE_FILES = ("dtrainer/distributed/tree.py", "torch/distributed/")
 
 
 class Heartbeat:

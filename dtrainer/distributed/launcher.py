@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,9 @@ from dtrainer.redaction import redact_message
 
 GONE = "torchrun has gone, so this rank ends too."
 _POLL_S = 0.25
+_OPEN_FILES = 2**17
+_BACKEND_HEAD_START_S = 10.0
+"""Where the backend has its own timeout, its error comes first."""
 
 # Read at import, since a process gets a new parent when its parent dies.
 _parent_pid = os.getppid()
@@ -57,6 +61,31 @@ def exiting_with_torchrun() -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+@contextlib.contextmanager
+def limiting_time_to_connect(timeout_s: float) -> Iterator[None]:
+    """End the process if the `with` block, which makes process groups, takes too long. No watchdog runs yet."""
+    message = (
+        f"all ranks have started, but could not connect to each other within {timeout_s:g} s. Check the network, and "
+        "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO shows how far NCCL got."
+    )
+    timer = threading.Timer(min(timeout_s + _BACKEND_HEAD_START_S, threading.TIMEOUT_MAX), exit_at_once, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def allow_more_open_files() -> None:
+    """Raise the soft limit of this process and of its torchrun, whose store has up to four sockets for each rank."""
+    for pid in (0, _parent_pid) if _under_torchrun() else (0,):
+        # Only Linux has this call, and a sandbox may forbid it.
+        with contextlib.suppress(OSError, AttributeError):
+            soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def exit_at_once(message: str | None, status: int = 1, rank: int | None = None) -> NoReturn:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from dtrainer.distributed import exact_sums
 from dtrainer.distributed.exact_sums import Exact
@@ -63,7 +62,7 @@ class Synchronizer:
         """If it is set, it gets this rank's time in all-reduces."""
         self.before_point: Callable[[], None] | None = None
         """Called at the start of each sync point. A function that runs sync points itself must unset this meanwhile."""
-        self._group = groups.control if groups and groups.control.size() > 1 else None
+        self._group = groups.control if groups and groups.control.size > 1 else None
         self._signals, self._state = signals, state
         self._is_every_step = every_step or self._group is None
         self._start_s = time.monotonic()
@@ -119,40 +118,40 @@ class Synchronizer:
         checksum = zlib.crc32(repr(must_match).encode()) % 2**18
         header: list[float] = [checksum, checksum**2, self.stop_requested, save_requested]
         # The other ranks add zeros, so these two sums broadcast rank 0's values.
-        header += [elapsed_s, self._choose_next_step(elapsed_s)] if self._group.rank() == 0 else [0, 0]
+        header += [elapsed_s, self._choose_next_step(elapsed_s)] if self._group.rank == 0 else [0, 0]
         header += [self._signals.received == number for number in STOP_SIGNALS]
         padding = [0] * (_MAX_SUMS - len(sums))
-        totals = self._all_reduce([*header, *sums[:_MAX_SUMS], *padding], dist.ReduceOp.SUM)
+        totals = self._all_reduce([*header, *sums[:_MAX_SUMS], *padding], torch.add)
 
         checksums, squares, stops, saves, self.elapsed_s, next_step, *signals = totals[: len(header)]
         # For n numbers, the square of their sum is n times the sum of their squares only if all are equal.
-        if int(checksums) ** 2 != int(squares) * self._group.size():
+        if int(checksums) ** 2 != int(squares) * self._group.size:
             raise self._describe_mismatch(must_match)
         self.stop_agreed, self.save_agreed = bool(stops), self.save_agreed or bool(saves)
         self._next_step = int(next_step)
         received = (number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count)
         self.signal = self.signal or next(received, None)
-        return totals[len(header) :][: len(sums)] + self._all_reduce(sums[_MAX_SUMS:], dist.ReduceOp.SUM)
+        return totals[len(header) :][: len(sums)] + self._all_reduce(sums[_MAX_SUMS:], torch.add)
 
     def maxima(self, values: Sequence[float]) -> list[float]:
         """Return the maximum of each value over the ranks. Call it only right after a sync point."""
-        return self._all_reduce(values, dist.ReduceOp.MAX)
+        return self._all_reduce(values, torch.maximum)
 
     def exact_sums(self, values: Sequence[Exact]) -> list[Exact]:
         """Return the sum of each value over the ranks, without rounding. Call it only right after a sync point."""
         if self._group is None:
             return list(values)
-        sums = self._all_reduce([each for value in values for each in exact_sums.encode(value)], dist.ReduceOp.SUM)
+        sums = self._all_reduce([each for value in values for each in exact_sums.encode(value)], torch.add)
         length = exact_sums.ENCODED_LENGTH
         return [exact_sums.decode(sums[start : start + length]) for start in range(0, len(sums), length)]
 
-    def _all_reduce(self, values: Sequence[float], op: Any) -> list[float]:
+    def _all_reduce(self, values: Sequence[float], combine: Callable[..., torch.Tensor]) -> list[float]:
         if self._group is None or not values:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         if self.stopwatch:
             self.stopwatch.start()
-        self._group.allreduce([tensor], op).wait()
+        tensor = self._group.all_reduce(tensor, combine)
         if self.stopwatch:
             self.stopwatch.stop()
         return tensor.tolist()
@@ -169,14 +168,17 @@ class Synchronizer:
     def _describe_mismatch(self, must_match: Mapping[str, Any]) -> UsageError:
         """Gather all ranks' values, and return an error about the first one that differs."""
         assert self._group is not None
-        by_rank: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(by_rank, must_match, group=self._group)
-        for name in dict.fromkeys(name for values in by_rank for name in values):
-            ranks_by_value: dict[str, list[int]] = {}
-            for rank, values in enumerate(by_rank):
-                ranks_by_value.setdefault(str(values.get(name, "nothing")), []).append(rank)
-            if len(ranks_by_value) > 1:
-                break
-        seen = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())
-        advice = _ADVICE.get(name, "Give every rank the same settings, model and data.")
-        return UsageError(f"The ranks disagree on {name} at step {self._state.step}: {seen}. {advice}")
+        by_rank = self._group.gather(must_match)
+        return UsageError(self._group.broadcast(_first_difference(by_rank, self._state.step) if by_rank else ""))
+
+
+def _first_difference(by_rank: list[Mapping[str, Any]], step: int) -> str:
+    for name in dict.fromkeys(name for values in by_rank for name in values):
+        ranks_by_value: dict[str, list[int]] = {}
+        for rank, values in enumerate(by_rank):
+            ranks_by_value.setdefault(str(values.get(name, "nothing")), []).append(rank)
+        if len(ranks_by_value) > 1:
+            break
+    seen = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())
+    advice = _ADVICE.get(name, "Give every rank the same settings, model and data.")
+    return f"The ranks disagree on {name} at step {step}: {seen}. {advice}"

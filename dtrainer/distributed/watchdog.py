@@ -2,8 +2,8 @@
 
 A rank that is blocked in a collective reaches no sync point, so each rank runs two background threads:
 
-- The exchange thread publishes this rank's status in torchrun's store, and reads the other ranks'. It may block, if
-  the network does.
+- The exchange thread publishes this rank's status in torchrun's store, and reads the other ranks' in its turn. It
+  may block, if the network does.
 - The monitor thread decides whether the job has failed, and ends the process if so. It never blocks.
 
 The first rank to find a failure publishes its message, and all ranks exit with that message. Neither thread can run
@@ -27,7 +27,7 @@ from dtrainer.distributed.guard_process import TICK_S
 from dtrainer.distributed.heartbeat import Heartbeat
 from dtrainer.distributed.signals import Signals
 from dtrainer.distributed.stalls import RankStatus, StatusHistory, find_lost, find_stall
-from dtrainer.distributed.status_store import StatusStore
+from dtrainer.distributed.status_store import ReadingTurn, StatusStore, exchange_period_s
 from dtrainer.errors import name_ranks, with_notes
 from dtrainer.state import TrainingState
 
@@ -53,9 +53,10 @@ class Watchdog:
         """Some rank has received a stop signal."""
         self._groups, self._heartbeat, self._signals, self._state = groups, heartbeat, signals, state
         self._timeout_s = timeout_s
-        self._rank, self._size = groups.control.rank(), groups.control.size()
+        self._rank, self._size = groups.control.rank, groups.control.size
         call = next(groups.call_numbers)
         self._store = StatusStore(groups.store, self._size, call)
+        self._turn = ReadingTurn(groups.store, self._rank, self._size)
         groups.failed = False
         self._gpu_stream = devices.current_stream(device) if devices.is_gpu(device) else None
         self._gpu_is_busy: bool | None = None
@@ -68,7 +69,6 @@ class Watchdog:
         self._idle_s = 0.0
         """The time since the last heartbeat."""
         self._since_exchange_s = 0.0
-        self._next_read_s = 0.0
 
         self._own_failure: str | None = None
         """What this rank has found."""
@@ -105,7 +105,7 @@ class Watchdog:
     def explain_lost_connection(self) -> str:
         """After a collective has lost its connection: wait to learn which rank went away, and return a message."""
         self._groups.failed = self._connection_lost = True
-        deadline_s = time.monotonic() + 2 * _GRACE_S
+        deadline_s = time.monotonic() + 2 * _GRACE_S + self._turn.period_s
         while not (self._job_failure or self._own_failure or self._store_lost) and time.monotonic() < deadline_s:
             time.sleep(TICK_S / 5)
         self._own_failure = self._job_failure or self._own_failure or self._lost_contact()
@@ -172,7 +172,7 @@ class Watchdog:
     def _run_exchange(self) -> None:
         try:
             self._exchange()
-            while not self._closing.wait(TICK_S):
+            while not self._closing.wait(exchange_period_s(self._size)):
                 self._exchange()
             self._publish(self._basic_status())
         except RuntimeError:
@@ -194,10 +194,12 @@ class Watchdog:
         if self._signals.received:
             self._store.publish_signal()
         self.peer_signalled = self._store.has_signal()
-        if not is_waiting:
+        if not is_waiting or self._job_failure:
             self._statuses = []
-        elif self._now_s >= self._next_read_s:
-            self._statuses, self._next_read_s = self._read_statuses(), self._now_s + self._store.read_every_s
+        elif self._turn.is_due(self._now_s, is_urgent=self._connection_lost):
+            self._statuses = self._read_statuses()
+        elif self._turn.is_anothers and not self._connection_lost:
+            self._statuses = []
         self._since_exchange_s = 0.0
 
     def _basic_status(self) -> RankStatus:

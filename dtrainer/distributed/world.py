@@ -22,6 +22,7 @@ from dtrainer.distributed.pickling import for_other_ranks
 from dtrainer.distributed.reports import Reports
 from dtrainer.distributed.signals import Signals
 from dtrainer.distributed.sync import Synchronizer
+from dtrainer.distributed.tree import Tree
 from dtrainer.distributed.watchdog import Watchdog
 from dtrainer.errors import Mistake, RankError, SaveError
 from dtrainer.state import TrainingState
@@ -52,8 +53,8 @@ class World:
         """Whether the current call must have the same results on any number of ranks."""
         self._groups = group.join(self.device, timeout_s)
         self._warned_of: set[str] = set()
-        self.rank = self._groups.control.rank() if self._groups else 0
-        self.size = self._groups.control.size() if self._groups else 1
+        self.rank = self._groups.control.rank if self._groups else 0
+        self.size = self._groups.control.size if self._groups else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if self._groups else 0
         self.is_main = self.rank == 0
         self.heartbeat = Heartbeat()
@@ -74,11 +75,9 @@ class World:
 
     def broadcast(self, obj: T) -> T:
         """Return rank 0's `obj` on every rank. It must be picklable. GPU tensors arrive on each rank's own GPU."""
-        objects = [for_other_ranks(obj, self.device)]
         with self._object_collective("broadcast()") as control:
-            if control:
-                dist.broadcast_object_list(objects, src=0, group=control)
-        return obj if self.is_main else objects[0]
+            received = control.broadcast(for_other_ranks(obj, self.device)) if control else obj
+        return obj if self.is_main else received
 
     def gather(self, obj: T) -> list[T]:
         """Return all ranks' `obj`, in the order of the ranks, on every rank. They must be picklable.
@@ -136,11 +135,16 @@ class World:
 
     def gather_to_main(self, obj: T) -> list[T]:
         """Return all ranks' `obj` on rank 0, and an empty list on the other ranks."""
-        objects = [obj] * self.size if self.is_main else []
         with self._object_collective("gather()") as control:
-            if control:
-                dist.gather_object(for_other_ranks(obj, self.device), objects or None, dst=0, group=control)
-        return objects
+            return control.gather(for_other_ranks(obj, self.device)) if control else [obj]
+
+    def reduce_to_main(self, obj: T, combine: Callable[[T, T], T]) -> T:
+        """Combine all ranks' `obj`, which has no GPU tensors, in their order. Only rank 0's result is complete.
+
+        The ranks share the work, so this costs rank 0 far less than a gather if the result does not grow.
+        """
+        with self._object_collective("reduce()") as control:
+            return control.reduce(obj, combine) if control else obj
 
     @contextlib.contextmanager
     def running_filler(self, runs_filler: bool = True) -> Iterator[None]:
@@ -155,7 +159,7 @@ class World:
         """Overwrite a CPU tensor with rank 0's, without the copies that pickling makes."""
         with self._object_collective("broadcast_tensor()") as control:
             if control:
-                dist.broadcast(tensor, src=0, group=control)
+                control.broadcast_tensor(tensor)
 
     def run_on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 only. All ranks return its result, or raise its usage error or `SaveError`."""
@@ -258,7 +262,7 @@ class World:
         self.sync = Synchronizer(self._groups, self.signals, state, every_step=self.is_deterministic)
 
     @contextlib.contextmanager
-    def _object_collective(self, name: str) -> Iterator[dist.ProcessGroup | None]:
+    def _object_collective(self, name: str) -> Iterator[Tree | None]:
         """Check that all ranks are about to make this collective. Yield its group, or None if there is one rank."""
         with self.watch():
             self.sync.point(name)

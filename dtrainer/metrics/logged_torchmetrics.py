@@ -46,17 +46,21 @@ class LoggedTorchmetrics:
     def compute(self) -> dict[str, float]:
         """Return the results of the objects that any rank logged, over all ranks' states. Every rank must call this."""
         # A rank may have updated an object that only other ranks logged, so the ranks first share the paths.
-        removed_names = [{path: names for path, (names, _) in states.items()} for states in self.of_removed_ranks]
-        for names_by_path in self._world.data.gather_to_main(self._names) + removed_names:
-            for path, names in names_by_path.items():
-                self._add_names(path, names)
+        data = self._world.data
+        logged = data.reduce_to_main(self._names, lambda _, first, second: list(dict.fromkeys(first + second)))
+        removed = [(path, names) for states in self.of_removed_ranks for path, (names, _) in states.items()]
+        for path, names in [*logged.items(), *removed]:
+            self._add_names(path, names)
         self._names = self._world.broadcast(self._names)
-        by_rank = self._world.data.gather_to_main(self.state_dict()) + self.of_removed_ranks
+        by_path = data.reduce_to_main(
+            {path: [states] for path, (_, states) in self.state_dict().items()},
+            lambda path, first, second: torchmetrics_state.added_up(self._model.get_submodule(path), first + second),
+        )
 
         def compute_on_main() -> dict[str, float]:
             values: dict[str, float] = {}
             for path, names in self._names.items():
-                states = [each[path][1] for each in by_rank if path in each]
+                states = by_path[path] + [each[path][1] for each in self.of_removed_ranks if path in each]
                 for name in names:
                     for column, value, is_higher in torchmetrics_state.compute(
                         name, self._model.get_submodule(path), states

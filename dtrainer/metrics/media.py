@@ -65,9 +65,7 @@ class LoggedMedia:
     def take(self) -> dict[str, tuple[Kind, bytes]]:
         """Return all ranks' items on rank 0, and forget them. Every rank must call this."""
         own, self._items = self._items, {}
-        for items in self._world.data.gather_to_main(own):
-            self._merge(items)
-        merged, self._items = self._items, {}
+        merged = self._world.data.reduce_to_main(own, lambda _, *items: max(items, key=lambda item: item[0]))
         return {name: (kind, data) for name, (_, kind, data) in merged.items()}
 
     def state_dict(self) -> dict[str, Any]:

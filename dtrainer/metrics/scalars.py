@@ -134,14 +134,14 @@ class LoggedScalars:
             self._shared_names = {name: self._shared_names[name] for name in values}
 
     def _share_names(self) -> None:
-        by_rank = self._world.data.gather_to_main({name: each.reduce for name, each in self._accumulators.items()})
+        own = {(name, each.reduce): None for name, each in self._accumulators.items()}
+        logged = self._world.data.reduce_to_main(own, lambda *_: None)
 
         def combine() -> dict[str, str]:
             shared = dict(self._shared_names)
-            for names in by_rank:
-                for name, reduce in names.items():
-                    if shared.setdefault(name, self._retired_names.get(name, reduce)) != reduce:
-                        raise _two_reductions_error(name, shared[name], reduce)
+            for name, reduce in logged:
+                if shared.setdefault(name, self._retired_names.get(name, reduce)) != reduce:
+                    raise _two_reductions_error(name, shared[name], reduce)
             return shared
 
         self._shared_names = self._world.run_on_main(combine)

@@ -121,6 +121,15 @@ def metrics_in(owner: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in modules if is_metric(module) and _compat.has_metric_state(module)}
 
 
+def added_up(metric: Any, by_rank: list[States]) -> list[States]:
+    """Return these ranks' states as one if they are sums, minima and maxima. Others can only be merged all at once."""
+    parts = metrics_in(metric)
+    reductions = (how for part in parts.values() for how in _compat.metric_reductions(part).values())
+    if any(getattr(how, "__name__", "") not in ("dim_zero_sum", "dim_zero_min", "dim_zero_max") for how in reductions):
+        return by_rank
+    return [{path: _merge(part, [each[path] for each in by_rank]) for path, part in parts.items()}]
+
+
 def merges_exactly(metric: Any) -> bool:
     """Return whether the metric's states are sums of integers, minima or maxima, in which order does not matter."""
     for name, reduction in _compat.metric_reductions(metric).items():

@@ -9,7 +9,7 @@ import torchmetrics
 from torch import nn
 
 import dtrainer as dt
-from dtrainer.deferred import address_of, compute, defer_init_without_values, is_deferred, materialize, user_attributes
+from dtrainer.deferred import address_of, compute, defer_init_without_drawing, is_deferred, materialize, user_attributes
 from dtrainer.deferred.record import record_of
 
 N = 160
@@ -349,7 +349,7 @@ def test_the_block_ends_after_an_error():
 
 
 def test_without_values_draws_almost_nothing_and_trunc_normal_still_ends():
-    with defer_init_without_values():
+    with defer_init_without_drawing():
         huge = nn.Linear(2**20, 2**20)
         weight = nn.init.trunc_normal_(torch.empty(N, N))
     assert has_no_memory(huge.weight) and compute(weight).abs().max() <= 2

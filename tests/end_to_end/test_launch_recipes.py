@@ -120,8 +120,8 @@ def start_pods(start, tmp_path, *options):
     """What the kubelet would start, on loopback and on the CPU. Each pod has a folder of its own."""
     _, container, variables = pod_settings()
     variables.update(RANKS_PER_NODE="1", FIRST_POD="127.0.0.1", PORT=str(free_port()))
-    init, _, *entry_point = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE.read_text(), re.MULTILINE)[1])
-    assert init == "tini"
+    init, _, *entry_point = container["command"]
+    assert init == json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE.read_text(), re.MULTILINE)[1])[0]
     mounts = {mount["name"]: Path(mount["mountPath"]) for mount in container["volumeMounts"]}
     pods = []
     for index in range(int(variables["NODES"])):
@@ -162,8 +162,9 @@ def test_the_manifests_pods_save_when_one_is_evicted_and_their_replacements_fini
     pods, run_dir = start_pods(start, tmp_path, *ENDLESS)
     wait_for_training(run_dir, pods)
     pods[1].terminate()
-    # Kubernetes replaces only a pod that has failed.
-    assert all(pod.wait(PATIENCE_S) != 0 for pod in pods)
+    eviction, stop = resources()["Job"]["spec"]["podFailurePolicy"]["rules"]
+    assert (eviction["action"], stop["action"]) == ("Ignore", "Ignore")
+    assert [pod.wait(PATIENCE_S) for pod in pods] == stop["onExitCodes"]["values"] * 2
     stopped_at = saved_step(run_dir)
 
     pods, _ = start_pods(start, tmp_path, f"--trainer.max_steps={stopped_at + 3}")

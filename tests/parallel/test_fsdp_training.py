@@ -480,7 +480,7 @@ def test_a_step_adds_one_sync_point_and_one_all_reduce_to_fsdps_collectives(two_
         class Count(dt.Callback):
             def on_step_end(self, trainer):
                 groups = trainer.world._groups
-                seen.append([_compat.collectives_started(group) for group in (groups.default, groups.control)])
+                seen.append([_compat.collectives_started(groups.default), groups.control.collectives_started])
 
         settings = {"parallel": dt.FSDP(), "max_steps": 6, "gradient_clip_norm": 1.0, "precision": "fp16"}
         batches = list(loader())[:2] * 10

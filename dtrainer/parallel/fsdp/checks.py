@@ -45,7 +45,8 @@ def check_parameters(model: nn.Module, loaded: Collection[Tensor]) -> None:
     )
     refuse(
         (each for each in named.values() if each.is_meta and each not in loaded),
-        "they are on the meta device, and have no values. Build the model in `with dt.defer_init():` instead.",
+        "they are on the meta device, and have no values. Give the model a method init_weights() that sets them, or "
+        "build it in `with dt.defer_init():` instead.",
     )
     refuse(
         (each for each in named.values() if not _is_plain(each)),

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from dtrainer import _compat, deferred, devices
 from dtrainer.distributed import World
-from dtrainer.parallel.buffers import broadcast_tensors
 from dtrainer.parallel.fsdp import checks
+from dtrainer.parallel.fsdp.first_values import first_values
 from dtrainer.parallel.fsdp.options import FSDP
 from dtrainer.parallel.fsdp.parameters import ReplacedParameter
 from dtrainer.parallel.fsdp.units import Unit, find_owners, parameters_by_owner
@@ -69,11 +69,13 @@ def shard(
     places = find_places(root)
     is_gpu = devices.is_gpu(world.device)
     offload = CPUOffloadPolicy(pin_memory=is_gpu) if options.cpu_offload else OffloadPolicy()
-    for unit in (*reversed(inner_units), root_unit):  # Inner units come before outer ones.
+    in_order = [*reversed(inner_units), root_unit]  # Inner units come before outer ones.
+    values = first_values([each for unit in in_order for each in by_owner.get(unit.module, [])], loaded, world)
+    for unit in in_order:
         own = by_owner.pop(unit.module, [])
         for parameter in own:
             world.heartbeat("sharding the model")
-            value = _first_value(parameter, parameter in loaded, world)
+            value = next(values)
             _replace(places[parameter], split.split_value(value, places[parameter][0]) if split else value)
             del value
         # A block leaves its scalars and its ties to the root, which in turn leaves the scalars alone.
@@ -102,16 +104,6 @@ def _policy_for(unit: Unit) -> MixedPrecisionPolicy:
     # Inputs keep their dtype, or a regression's target of 1001 would arrive as 1000. A head is the exception, since a
     # model may cast its input to the dtype of the sharded weight.
     return MixedPrecisionPolicy(unit.half_dtype, torch.float32, cast_forward_inputs=unit.is_head)
-
-
-def _first_value(parameter: Tensor, is_loaded: bool, world: World) -> nn.Parameter:
-    """Return the whole parameter on this rank's device. Only rank 0 computes or reads its values."""
-    value = torch.empty(parameter.shape, dtype=parameter.dtype, device=world.device)
-    if not is_loaded:
-        if world.is_main:
-            value.copy_(deferred.compute(parameter))
-        broadcast_tensors([value])
-    return nn.Parameter(value, parameter.requires_grad)
 
 
 def _replace(places: list[Place], parameter: nn.Parameter) -> None:
