@@ -29,6 +29,7 @@ from dtrainer.calls.hosted import HostRecord
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import NoRecord, RunRecord, scratch_dir
 from dtrainer.checkpoint.folder import CheckpointFolder
+from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.config import TrainerConfig, check_choice
 from dtrainer.distributed import World, own_ranks, slurm
 from dtrainer.distributed.simulated import SimulatedWorld
@@ -210,6 +211,7 @@ class Trainer:
             run_dir = Path(self.world.keep_across_restarts(os.path.join("runs", name)))
         self.run_dir: str | os.PathLike[str] = run_dir
 
+    @starting_over_after_damage
     def fit(
         self,
         model: Module,
@@ -237,6 +239,7 @@ class Trainer:
             loaders = Loaders(call, train_dataloader, val_dataloaders)
             fit(call, loaders, self._choose_record(call, loaders))
 
+    @starting_over_after_damage
     def validate(
         self,
         model: Module,
@@ -259,6 +262,7 @@ class Trainer:
         with self._call("validate", model, datamodule) as call:
             return EvaluateCall(call).evaluate("val", dataloaders, _check_checkpoint(checkpoint))
 
+    @starting_over_after_damage
     def test(
         self,
         model: Module,
@@ -271,6 +275,7 @@ class Trainer:
         with self._call("test", model, datamodule) as call:
             return EvaluateCall(call).evaluate("test", dataloaders, _check_checkpoint(checkpoint))
 
+    @starting_over_after_damage
     def predict(
         self,
         model: Module,

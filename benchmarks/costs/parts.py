@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.costs.launch import launch
 from benchmarks.costs.resume import CASES as RESUME_CASES
@@ -148,6 +149,22 @@ def bucket(options: Options) -> Iterator[Figure]:
             yield Figure(f"{what} to save 1 GB to {place}", statistics.median(run[key] for run in runs), unit)
 
 
+def bucket_resume(options: Options) -> Iterator[Figure]:
+    from benchmarks.costs.slow_bucket import BUCKET, SlowStore
+
+    with contextlib.closing(SlowStore()) as store, tempfile.TemporaryDirectory() as run_dir:
+        launch("slow_bucket", run_dir)
+        local = launch("slow_bucket", run_dir)
+        (path,) = Path(run_dir).glob("checkpoints/step-*")
+        store.large[key := f"run/checkpoints/{path.name}"] = path.read_bytes()
+        store.put(key, store.large[key])
+        os.environ.update(store.environment)
+        remote = [launch("slow_bucket", f"s3://{BUCKET}/run") for _ in range(min(options.rounds, 3))]
+    yield Figure("Resuming 2 GB from the slow bucket", statistics.median(each["seconds"] for each in remote), "s")
+    yield Figure("Resuming 2 GB from the local disk", local["seconds"], "s")
+    yield Figure("Extra memory for the bucket", max(each["peak_mib"] for each in remote) - local["peak_mib"], "MiB")
+
+
 def resume(options: Options) -> Iterator[Figure]:
     for case, default_ranks in RESUME_CASES.items():
         for ranks in options.ranks or [default_ranks]:
@@ -233,6 +250,7 @@ PARTS = {
     "many-ranks": many_ranks,
     "checkpoint": checkpoint,
     "bucket": bucket,
+    "bucket-resume": bucket_resume,
     "resume": resume,
     "scale": scale,
     "chat": chat,

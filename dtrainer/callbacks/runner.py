@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dtrainer.callbacks.base import Callback
+from dtrainer.checkpoint.format import LateDamageError
 from dtrainer.distributed import World
 from dtrainer.errors import change_notice
 from dtrainer.seeding import derive_seed, reseed
@@ -47,6 +48,8 @@ class CallbackRunner:
         """Call `on_exception` if the `with` block raises."""
         try:
             yield
+        except LateDamageError:
+            raise  # The call starts over.
         except BaseException as error:
             self.call("on_exception", error)
             raise

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dtrainer.calls.call import Call
+from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.errors import UsageError
 from dtrainer.fingerprints import OtherBaseError
 
 
+@starting_over_after_damage
 def load_best_weights(call: Call) -> None:
     """Load the best checkpoint's weights into the model, and its scores into `trainer.metrics`."""
     has_best = call.world.run_on_main(call.checkpoints.has_best)

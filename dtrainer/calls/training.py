@@ -88,8 +88,9 @@ def build_training(call: Call, loaders: Loaders, record: RunRecord, recorder: Re
     targets = functools.partial(call.strategy.callback_load_targets, among=saver.sharded_tensors)
     saver.register_and_restore("callbacks", call.callbacks, targets, keys=call.callbacks.names())
     call.callbacks.forget_missing_checkpoints(saver.saved_steps())
-    saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))
     saver.register_and_restore("optimizers", step.optimizers, step.optimizers.load_targets)
+    # Last, since a call that starts over after damage would add these to the model's metrics twice.
+    saver.register_and_restore("metrics", TrainingMetricsState(recorder, model, world))
     pretrained_modes = PretrainedModes(call, step.optimizers.all, settings.saved)
     saver.check_saveable()
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from dtrainer.boxes import Box
 from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.format import Checkpoint, Read
+from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.checkpoint.weights import describe_left_out, model_tensors, open_checkpoint
 from dtrainer.errors import UsageError, listing
 from dtrainer.storage import Location, open_storage, output_at, parse_location
@@ -40,6 +41,7 @@ class _Weight(NamedTuple):
     dtype: torch.dtype
 
 
+@starting_over_after_damage
 def export_weights(
     path: str | os.PathLike[str],
     output: str | os.PathLike[str],
@@ -65,7 +67,7 @@ def export_weights(
     require_safetensors()
     checkpoint = open_checkpoint(path, STATES)
     if checkpoint.states["left_out"] and names is None:
-        warnings.warn(f"{describe_left_out(checkpoint)} So does the export.", stacklevel=2)
+        warnings.warn(f"{describe_left_out(checkpoint)} So does the export.", stacklevel=3)
     return write_at(parse_location(output), lambda path: write_export(checkpoint, path, names, ema))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +36,10 @@ class MissingCheckpointError(UsageError):
 
 class ReadError(UsageError):
     """The storage did not deliver a checkpoint's bytes. The checkpoint itself may be intact."""
+
+
+class LateDamageError(ReadError):
+    """A checkpoint that was not verified first has failed a check while it was loaded. See `late_checks.py`."""
 
 
 def check_not_newer(version: object, location: str) -> None:
@@ -71,6 +75,7 @@ class ShardFiles(NamedTuple):
     boxes: list[list[Box]]
     """For each of those tensors, the box that each file has."""
     version: int
+    are_verified: bool
 
 
 class Read(NamedTuple):
@@ -90,6 +95,9 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 class TensorReader(ABC):
     """The open files of a checkpoint, which have the values of `Checkpoint.unread`."""
+
+    def expect(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Announce that the next calls of `fill` will read these tensors, in this order."""
 
     @abstractmethod
     def fill(self, reads: Sequence[Read]) -> None:
@@ -169,6 +177,7 @@ class CheckpointFormat(ABC):
         """Verify all of a checkpoint, and load everything but the values of its dense tensors.
 
         Its files stay open. Pass the result to `CheckpointLoader` or `read_all_tensors`, which read those values.
+        In a bucket, they may be verified only then: see `late_checks.py`.
         With `only`, `states` has just those names. A format that has several files passes them to `verify_files`.
 
         Raises:

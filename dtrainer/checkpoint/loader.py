@@ -131,13 +131,15 @@ class CheckpointLoader:
         own = {saved: target for saved, target in filled.items() if self._is_read_by_each_rank(saved)}
         broadcast = {saved: target for saved, target in filled.items() if saved not in own}
         buffer = torch.empty(MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
+        if self._reader:
+            self._reader.expect(broadcast)
         try:
             for message in _group_into_messages(_cut_into_pieces(broadcast)):
                 self._transfer(message, buffer)
             if self._own_reader:
                 self._world.run_on_all(lambda: self._read_own_boxes(own))
         except ReadError as error:
-            raise ReadError(f"{error} This process may have loaded a part of the checkpoint's {name}.") from None
+            raise type(error)(f"{error} This process may have loaded a part of the checkpoint's {name}.") from None
         if not self.checkpoint.states:
             # An open file would keep its disk space after the run has deleted it.
             for reader in filter(None, (self._reader, self._own_reader)):

@@ -8,7 +8,7 @@ import io
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from dtrainer.checkpoint.format import MissingCheckpointError, ReadError
@@ -41,7 +41,7 @@ class RetryingFile(io.RawIOBase):
     def __init__(self, storage: Storage, name: str, heartbeat: Callable[[], None]) -> None:
         self.location = storage.location(name)
         self.failure: Exception | None = None
-        self._heartbeat, self._position = heartbeat, 0
+        self._storage, self._heartbeat, self._position = storage, heartbeat, 0
         self._file: Any = None
         self._file = self._retry("open", lambda: storage.read(name))
         try:
@@ -63,6 +63,10 @@ class RetryingFile(io.RawIOBase):
             raise OSError(errno.EINVAL, "An offset is before the start of the file")
         self._position = position
         return position
+
+    def expect(self, spans: Iterable[range]) -> None:
+        """See `Storage.read_ahead`."""
+        self._storage.read_ahead(self._file, spans)
 
     def read(self, size: int | None = -1) -> bytes:
         end = self.size_bytes if size is None or size < 0 else min(self._position + size, self.size_bytes)

@@ -17,6 +17,7 @@ from dtrainer.checkpoint import formats
 from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.folder import CheckpointFolder, read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.checkpoint.links import BEST, LAST
 from dtrainer.checkpoint.loader import read_all_tensors
 from dtrainer.errors import UsageError, listing
@@ -49,6 +50,7 @@ def load_weights(
     return state
 
 
+@starting_over_after_damage
 def load_callback_states(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return what each callback's `state_dict` put into a checkpoint, by the callback's name.
 
@@ -58,6 +60,7 @@ def load_callback_states(path: str | os.PathLike[str]) -> dict[str, Any]:
     return read_all_tensors(open_checkpoint(path, only=("callbacks",))).states["callbacks"]
 
 
+@starting_over_after_damage
 def _read_weights(path: str | os.PathLike[str], ema: bool | None) -> Checkpoint:
     """Read either a weight or its average, and nothing else of the callbacks' states."""
     checkpoint = open_checkpoint(path, only=("left_out", "model", "callbacks"))

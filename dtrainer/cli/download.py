@@ -6,6 +6,7 @@ import json
 import os
 import posixpath
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -112,6 +113,7 @@ def _copy_run(run: Storage, copy: _Copy, with_weights: bool) -> None:
                     copy.add_link(name, target)
                     continue
                 with run.read(name) as file:
+                    run.read_ahead(file, [range(sys.maxsize)])
                     copy.add_file(name, file)
                 done.add(name)
             return

@@ -11,7 +11,7 @@ from dtrainer.cli import doctor, download, generate, push, self_test, weights
 from dtrainer.cli.console import is_first_rank, printable, show
 from dtrainer.errors import UsageError
 from dtrainer.report import write_report
-from dtrainer.storage import Location, local_path, parse_location
+from dtrainer.storage import Location, Url, local_path, parse_location
 
 TOOLS = {
     "report": "Write report.html, with the curves of one run or several.",
@@ -40,6 +40,8 @@ def run(command: str, arguments: Sequence[str]) -> None:
     if command == "doctor" and given.self_test:
         self_test.run(given.folder, given.device, given.timeout)
     elif command == "doctor":
+        if isinstance(given.folder, Url):
+            raise UsageError(f"{given.folder} is a URL. Add --self-test to check whether its store can hold a run.")
         doctor.examine(given.folder, given.device, given.timeout)
     elif not is_first_rank():
         return
@@ -107,10 +109,10 @@ def _make_parser(command: str) -> _Parser:
     if command == "doctor":
         add(
             "folder",
-            type=_local_path,
+            type=_path,
             nargs="?",
             default=".",
-            help="Where runs will be written. By default the working directory.",
+            help="Where runs will be written. By default the working directory. With --self-test, it may be a URL.",
         )
         add(
             "--self-test",

@@ -13,6 +13,7 @@ from dtrainer.checkpoint import export as exporting
 from dtrainer.checkpoint.averages import find_averages, tie_key
 from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors
 from dtrainer.cli.console import printable, say
 from dtrainer.errors import UsageError, listing
@@ -60,6 +61,7 @@ def _describe_left_out(left_out: LeftOut) -> str:
     return f"{len(left_out):,} frozen tensors: {listing(left_out, 3)}"
 
 
+@starting_over_after_damage
 def export(
     source: Location, which: str | None, output: Location | None, ema: bool | None, merges: bool = False
 ) -> Location:

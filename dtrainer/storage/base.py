@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal, TextIO
@@ -185,6 +185,9 @@ class Storage(ABC):
     @abstractmethod
     def read_link(self, name: str) -> str | None:
         """Return the link's target as it is stored, or None if `name` is not a link."""
+
+    def read_ahead(self, file: BinaryIO, spans: Iterable[range]) -> None:  # noqa: B027
+        """Announce that these ranges of a file from `read` will be read next, in this order."""
 
     def mark(self, name: str) -> None:
         """Make an empty file, which need not be there for others before the next `write` or `commit` has ended."""

@@ -96,7 +96,7 @@ def test_32_real_ranks_train_with_few_sockets(tmp_path):
     size = 32
 
     def fit():
-        trainer(tmp_path, max_steps=4, log_every=2).fit(model := Scalar(), numbers(4 * size, 1))
+        trainer(tmp_path, max_steps=4, log_every="2 steps").fit(model := Scalar(), numbers(4 * size, 1))
         return model.weight.item(), len(psutil.Process(os.getpid()).net_connections())
 
     ranks = Ranks(size)
@@ -107,15 +107,15 @@ def test_32_real_ranks_train_with_few_sockets(tmp_path):
     trainer(tmp_path / "alone", max_steps=4).fit(alone := Scalar(), numbers(4 * size, size))
     assert weights == pytest.approx([alone.weight.item()] * size)
     assert [int(row["step"]) for row in csv_rows(tmp_path)] == [2, 4]
-    print("sockets", sockets)
-    assert max(sockets) < size  # Two full meshes would have twice as many.
+    # Two full meshes would have 62. Here rank 0 also serves the store, with two connections from each rank.
+    assert max(sockets[0] - 2 * size, *sockets[1:]) <= 16
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["stalled", "died"])
 def test_32_real_ranks_name_the_one_that_failed(jobs, fault):
     def fit():
-        train(after(2, lambda: time.sleep(1000) if fault == "stalled" else os._exit(1), on=21), timeout=15)
+        train(after(2, lambda: time.sleep(1000) if fault == "stalled" else os._exit(1), on=21), timeout="15 s")
 
     job = jobs.fork(fit, size=32)
     job.ends_with(*[1] * 32)

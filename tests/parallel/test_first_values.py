@@ -1,10 +1,10 @@
 """Which ranks compute a model's initial weights, and models that were built on the meta device."""
 
+import os
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from torch import nn
 from toys import trainer
@@ -43,16 +43,17 @@ class SelfInitializing(Net):
 
 def fit(model, folder, parallel=None):
     """Return the weights, and how many large tensors this rank has replayed."""
-    with mock.patch.object(deferred, "compute", wraps=deferred.compute) as compute:
+    dimensions, compute = [], deferred.compute
+    with mock.patch.object(deferred, "compute", lambda tensor: dimensions.append(tensor.ndim) or compute(tensor)):
         trainer(folder, max_steps=1, parallel=parallel or dt.FSDP(wrap=[nn.Linear])).fit(model, BATCHES)
     weights = [each.full_tensor() if shards.is_distributed(each) else each for each in model.parameters()]
-    return [each.detach() for each in weights], sum(call.args[0].ndim == 2 for call in compute.call_args_list)
+    return [each.detach() for each in weights], dimensions.count(2)
 
 
 @pytest.mark.parametrize(("seeds", "replays"), [((1, 1, 1), [2, 2, 2]), ((1, 2, 1), [3, 0, 3]), ((1, 2, 2), [6, 0, 0])])
 def test_the_ranks_that_would_give_rank_0s_bits_share_the_replay(pools, tmp_path, seeds, replays):
     def build_and_fit():
-        torch.manual_seed(seeds[dist.get_rank()])
+        torch.manual_seed(seeds[int(os.environ["RANK"])])
         with dt.defer_init():
             model = Net()
         return fit(model, tmp_path)

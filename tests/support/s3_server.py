@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -23,6 +24,9 @@ NO_LOOKUPS = {
 }
 _STATUSES = {
     "503": ("503 Slow Down", "SlowDown"),
+    "429": ("429 Too Many Requests", "TooManyRequests"),
+    "409": ("409 Conflict", "ConditionalRequestConflict"),
+    "501": ("501 Not Implemented", "NotImplemented"),
     "403": ("403 Forbidden", "InvalidAccessKeyId"),
     "404": ("404 Not Found", "NoSuchUpload"),
     "412": ("412 Precondition Failed", "PreconditionFailed"),
@@ -34,12 +38,14 @@ class Request(NamedTuple):
     key: str
     query: str
     size: int
+    """Of its body, or of the range that it asks for."""
 
 
 class Store:
     """`fault` gets each `Request`, and returns None or one of these:
 
-    - "503": the server refuses it.
+    - "503", "429" or "409": the server refuses it.
+    - "no-md5": it is refused if it has a Content-MD5.
     - "drop": the connection closes, and the request has no effect.
     - "drop-answer": the connection closes after the request has had its effect.
     - "stall": there is no answer for `stall_s`. Then the request has its effect.
@@ -105,9 +111,13 @@ class Store:
         body = environ["wsgi.input"].read(size)
         environ["wsgi.input"] = io.BytesIO(body)
         key = environ["PATH_INFO"].removeprefix(f"/{BUCKET}").lstrip("/")
-        self.requests.append(request := Request(environ["REQUEST_METHOD"], key, environ["QUERY_STRING"], size))
+        first, last = map(int, re.findall(r"\d+", environ.get("HTTP_RANGE", "1-0")))
+        asked = last + 1 - first
+        self.requests.append(request := Request(environ["REQUEST_METHOD"], key, environ["QUERY_STRING"], size or asked))
         is_known = f"Credential={KEY}/" in environ.get("HTTP_AUTHORIZATION", "")
         fault = "drop" if len(body) < size else self.fault(request) if is_known else "403"
+        if fault == "no-md5" and "HTTP_CONTENT_MD5" in environ:
+            fault = "501"
         if fault == "unconditional":
             environ.pop("HTTP_IF_MATCH", None)
         if fault in ("unquoted", "412"):

@@ -49,6 +49,7 @@ def verify_files(storage: Storage, folder: str, records: Sequence[FileRecord], h
     """Read each file, and raise `DamagedError` if it does not match its checksum."""
     for record in records:
         with RetryingFile(storage, f"{folder}/{record.name}", heartbeat) as file:
+            file.expect([range(file.size_bytes)])
             crc32 = 0
             while chunk := file.read(_READ_CHUNK_BYTES):
                 crc32 = zlib.crc32(chunk, crc32)

@@ -14,7 +14,7 @@ import errno
 import posixpath
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -33,6 +33,7 @@ from dtrainer.checkpoint.format import (
     TensorReader,
     VerifyFiles,
 )
+from dtrainer.checkpoint.late_checks import verifies_first
 from dtrainer.checkpoint.retrying_file import RetryingFile, retry
 from dtrainer.checkpoint.sharded.checked_files import ChecksumWriter, check_sizes
 from dtrainer.checkpoint.sharded.manifest import DATA_FILE, VERSION, Manifest, parse_manifest
@@ -92,8 +93,10 @@ class ShardedFormat(CheckpointFormat):
         manifest = self._read_manifest(storage, folder, heartbeat)
         try:
             check_sizes(storage, folder, manifest.files, heartbeat)
-            verify_files(storage, folder, manifest.files, heartbeat)
-            checkpoint = _open(storage, folder, manifest, heartbeat, only)
+            # Format 2 has no checksums of blocks, with which a shard could be verified while it is read.
+            is_whole = manifest.version == 2 or verifies_first(storage)
+            verify_files(storage, folder, manifest.files if is_whole else [manifest.state], heartbeat)
+            checkpoint = _open(storage, folder, manifest, heartbeat, only, is_whole)
         except UsageError as error:
             if self._read_manifest(storage, folder, heartbeat) != manifest:
                 raise MissingCheckpointError(
@@ -207,6 +210,9 @@ class _Reader(TensorReader):
     def __init__(self, state: TorchReader, shards: ShardReader) -> None:
         self._state, self._shards = state, shards
 
+    def expect(self, tensors: Iterable[Tensor]) -> None:
+        self._state.expect(saved for saved in tensors if not self._shards.has(saved))
+
     def fill(self, reads: Sequence[Read]) -> None:
         self._state.fill([read for read in reads if not self._shards.has(read.saved)])
         self._shards.fill([read for read in reads if self._shards.has(read.saved)])
@@ -217,7 +223,12 @@ class _Reader(TensorReader):
 
 
 def _open(
-    storage: Storage, folder: str, manifest: Manifest, heartbeat: Callable[[], None], only: Collection[str] | None
+    storage: Storage,
+    folder: str,
+    manifest: Manifest,
+    heartbeat: Callable[[], None],
+    only: Collection[str] | None,
+    is_verified: bool,
 ) -> Checkpoint:
     with ExitStack() as closing_on_error:
         opened = closing_on_error.enter_context(TorchReader(storage, f"{folder}/{manifest.state.name}", heartbeat))
@@ -229,7 +240,7 @@ def _open(
         names = [record.name for record in manifest.shards]
         boxes = _boxes_in(file, manifest)
         checkpoint.shard_files = ShardFiles(
-            str(storage.address), folder, names, file["sharded"], boxes, manifest.version
+            str(storage.address), folder, names, file["sharded"], boxes, manifest.version, is_verified
         )
         shards = ShardReader(storage, checkpoint.shard_files, heartbeat)
         closing_on_error.callback(shards.close)

@@ -10,8 +10,8 @@ import functools
 import itertools
 import math
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch import Tensor
 from dtrainer.boxes import Box
 from dtrainer.checkpoint.format import (
     FileRecord,
+    LateDamageError,
     MissingCheckpointError,
     Read,
     ReadError,
@@ -36,6 +37,7 @@ MAX_OPEN_FILES = 32
 BLOCK_BYTES = 2**16
 _CRC = np.dtype("<u4")
 _REQUEST_BYTES = 2**22
+_REQUESTS_AHEAD = 16
 
 
 def write_shard_file(
@@ -80,6 +82,8 @@ class ShardReader(TensorReader):
         self._storage, self._files, self._heartbeat = storage, files, heartbeat
         self._numbers = {tensor: number for number, tensor in enumerate(files.tensors)}
         self._open_files: dict[int, RetryingFile] = {}
+        self._announced: set[int] = set()
+        """The shards whose checksums have been asked for."""
         self._offsets = functools.cache(self._find_offsets)
         self._checksums = functools.cache(self._read_checksums)
 
@@ -98,9 +102,19 @@ class ShardReader(TensorReader):
         for read in reads:
             for shard, extent in self._extents_of(read):
                 by_shard[shard].append(extent)
+        waiting: deque[tuple[int, list[_Extent]]] = deque()
         for shard, extents in sorted(by_shard.items()):
             for request in _join_neighbours(extents):
-                _copy_to_targets(self._read_range(shard, request[0].start, max(each.stop for each in request)), request)
+                file = self._open(shard, needed={shard for shard, _ in waiting})
+                if self._files.version != 2 and shard not in self._announced:
+                    self._announced.add(shard)
+                    file.expect([range(self._offsets(shard)[-1], file.size_bytes)])
+                file.expect([self._span_of(shard, request)])
+                waiting.append((shard, request))
+                if len(waiting) == _REQUESTS_AHEAD:
+                    self._read_request(*waiting.popleft())
+        for each in waiting:
+            self._read_request(*each)
 
     def close(self) -> None:
         while self._open_files:
@@ -123,29 +137,47 @@ class ShardReader(TensorReader):
         sizes = [boxes[shard].numel() * each.itemsize for each, boxes in zip(files.tensors, files.boxes, strict=True)]
         return list(itertools.accumulate(sizes, initial=len(sizes) * _CRC.itemsize if files.version == 2 else 0))
 
-    def _read_range(self, shard: int, start: int, stop: int) -> memoryview:
+    def _span_of(self, shard: int, request: list[_Extent]) -> range:
         """Whole blocks are read, so that their checksums can be compared. Format 2 has no blocks."""
-        file = self._open(shard)
+        start, stop = request[0].start, max(each.stop for each in request)
         if self._files.version == 2:
-            return _read_exactly(file, start, stop)
-        first_block, skipped = divmod(start, BLOCK_BYTES)
-        end = min(math.ceil(stop / BLOCK_BYTES) * BLOCK_BYTES, self._offsets(shard)[-1])
-        data = _read_exactly(file, start - skipped, end)
-        found = [zlib.crc32(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
-        if found != self._checksums(shard)[first_block : first_block + len(found)].tolist():
-            raise _changed(file)
-        return data[skipped:]
+            return range(start, stop)
+        return range(start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, self._offsets(shard)[-1]))
+
+    def _read_request(self, shard: int, request: list[_Extent]) -> None:
+        file, span = self._open(shard), self._span_of(shard, request)
+        expected = None if self._files.version == 2 else self._checksums(shard)[span.start // BLOCK_BYTES :]
+        data = self._read_exactly(file, span)
+        if expected is not None:
+            found = [zlib.crc32(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
+            if found != expected[: len(found)].tolist():
+                raise self._wrong_bytes(file)
+        _copy_to_targets(data[request[0].start - span.start :], request)
 
     def _read_checksums(self, shard: int) -> np.ndarray:
         file = self._open(shard)
-        return np.frombuffer(_read_exactly(file, self._offsets(shard)[-1], file.size_bytes), _CRC)
+        return np.frombuffer(self._read_exactly(file, range(self._offsets(shard)[-1], file.size_bytes)), _CRC)
 
-    def _open(self, shard: int) -> RetryingFile:
+    def _read_exactly(self, file: RetryingFile, span: range) -> memoryview:
+        file.seek(span.start)
+        if len(data := file.read(len(span))) != len(span):
+            raise self._wrong_bytes(file)
+        return memoryview(data)
+
+    def _wrong_bytes(self, file: RetryingFile) -> ReadError:
+        if not self._files.are_verified:
+            return LateDamageError(f"{file.location} does not match its checksums.")
+        return ReadError(
+            f"{file.location} matched its checksum, and then gave other bytes. Check the disk, and that nothing else "
+            "writes to the file. Then run the same command again."
+        )
+
+    def _open(self, shard: int, needed: Container[int] = ()) -> RetryingFile:
         if shard in self._open_files:
             return self._open_files[shard]
         if len(self._open_files) >= MAX_OPEN_FILES:
             # Reads go through the files in a cycle, so the one that was opened last is needed last.
-            self._open_files.popitem()[1].close()
+            self._open_files.pop(max(reversed(self._open_files), key=lambda each: each not in needed)).close()
         name = f"{self._files.folder}/{self._files.names[shard]}"
         try:
             self._open_files[shard] = RetryingFile(self._storage, name, self._heartbeat)
@@ -175,17 +207,3 @@ def _copy_to_targets(data: memoryview, request: list[_Extent]) -> None:
         bytes_of(values)[:] = data[start - request[0].start : stop - request[0].start]
         wanted = box.overlap(read.box)
         wanted.of(read.target, read.box).copy_(wanted.of(values, box))
-
-
-def _read_exactly(file: RetryingFile, start: int, stop: int) -> memoryview:
-    file.seek(start)
-    if len(data := file.read(stop - start)) != stop - start:
-        raise _changed(file)
-    return memoryview(data)
-
-
-def _changed(file: RetryingFile) -> ReadError:
-    return ReadError(
-        f"{file.location} matched its checksum, and then gave other bytes. Check the disk, and that nothing else "
-        "writes to the file. Then run the same command again."
-    )

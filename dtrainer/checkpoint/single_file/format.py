@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dtrainer.checkpoint.format import Checkpoint, CheckpointFormat, ReadError, VerifyFiles, check_not_newer
+from dtrainer.checkpoint.late_checks import verifies_first
 from dtrainer.checkpoint.single_file import torch_file
 from dtrainer.checkpoint.single_file.torch_reader import TorchReader
 from dtrainer.errors import UsageError
@@ -63,7 +64,7 @@ class SingleFileFormat(CheckpointFormat):
     ) -> Checkpoint:
         with ExitStack() as closing_on_error:
             opened = closing_on_error.enter_context(TorchReader(storage, name, heartbeat))
-            opened.verify()
+            opened.verify(reads_all=verifies_first(storage))
             checkpoint = summarize(opened, VERSION)
             file, checkpoint.unread = opened.load()
             checkpoint.states = read_states(file, only)

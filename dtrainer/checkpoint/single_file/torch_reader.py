@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from dtrainer.boxes import Box
-from dtrainer.checkpoint.format import DamagedError, Read, ReadError, TensorReader, bytes_of
+from dtrainer.checkpoint.format import DamagedError, LateDamageError, Read, ReadError, TensorReader, bytes_of
 from dtrainer.checkpoint.nested import replace_tensors
 from dtrainer.checkpoint.retrying_file import RetryingFile
 from dtrainer.checkpoint.single_file.outline import Outline, read_outline
@@ -23,6 +23,7 @@ from dtrainer.errors import UsageError
 from dtrainer.storage import Storage
 
 _CHUNK_BYTES = 2**20
+_NEAR_BYTES = 2**16
 
 
 class TorchReader(TensorReader):
@@ -46,6 +47,8 @@ class TorchReader(TensorReader):
         self._folder = self._archive.namelist()[0].split("/")[0]
         self._keys: dict[Tensor, str] = {}
         self._record: IO[bytes] | None = None
+        self._expected: set[Tensor] = set()
+        self._checks_late = False
 
     def __enter__(self) -> TorchReader:
         return self
@@ -65,16 +68,23 @@ class TorchReader(TensorReader):
         with self._explaining_failure():
             return read_outline(pickled) if pickled else Outline(None, [], set())
 
-    def verify(self) -> None:
-        """`torch.load` accepts a file with flipped bits. But reading a zip's member to its end checks its CRC."""
+    def verify(self, reads_all: bool = True) -> None:
+        """`torch.load` accepts a file with flipped bits. But reading a zip's member to its end checks its CRC.
+
+        Without `reads_all`, a member is checked only when it is loaded, and a failure is then a `LateDamageError`.
+        """
+        self._checks_late = not reads_all
+        if reads_all:
+            self._file.expect([range(self.size_bytes)])
         with self._detecting_damage():
             for member in self._archive.infolist():
                 # No CRC covers the folder flag, and torch reads a member that has it as empty.
                 if member.external_attr & 0x10:
                     raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
-                with self._archive.open(member) as content:
-                    while content.read(_CHUNK_BYTES):
-                        pass
+                if reads_all:
+                    with self._archive.open(member) as content:
+                        while content.read(_CHUNK_BYTES):
+                            pass
         # No CRC covers the zip's list of its members either, and a wrong length in that can hide some.
         needed = ["version", *(f"data/{key}" for key in self.outline.keys)] if self._has("data.pkl") else []
         if missing := [record for record in needed if not self._has(record)]:
@@ -116,7 +126,27 @@ class TorchReader(TensorReader):
         replace_tensors(contents, remember)
         return contents, list(self._keys)
 
+    def expect(self, tensors: Iterable[Tensor]) -> None:
+        spans: list[range] = []
+        for saved in tensors:
+            if saved in self._expected:
+                continue
+            self._expected.add(saved)
+            span = self._spans[f"{self._folder}/data/{self._keys[saved]}"]
+            # A small tensor in between, such as Adam's step, is no reason for another request.
+            is_near = spans and 0 <= span.start - spans[-1].stop < _NEAR_BYTES
+            spans.append(range(spans.pop().start, span.stop) if is_near else span)
+        self._file.expect(spans)
+
+    @functools.cached_property
+    def _spans(self) -> dict[str, range]:
+        """Where each member lies in the file, with its header."""
+        members = sorted(self._archive.infolist(), key=lambda member: member.header_offset)
+        stops = [*(member.header_offset for member in members[1:]), self.size_bytes]
+        return {each.filename: range(each.header_offset, stop) for each, stop in zip(members, stops, strict=True)}
+
     def fill(self, reads: Sequence[Read]) -> None:
+        self.expect(read.saved for read in reads)
         for saved, box, target in reads:
             for run in box.runs(_CHUNK_BYTES // saved.itemsize):
                 values = torch.empty(run.sizes, dtype=saved.dtype, device="cpu")
@@ -174,6 +204,8 @@ class TorchReader(TensorReader):
             raise self._file.failure or self._explain(error) from None
 
     def _explain(self, error: Exception) -> UsageError:
+        if self._checks_late:
+            return LateDamageError(f"{self.location} cannot be loaded ({error}).")
         if isinstance(error, zipfile.BadZipFile):
             return ReadError(
                 f"{self.location} matched its checksums, and then gave other bytes ({error}). Check the disk, and "

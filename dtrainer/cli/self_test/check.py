@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from dtrainer.distributed import World
 
@@ -21,8 +21,8 @@ class Context:
     """What a check works with."""
 
     world: World
-    folder: Path
-    """A temporary folder inside the user's. It may exist only on rank 0's machine."""
+    folder: Any
+    """A temporary `Path` or `Url` inside the user's folder. A path may exist only on rank 0's machine."""
     requested_device: str
     """The value of `--device`. The device that it led to is `world.device`."""
     timeout: str

@@ -29,6 +29,7 @@ from dtrainer.cli.self_test.workload import (
 from dtrainer.errors import listing, name_ranks
 from dtrainer.graphs.graph import Graph
 from dtrainer.parallel import FSDP
+from dtrainer.storage import Url
 
 _TOLERANCES = {
     # TF32 does not apply to float64. So this is small enough to show one wrong gradient among thousands of ranks.
@@ -156,7 +157,7 @@ def _stop_and_resume_sharded(context: Context, name: str, first: FSDP, second: F
     if not world.has_group:
         raise Skipped("nothing is sharded without torchrun")
     with world.watch():
-        sees_folder = world.gather(context.folder.is_dir())
+        sees_folder = world.gather(isinstance(context.folder, Url) or context.folder.is_dir())
     if blind := [rank for rank, sees in enumerate(sees_folder) if not sees]:
         raise Skipped(f"FSDP needs a folder that all ranks share, and {name_ranks(blind)} cannot see this one")
     with _expecting_stop():

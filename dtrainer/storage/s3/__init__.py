@@ -4,7 +4,7 @@ A bucket cannot rename, append or lock. So the run's checkpoints and records are
 index gives them their names. A change counts once the index has been replaced, on the condition that nobody else has
 replaced it. A job that has lost the folder therefore can change nothing.
 
-- `bucket.py` makes the requests, and `transfers.py` has files that stream to and from an object.
+- `bucket.py` makes the requests, and `transfers.py` and `download.py` have files that stream to and from an object.
 - `index.py` has the index, and `lease.py` replaces it for the job that owns the folder.
 - `contents.py` finds the objects that the index lacks, and those that it has lost.
 - `records.py` uploads the files that grow, such as `metrics.jsonl`.

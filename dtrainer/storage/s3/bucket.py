@@ -10,9 +10,11 @@ import functools
 import hashlib
 import importlib.util
 import os
+import random
 import threading
 import time
 import warnings
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -23,10 +25,15 @@ from dtrainer.storage.url import Url
 
 T = TypeVar("T")
 
+REQUESTS_AT_ONCE = 16
+"""For one file. A connection to S3 carries about 90 MB/s."""
 _RETRY_DELAYS = (1 / 60, 1 / 30, 1 / 15, 2 / 15)
+_MORE_DELAYS_IF_BUSY = (4 / 15,) * 6
 _TIMEOUT = 1 / 3
 _LONGEST_REQUEST = 20
-"""These three are in units of the lease. The last is for a server that answers a few bytes at a time."""
+"""These four are in units of the lease, which botocore's own retries could not follow. The last is for a server that
+answers a few bytes at a time."""
+_DIRECTORY_BUCKET_SUFFIX = "--x-s3"
 _HEARTBEAT_PERIOD_S = 0.25
 _PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted")
 _CHECK_KEYS = "Check the credentials, and that they may list the bucket, and read, write and delete in this folder"
@@ -49,6 +56,14 @@ class ConditionError(OSError):
     """The object is not as the request's `IfMatch` or `IfNoneMatch` says."""
 
 
+class UploadConflictError(StoreError):
+    """The store has given up a multipart upload because of another request. Its parts must be sent again."""
+
+
+class _BusyError(StoreError):
+    """The store asks for fewer requests."""
+
+
 class Head(NamedTuple):
     size: int
     etag: str
@@ -68,6 +83,11 @@ class Bucket:
         """All tries of a request have timed out. Until an answer comes, each gets one, so that waits do not add up."""
         self._unquoted_methods: set[str] = set()
         """The methods for which the store takes an ETag only without its quotes."""
+
+    @property
+    def is_directory_bucket(self) -> bool:
+        """Amazon's directory buckets take no MD5."""
+        return self.url.bucket.endswith(_DIRECTORY_BUCKET_SUFFIX)
 
     def at(self, url: Url) -> Bucket:
         """Return another folder of this bucket, with the same connections."""
@@ -95,7 +115,7 @@ class Bucket:
 
     def put(self, key: str, data: bytes, **options: Any) -> str:
         """Return the new ETag."""
-        return self.request("put_object", key, **checked_body(data), **options)["ETag"]
+        return self.request("put_object", key, Body=data, **options)["ETag"]
 
     def delete(self, key: str, **options: Any) -> None:
         with suppress(FileNotFoundError):
@@ -159,23 +179,47 @@ class Bucket:
 
     def _try_several_times(self, method: str, key: str | None, options: dict[str, Any]) -> Any:
         options = {"Bucket": self.url.bucket, **({} if key is None else {"Key": (self.url / key).key}), **options}
-        start_s, delays = time.monotonic(), list(_RETRY_DELAYS)
+        if "Body" in options:
+            options |= self._checksum_of(options["Body"])
+        start_s, tries = time.monotonic(), 0
         while True:
             try:
-                response = self._try_with_etag(method, options)
+                response = self._try_with_new_keys(method, options)
             except OSError as error:
                 if error.errno != errno.EAGAIN:
                     self._is_silent.clear()
                     raise
+                is_busy = isinstance(error, _BusyError)
+                delays = (_RETRY_DELAYS + _MORE_DELAYS_IF_BUSY * is_busy)[tries:]
+                tries += 1
                 if not delays and time.monotonic() - start_s > len(_RETRY_DELAYS) * _TIMEOUT * self._lease_s:
                     self._is_silent.set()
                 if not delays or self._is_silent.is_set():
                     raise
-                warnings.warn(f"{error}. Trying again.", stacklevel=1)  # Python shows each text once.
-                time.sleep(delays.pop(0) * self._lease_s)
+                # R2 allows one write a second to a key, so a short pause is no news.
+                if not is_busy or tries > 3:
+                    warnings.warn(f"{error}. Trying again.", stacklevel=1)  # Python shows each text once.
+                # The ranks' own generators have the same seed, and they must not all come back at once.
+                time.sleep(delays[0] * self._lease_s * random.SystemRandom().uniform(0.5, 1.5))
             else:
                 self._is_silent.clear()
                 return response
+
+    def _checksum_of(self, body: bytes | bytearray) -> dict[str, str]:
+        """Return the option with which the store refuses a body unless it arrives unchanged."""
+        if self.is_directory_bucket:
+            return {"ChecksumCRC32": base64.b64encode(zlib.crc32(body).to_bytes(4, "big")).decode()}
+        return {"ContentMD5": base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()}
+
+    def _try_with_new_keys(self, method: str, options: dict[str, Any]) -> Any:
+        """boto3 reads keys from a file or the environment only once, and session keys are replaced every few hours."""
+        try:
+            return self._try_with_etag(method, options)
+        except StoreError as error:
+            if error.errno != errno.EACCES:
+                raise
+        self._client.cache_clear()
+        return self._try_with_etag(method, options)
 
     def _try_with_etag(self, method: str, options: dict[str, Any]) -> Any:
         """Some stores, such as versions of Ceph, answer 412 to the right ETag in a condition if that has its quotes."""
@@ -205,7 +249,7 @@ class Bucket:
             response = getattr(self._client(strips_quotes), method)(**options)
             return response | {"Body": response["Body"].read()} if method == "get_object" else response
         except botocore.exceptions.ClientError as error:
-            raise self._explain_answer(error.response, options.get("Key", "")) from None
+            raise self._explain_answer(method, error.response, options.get("Key", "")) from None
         except (botocore.exceptions.BotoCoreError, urllib3.exceptions.HTTPError, ValueError) as error:
             # Only the class is named, since the text may have the endpoint or a credential.
             name, kinds = type(error).__name__, botocore.exceptions
@@ -221,7 +265,7 @@ class Bucket:
             advice = "Check the settings of boto3, such as AWS_ACCESS_KEY_ID, AWS_PROFILE and AWS_ENDPOINT_URL"
             raise StoreError(errno.EINVAL, f"boto3 cannot make a request for {self.url} ({name})", advice) from None
 
-    def _explain_answer(self, response: Any, key: str) -> OSError:
+    def _explain_answer(self, method: str, response: Any, key: str) -> OSError:
         status, code = response["ResponseMetadata"].get("HTTPStatusCode", 0), response.get("Error", {}).get("Code")
         if code == "NoSuchBucket":
             return StoreError(
@@ -232,16 +276,15 @@ class Bucket:
         if status == 412:
             return ConditionError(errno.ESTALE, "The object has been changed", f"s3://{self.url.bucket}/{key}")
         problem = f"The store of {self.url} answered {status}" + (f" {code}" if code and code != str(status) else "")
-        if (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES:
+        if status == 409 and method == "complete_multipart_upload":
+            return UploadConflictError(errno.EBUSY, problem, "Check that nothing else writes to this folder")
+        if status in (429, 503):
+            return _BusyError(errno.EAGAIN, problem, "Check the store")
+        if (status >= 500 and status != 501) or status == 408 or code in _PASSING_CODES:
             return StoreError(errno.EAGAIN, problem, "Check the store")
         if status in (400, 401, 403):
             return StoreError(errno.EACCES, problem, _CHECK_KEYS)
         return StoreError(errno.EIO, problem, "Check the endpoint and the region, and that the store is like S3")
-
-
-def checked_body(data: bytes | bytearray) -> dict[str, Any]:
-    """Return the options for a body that the store refuses unless it arrives unchanged."""
-    return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
 def _make_client(timeout_s: float, strips_quotes: bool) -> Any:
@@ -251,6 +294,7 @@ def _make_client(timeout_s: float, strips_quotes: bool) -> Any:
     settings = botocore.config.Config(
         connect_timeout=timeout_s,
         read_timeout=timeout_s,
+        max_pool_connections=2 * REQUESTS_AT_ONCE,
         retries={"total_max_attempts": 1},
         # Not every store knows boto3's newer checksums. Each upload has its MD5 instead.
         request_checksum_calculation="when_required",

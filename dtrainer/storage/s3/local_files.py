@@ -89,10 +89,8 @@ class LocalFiles:
                     status = os.fstat(file.fileno())
                     if not is_last and self._has_only_grown_a_little(name, file, status.st_size):
                         continue
-                    file.seek(0)
                     writer = objects.ANY_LAUNCH if name in self.repeatable else self._writer
-                    with objects.replacing(bucket, name, writer, check_owner) as upload:
-                        crc32 = upload.copy_from(file, status.st_size)
+                    crc32 = objects.replace(bucket, name, writer, file, status.st_size, check_owner)
                     self._uploaded[name], self._crc32s[name] = _version(status), crc32
 
     def _has_only_grown_a_little(self, name: str, file: BinaryIO, size: int) -> bool:

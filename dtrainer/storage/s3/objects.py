@@ -5,26 +5,35 @@ from __future__ import annotations
 import itertools
 import posixpath
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO
 
-from dtrainer.storage.s3.bucket import Bucket, ConditionError, Head
-from dtrainer.storage.s3.transfers import Upload, uploading
+from dtrainer.storage.s3.bucket import Bucket, ConditionError, Head, UploadConflictError
+from dtrainer.storage.s3.transfers import uploading
 
 ANY_LAUNCH = "dtrainer"
 """The writer of the files that each launch may write again, such as images and the report."""
 _WRITER = "written-by"
+_UPLOAD_ATTEMPTS = 3
 
 
 def writer_of(head: Head) -> str | None:
     return next((value for key, value in head.metadata.items() if key.lower() == _WRITER), None)
 
 
-@contextmanager
-def replacing(
-    bucket: Bucket, name: str, writer: str, check_owner: Callable[[], None] = lambda: None
-) -> Iterator[Upload]:
-    """Yield a file to write. Another writer's object of that name is renamed first.
+def replace(
+    bucket: Bucket, name: str, writer: str, file: BinaryIO, size: int, check_owner: Callable[[], None] = lambda: None
+) -> int:
+    """Upload the file's first `size` bytes, and return their CRC-32. Another writer's object is renamed first."""
+    for _ in range(_UPLOAD_ATTEMPTS - 1):
+        with suppress(UploadConflictError):
+            return _replace(bucket, name, writer, file, size, check_owner)
+    return _replace(bucket, name, writer, file, size, check_owner)
+
+
+def _replace(bucket: Bucket, name: str, writer: str, file: BinaryIO, size: int, check_owner: Callable[[], None]) -> int:
+    """Make one attempt.
 
     The owner is checked after the look at the object. So if this job freezes and another takes over, the upload fails
     where it would replace that job's file.
@@ -37,13 +46,15 @@ def replacing(
         rename(bucket, name, head, next(each for each in new_names if bucket.head(each) is None))
         head = None
     condition = {"IfMatch": head.etag} if head else {"IfNoneMatch": "*"}
+    file.seek(0)
     try:
         with uploading(bucket, name, condition, {_WRITER: writer}) as upload:
-            yield upload
+            crc32 = upload.copy_from(file, size)
     except ConditionError:
         check_owner()  # Or else an answer was lost, and the object is that of an earlier try.
         if (head := bucket.head(name)) is None or (head.size, writer_of(head)) != (upload.size, writer):
             raise
+    return crc32
 
 
 def rename(bucket: Bucket, name: str, head: Head, new_name: str) -> None:

@@ -38,8 +38,8 @@ def uploading_output(url: Url, command: str) -> Iterator[Path]:
         for name in sorted(outdated if paths else (), key=_upload_order, reverse=True):
             bucket.delete(name)
         for name in sorted(paths, key=_upload_order):
-            with paths[name].open("rb") as file, objects.replacing(bucket, name, writer) as upload:
-                shutil.copyfileobj(file, upload)
+            with paths[name].open("rb") as file:
+                objects.replace(bucket, name, writer, file, paths[name].stat().st_size)
     except OSError as error:
         raise UsageError(f"Cannot upload {url}: {error}. {advice_for(error)}. The files are in {folder}.") from None
     shutil.rmtree(folder)

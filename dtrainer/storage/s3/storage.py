@@ -6,10 +6,11 @@ import errno
 import functools
 import io
 import os
+import posixpath
 import re
-import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -22,10 +23,11 @@ from dtrainer.storage.s3 import index as indexes
 from dtrainer.storage.s3 import objects, records
 from dtrainer.storage.s3.bucket import Bucket, require_boto3
 from dtrainer.storage.s3.contents import without_deleted_checkpoints
+from dtrainer.storage.s3.download import Download
 from dtrainer.storage.s3.index import Index, Piece, is_indexed, is_record, is_unique_key
 from dtrainer.storage.s3.lease import Lease
 from dtrainer.storage.s3.local_files import local_files_of
-from dtrainer.storage.s3.transfers import Download, uploading
+from dtrainer.storage.s3.transfers import uploading
 from dtrainer.storage.url import Url
 
 _FRESH_S = 1.0
@@ -47,6 +49,7 @@ class BucketStorage(Storage):
         self._bucket = Bucket(url, lambda: self.heartbeat())
         self.lease = Lease(self._bucket)
         self._seen: tuple[float, Bucket, str, Index] | None = None
+        self._listed: dict[str, int | None] = {}
 
     def __copy__(self) -> BucketStorage:
         return BucketStorage(self._bucket.url)
@@ -103,6 +106,10 @@ class BucketStorage(Storage):
             return file
         number = errno.EISDIR if self.is_folder(name) else errno.ENOENT
         raise OSError(number, os.strerror(number), self.location(name))
+
+    def read_ahead(self, file: BinaryIO, spans: Iterable[range]) -> None:
+        if isinstance(download := getattr(file, "raw", None), Download):
+            download.expect(spans)
 
     def read_link(self, name: str) -> str | None:
         _, prefix, index = self._view()
@@ -184,8 +191,9 @@ class BucketStorage(Storage):
             with LocalStorage(self.local_dir).write(name) as file:
                 yield file
         elif not is_indexed(name):
-            with objects.replacing(self._bucket, name, objects.ANY_LAUNCH) as upload:
-                yield cast(BinaryIO, upload)
+            with tempfile.TemporaryFile() as file:
+                yield cast(BinaryIO, file)
+                objects.replace(self._bucket, name, objects.ANY_LAUNCH, cast(BinaryIO, file), file.tell())
         elif not lease.is_held:
             with uploading(self._bucket, indexes.shard_key(name)) as upload:
                 yield cast(BinaryIO, upload)
@@ -202,9 +210,13 @@ class BucketStorage(Storage):
             self.lease.index.files[name] = []
 
     def confirm(self, name: str, size: int) -> bool:
-        if name not in self.lease.index.files and (head := self._bucket.head(key := indexes.shard_key(name))):
-            with self.lease.lock:
-                self.lease.index.files[name] = [Piece(key, head.size)]
+        if name not in self.lease.index.files:
+            folder, entry = posixpath.split(key := indexes.shard_key(name))
+            if entry not in self._listed:  # One listing has all of a save's shards, whose names are new.
+                self._listed = self._bucket.list(folder)
+            if (found := self._listed.get(entry)) is not None:
+                with self.lease.lock:
+                    self.lease.index.files[name] = [Piece(key, found)]
         return super().confirm(name, size)
 
     def sync(self, name: str) -> None:
@@ -236,8 +248,8 @@ class BucketStorage(Storage):
 
     def _move_out_of_index(self, name: str, new_name: str) -> None:
         """A record that is set aside becomes an ordinary object, which the user can see."""
-        with self.read(name) as file, objects.replacing(self._bucket, new_name, "the user") as upload:
-            shutil.copyfileobj(file, upload)
+        with self.read(name) as file:
+            objects.replace(self._bucket, new_name, "the user", file, file.seek(0, os.SEEK_END))
         with self.lease.between_commits():
             self.lease.index.files.pop(name)
             self.lease.changed.pop(name, None)

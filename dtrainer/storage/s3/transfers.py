@@ -1,25 +1,20 @@
-"""Files that stream to and from an object, in bounded memory."""
+"""A file that streams to an object, in bounded memory."""
 
 from __future__ import annotations
 
 import errno
 import functools
-import io
-import os
 import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from dtrainer.errors import StoreError
-from dtrainer.storage.s3.bucket import Bucket, checked_body
+from dtrainer.storage.s3.bucket import REQUESTS_AT_ONCE, Bucket
 
 PART_BYTES = 2**25
 """S3 allows 10,000 parts, so an object may have 335 GB."""
-_PARTS_AT_ONCE = 3
-_FIRST_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**18, 2**23
 
 
 class Upload:
@@ -59,7 +54,9 @@ class Upload:
             bucket.put(key, bytes(self._buffer), Metadata=self._metadata, **condition)
             return
         self._send_part()
-        parts = [{"PartNumber": n, "ETag": bucket.wait(part)["ETag"]} for n, part in enumerate(self._parts, 1)]
+        kept = ("ETag", "ChecksumCRC32") if bucket.is_directory_bucket else ("ETag",)
+        answers = enumerate(map(bucket.wait, self._parts), 1)
+        parts = [{"PartNumber": n, **{name: answer[name] for name in kept if name in answer}} for n, answer in answers]
         options = {"UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}, **condition}
         # If an answer was lost, the next try finds that the upload is gone. The object's size then tells.
         with suppress(FileNotFoundError):
@@ -75,12 +72,16 @@ class Upload:
     def _send_part(self) -> None:
         bucket, key = self._bucket, self._key
         if not self._upload_id:
-            self._upload_id = bucket.request("create_multipart_upload", key, Metadata=self._metadata)["UploadId"]
-        if len(self._parts) >= _PARTS_AT_ONCE:
-            bucket.wait(self._parts[-_PARTS_AT_ONCE])
-        body, self._buffer = checked_body(self._buffer), bytearray()
+            options = {
+                "Metadata": self._metadata,
+                **({"ChecksumAlgorithm": "CRC32"} if bucket.is_directory_bucket else {}),
+            }
+            self._upload_id = bucket.request("create_multipart_upload", key, **options)["UploadId"]
+        if len(self._parts) >= REQUESTS_AT_ONCE:
+            bucket.wait(self._parts[-REQUESTS_AT_ONCE])
+        body, self._buffer = self._buffer, bytearray()
         self._parts.append(
-            bucket.start("upload_part", key, UploadId=self._upload_id, PartNumber=len(self._parts) + 1, **body)
+            bucket.start("upload_part", key, UploadId=self._upload_id, PartNumber=len(self._parts) + 1, Body=body)
         )
 
 
@@ -107,56 +108,3 @@ def uploading(
     except BaseException:
         upload.abort()
         raise
-
-
-class Download(io.RawIOBase):
-    """Reads an object in blocks, which grow while it is read in order. It keeps two, for a reader that looks back."""
-
-    def __init__(self, bucket: Bucket, key: str, size: int, on_missing: Callable[[], None]) -> None:
-        self._bucket, self._key, self._size, self._on_missing = bucket, key, size, on_missing
-        self._position, self._next_start, self._block_bytes = 0, -1, _FIRST_BLOCK_BYTES
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
-        self._same_object: dict[str, str] = {}
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        cached = (start for start, block in self._blocks.items() if start <= self._position < start + len(block))
-        if (start := next(cached, None)) is None:
-            try:
-                start = self._fetch()
-            except FileNotFoundError:
-                self._on_missing()
-                raise
-        self._blocks.move_to_end(start)
-        data = memoryview(self._blocks[start])[self._position - start :][: len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _fetch(self) -> int:
-        start, size = self._position, _FIRST_BLOCK_BYTES
-        if start == self._next_start:
-            size = self._block_bytes = min(4 * self._block_bytes, _MAX_BLOCK_BYTES)
-        end = min(start + size, self._size)
-        try:
-            block, etag = self._bucket.get(self._key, Range=f"bytes={start}-{end - 1}", **self._same_object)
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "It was deleted while it was read, as by a live run") from None
-        self._same_object = {"IfMatch": etag}
-        if start or self._next_start < 0:  # A look back at the file's start does not end the reading in order.
-            self._next_start = end
-        self._blocks[start] = block
-        if len(self._blocks) > 2:
-            self._blocks.popitem(last=False)
-        return start

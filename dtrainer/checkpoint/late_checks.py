@@ -1,0 +1,45 @@
+"""Verifies a checkpoint in a bucket while it is loaded, so that no byte is downloaded twice.
+
+Damage then shows only when some of the checkpoint is in the model. So the work starts over, and verifies first, as it
+always does on a disk. That second pass decides what is wrong, and whether an older checkpoint takes its place.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+from dtrainer.checkpoint.format import LateDamageError
+from dtrainer.errors import UsageError
+from dtrainer.storage import Storage, Url
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_can_start_over = ContextVar("can_start_over", default=False)
+
+
+def verifies_first(storage: Storage) -> bool:
+    return not (isinstance(storage.address, Url) and _can_start_over.get())
+
+
+def starting_over_after_damage(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function that loads a checkpoint, and that can be called again until it has done so."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        token = _can_start_over.set(True)
+        try:
+            return function(*args, **kwargs)
+        except LateDamageError:
+            _can_start_over.set(False)
+            try:
+                return function(*args, **kwargs)
+            except UsageError as error:
+                raise error from None
+        finally:
+            _can_start_over.reset(token)
+
+    return call
