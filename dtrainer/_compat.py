@@ -783,3 +783,19 @@ def config_parent(config: Any) -> Any:
 def logged_hparams(module: Any) -> Any:
     """Return its `hparams`, or None after `save_hyperparameters(logger=False)`, which may be keeping a secret."""
     return module.hparams if getattr(module, "_log_hyperparams", False) else None
+
+
+def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether `step_unless` works. A subclass may do more in its step than the fused kernel does."""
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_fused and is_torchs and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def step_unless(optimizer: Any, skips: Tensor, *arguments: Any) -> None:
+    """Step a fused optimizer, whose kernel changes nothing if `skips` is true. `GradScaler` tells it in this way."""
+    optimizer.found_inf = skips.float()
+    try:
+        optimizer.step(*arguments)
+    finally:
+        del optimizer.found_inf

@@ -48,6 +48,7 @@ class TrainerConfig:
     cuda_graphs: bool | str
     gradient_clip_norm: float | None
     on_nonfinite: str
+    on_spike: str
     seed: int | None
     deterministic: bool
     compile: bool | str
@@ -85,6 +86,7 @@ class TrainerConfig:
             cuda_graphs=check_choice("cuda_graphs", given.cuda_graphs, ("auto", True, False)),
             gradient_clip_norm=_check_clip_norm(given.gradient_clip_norm),
             on_nonfinite=check_choice("on_nonfinite", given.on_nonfinite, ("raise", "skip")),
+            on_spike=check_choice("on_spike", given.on_spike, ("train", "skip")),
             seed=_check_optional_count("seed", given.seed, 0),
             deterministic=bool(check_choice("deterministic", given.deterministic, (False, True))),
             compile=check_choice("compile", given.compile, ("auto", False, True, "blocks", *COMPILE_MODES)),

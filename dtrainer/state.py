@@ -54,6 +54,9 @@ class TrainingState:
     finished: bool = False
     """The run has reached its limit or was stopped, and its last validation is done."""
 
+    spikes: dict[str, Any] = field(default_factory=dict)
+    """What `on_spike="skip"` remembers. See `train/spikes.py`."""
+
     seed: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     """The newest value of each metric."""
@@ -92,7 +95,7 @@ class TrainingState:
         return self.epoch - 1 if self.in_epoch else self.epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {name: value for name, value in dataclasses.asdict(self).items() if value or name != "spikes"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -86,6 +86,7 @@ class Trainer:
             same results. "auto" does so if the module prefers it.
         gradient_clip_norm: Clip each step's gradient to this norm.
         on_nonfinite: Whether a NaN or infinite loss or gradient raises an error or skips the update.
+        on_spike: "skip" leaves out an update whose loss or gradient norm is far above those of the recent steps.
         seed: Seeds the data order and all random numbers in training. By default that of seed_everything, else 0.
         deterministic: Give the same weights and logged numbers, bit for bit, on any number of ranks. It is slower.
         resume: "auto" resumes from the newest checkpoint in run_dir, "never" refuses a folder that contains a run,
@@ -136,6 +137,7 @@ class Trainer:
         cuda_graphs: bool | Literal["auto"] = "auto",
         gradient_clip_norm: float | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
+        on_spike: Literal["train", "skip"] = "train",
         seed: int | None = None,
         deterministic: bool = False,
         resume: str | os.PathLike[str] = "auto",
@@ -172,6 +174,7 @@ class Trainer:
         self.cuda_graphs = cuda_graphs
         self.gradient_clip_norm = gradient_clip_norm
         self.on_nonfinite = on_nonfinite
+        self.on_spike = on_spike
         self.seed = seed
         self.deterministic = deterministic
         self.resume = resume

@@ -159,7 +159,8 @@ def bucket_resume(options: Options) -> Iterator[Figure]:
         store.large[key := f"run/checkpoints/{path.name}"] = path.read_bytes()
         store.put(key, store.large[key])
         os.environ.update(store.environment)
-        remote = [launch("slow_bucket", f"s3://{BUCKET}/run") for _ in range(min(options.rounds, 3))]
+        # During the first launch, moto computes the object's MD5.
+        _, *remote = (launch("slow_bucket", f"s3://{BUCKET}/run") for _ in range(4))
     yield Figure("Resuming 2 GB from the slow bucket", statistics.median(each["seconds"] for each in remote), "s")
     yield Figure("Resuming 2 GB from the local disk", local["seconds"], "s")
     yield Figure("Extra memory for the bucket", max(each["peak_mib"] for each in remote) - local["peak_mib"], "MiB")

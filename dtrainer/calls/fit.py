@@ -17,7 +17,7 @@ from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.train.changes import Notice, made_by_user
-from dtrainer.train.checks import DriftCheck, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, SlowRanks, UnoptimizedParameters
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fit import FitLoop
 from dtrainer.train.monitored import MonitoredMetrics
@@ -90,7 +90,10 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
         if config.limit_reached(state):
             progress.complete()
 
-    progress.info(summary.closing(training.step.timer.summarize(), state.step - first_step, world.size))
+    times = training.step.timer.summarize()
+    progress.info(summary.closing(times, state.step - first_step, world.size))
+    if record.earlier:
+        progress.info(summary.over_all_launches(record.earlier, times, world.sync.elapsed_s))
     if state.finished:
         record.after_last_step()
     else:
@@ -159,6 +162,8 @@ def _build_loop(
         rows=TrainingRows(call.model, call.world, recorder, step.timer, optimizers, call.callbacks, call.row_writer),
         saver=training.saver,
         finite=step.finite,
+        spikes=step.spikes,
+        slow_ranks=SlowRanks(call.world, call.state.step, call.progress.notice),
         drift=DriftCheck(call.strategy, call.world),
         monitored=monitored,
         unoptimized=UnoptimizedParameters(call.model, optimizers.all, call.world),

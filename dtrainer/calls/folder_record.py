@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import time
 import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,6 +20,8 @@ from dtrainer.checkpoint.saver import Saver
 from dtrainer.devices import device_name
 from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
+from dtrainer.metrics.goodput import GoodputCount
+from dtrainer.metrics.rows import Row
 from dtrainer.train import resume
 from dtrainer.train.changes import Change
 from dtrainer.train.resume import SavedSettings
@@ -32,7 +36,7 @@ class FolderRecord(RunRecord):
     def __init__(self, call: Call, resume_from: str | os.PathLike[str]) -> None:
         super().__init__(call)
         self.location = call.storage.location()
-        self._resume_from = resume_from
+        self._resume_from, self._started = resume_from, time.time()
         self._job: dict[str, Any] | None = None
         """With resume="restart": identifies this job to its later attempts."""
         self._starts_anew = False
@@ -111,13 +115,14 @@ class FolderRecord(RunRecord):
             # This comes before any writing, since a half-written checkpoint may be what fills the disk.
             self._checkpointer.clean_up()
             call.run_folder.delete_partial_files()
-            for notice in call.run_folder.metrics.open(lambda row: resume.keeps_row(row, call.state, call.config)):
-                call.progress.notice(notice)
+            self._open_metrics()
             while call.attributes.rows_before_restart:
                 call.run_folder.metrics.append(call.attributes.rows_before_restart.pop(0))
             info = call.start_loggers(resumed_step=step)
             launch = {"run_id": info.run_id, "step": step, "world_size": call.world.size}
             launch |= {"device": device_name(call.world.device), "config": info.config}
+            assert self.earlier is not None
+            launch |= {"started": self._started, "earlier": dataclasses.asdict(self.earlier)}
             if isinstance(call.storage.address, Path):
                 launch["run_dir"] = str(call.storage.address.resolve())
             if monitor := call.callbacks.describe_main_monitor():
@@ -126,6 +131,18 @@ class FolderRecord(RunRecord):
                 launch["job"] = self._job
             for notice in call.run_folder.records.add_launch(launch, call.attributes.config_yaml):
                 call.progress.notice(notice)
+
+    def _open_metrics(self) -> None:
+        call = self.call
+        count = GoodputCount(call.run_folder.records.launches())
+
+        def keep(row: Row) -> bool:
+            count.add(row, is_kept := resume.keeps_row(row, call.state, call.config))
+            return is_kept
+
+        for notice in call.run_folder.metrics.open(keep):
+            call.progress.notice(notice)
+        self.earlier = count.resume_from(call.state.step)
 
     def after_last_step(self) -> None:
         _models_finished_here[self.call.storage.local_dir.resolve()] = weakref.ref(self.call.model)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from dtrainer.calls.call import Call
 from dtrainer.calls.training_mode import PretrainedModes
 from dtrainer.checkpoint.saver import Saver
+from dtrainer.metrics.goodput import Goodput
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.train.changes import Change, Notice
 from dtrainer.train.data import TrainingData
@@ -21,6 +22,7 @@ from dtrainer.train.fit import FitLoop
 from dtrainer.train.objective import Objective
 from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.resume import SavedSettings
+from dtrainer.train.spikes import SpikeCheck
 from dtrainer.train.step import TrainStep
 
 
@@ -32,6 +34,7 @@ class StepParts:
     objectives: list[Objective]
     optimizers: Optimizers
     finite: FiniteCheck
+    spikes: SpikeCheck | None
     timer: StepTimer
 
 
@@ -54,6 +57,8 @@ class RunRecord:
 
     location: str
     """For the opening summary."""
+    earlier: Goodput | None = None
+    """On rank 0 after `start_launch`: the totals of the run's earlier launches, if the record keeps them."""
 
     def __init__(self, call: Call) -> None:
         self.call = call

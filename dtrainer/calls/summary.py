@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from dtrainer.calls.call import Call
 from dtrainer.devices import describe_arithmetic, device_name, is_gpu
+from dtrainer.metrics.goodput import TRAINING_ACTIVITIES, Goodput
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.parallel import FSDP
 from dtrainer.train.data import TrainingData
@@ -85,6 +86,12 @@ def closing(times: TimeSummary, steps: int, world_size: int) -> str:
             lines.append(f"  {label:<24} {spent_s:7.1f} s  {spent_s / total_s:4.0%}")
     if times.slowest_ratio > _SLOW_RATIO and times.spent_s["ranks"] > _MIN_WAIT_S:
         lines.append(
-            f"Rank {times.slowest_rank} is slower than the rest: it was busy {times.slowest_ratio:.1f} times as long."
+            f"Rank {times.slowest_rank} is slower than the rest: it was busy {times.slowest_ratio:.1f} times as long. "
+            f"It runs on {times.slowest_machine}."
         )
     return "\n".join(lines)
+
+
+def over_all_launches(earlier: Goodput, times: TimeSummary, launch_s: float) -> str:
+    trained_s = earlier.trained_s + sum(times.spent_s[name] for name in TRAINING_ACTIVITIES)
+    return f"Over all launches, {Goodput(trained_s, earlier.wall_s + launch_s, earlier.repeated_steps)}."

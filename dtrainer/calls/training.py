@@ -25,6 +25,7 @@ from dtrainer.train.model_generators import ModelGenerators
 from dtrainer.train.objective import AlternatingSteps, Objective, Train, make_objectives
 from dtrainer.train.optim.optimizers import Optimizers
 from dtrainer.train.passes import CopyingGradients, Passes, RunPasses
+from dtrainer.train.spikes import SpikeCheck
 from dtrainer.train.step import ObjectiveStep, TrainStep
 from dtrainer.train.step_method import StepMethod, require_method
 from dtrainer.train.step_totals import StepTotals
@@ -118,6 +119,7 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
     strategy.give_masters_to_unfrozen()
 
     finite = FiniteCheck(model, config, state, world)
+    spikes = SpikeCheck(state, world, call.progress.notice) if config.on_spike == "skip" else None
     timer = StepTimer(world, strategy.take_reduce_wait_s)
     training_step = StepMethod(model, "training_step", config, world.device)
     is_mixed_precision = config.autocast_dtype is not None or strategy.masters.has_half_precision
@@ -128,6 +130,7 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
         strategy=strategy,
         loss_weights=loss_weights,
         finite=finite,
+        spikes=spikes,
         callbacks=call.callbacks,
         max_norm=config.gradient_clip_norm,
         state=state,
@@ -172,4 +175,6 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
         schedulers=optimizers.schedulers,
         timer=timer,
     )
-    return StepParts(run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, timer=timer)
+    return StepParts(
+        run=train_step, objectives=objectives, optimizers=optimizers, finite=finite, spikes=spikes, timer=timer
+    )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
+import socket
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -204,6 +206,10 @@ class World:
             return value
         store, key = self._groups.job_store, f"trainer/{next(self._groups.trainer_numbers)}"
         return self.run_on_main(lambda: store.compare_set(key, "", value).decode())
+
+    def machine_of(self, rank: int) -> str:
+        """Return the name of a rank's machine. Every rank must call this."""
+        return self.broadcast(self.reduce_to_main(socket.gethostname() if rank == self.rank else "", operator.add))
 
     def is_first_on_machine(self) -> bool:
         """Return True on one rank of each machine. Every rank must call this."""

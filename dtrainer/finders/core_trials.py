@@ -61,6 +61,7 @@ class CoreTrials:
             progress=False,
             devices=self.world.size,
             on_nonfinite="skip",
+            on_spike="train",
             load_best_model_at_end=False,
         )
         vars(trainer).update(settings)

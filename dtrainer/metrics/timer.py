@@ -30,6 +30,7 @@ class TimeSummary:
     slowest_rank: int
     slowest_ratio: float
     """That rank's time for data and compute, divided by the other ranks' mean."""
+    slowest_machine: str
 
 
 class StepTimer:
@@ -102,7 +103,7 @@ class StepTimer:
         }
         (encoded,) = world.sync.maxima([self._encode_with_rank(self._own_busy_s)])
         slowest = self._decode_slowest(encoded, total_s["data"] + total_s["compute"])
-        return TimeSummary(total_s, self._total_samples + samples, *slowest)
+        return TimeSummary(total_s, self._total_samples + samples, *slowest, world.machine_of(slowest[0]))
 
     def _end_period(self) -> tuple[dict[str, float], float]:
         """Return this rank's time for each activity since the last call, and the length of that period."""

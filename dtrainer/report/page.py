@@ -70,7 +70,7 @@ def render_page(runs: Sequence[RunHistory]) -> str:
         _differences(runs),
         _section("Metrics", tag("p", LEGEND if metrics else "No rows yet."), _charts(runs, metrics)),
         _section("Texts and images", *_media(runs)),
-        _section("Where the time went", _time_spent(runs)),
+        _section("Where the time went", _time_spent(runs), *_goodput(runs)),
         _section("Throughput and machine", _charts(runs, system_metrics)),
         _section("Launches", _launches(runs), _all_settings(runs)),
     )
@@ -242,6 +242,11 @@ def _time_spent(runs: Sequence[RunHistory]) -> Html | None:
             )
     header = ["Run", "", "Total", *(_with_swatch(color, label) for label, _, color in parts)]
     return table(header, rows) if rows else None
+
+
+def _goodput(runs: Sequence[RunHistory]) -> list[Html]:
+    timed = [(index, run) for index, run in enumerate(runs) if run.goodput.wall_s]
+    return [tag("p", _run_label(index, run), f": over all launches, {run.goodput}.") for index, run in timed]
 
 
 def _differences(runs: Sequence[RunHistory]) -> Html:

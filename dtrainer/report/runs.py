@@ -8,6 +8,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.errors import StoreError
 from dtrainer.loggers.launches import redact_launch
 from dtrainer.metrics import media_files
+from dtrainer.metrics.goodput import Goodput, GoodputCount
 from dtrainer.metrics.media import Media
 from dtrainer.report.curves import Curve, make_curve
 from dtrainer.storage import Location, Storage, Url, is_folder, open_storage
@@ -41,6 +43,7 @@ class RunHistory:
     best_step: int | None
     media: list[Media]
     """A few of the texts and images of each name."""
+    goodput: Goodput
 
     @property
     def resumed_steps(self) -> list[int]:
@@ -79,18 +82,21 @@ def _check_is_run_folder(run_dir: Location) -> None:
 def _read_run(storage: Storage, name: str) -> RunHistory:
     checkpoints = CheckpointFolder(storage)
     best_step = checkpoints.linked_best_step() or checkpoints.best_step()
-    curves = _read_curves(storage, best_step)
+    launches = _read_launches(storage)
+    curves = _read_curves(storage, best_step, count := GoodputCount(launches))
     # Later files are from steps that a resume will repeat.
     last_step = max((int(curve.last) for (_, column), curve in curves.items() if column == "step"), default=0)
     media = list(media_files.read(storage, last_step, _MEDIA_PER_NAME))
-    return RunHistory(name, curves, _read_launches(storage), best_step, media)
+    return RunHistory(name, curves, launches, best_step, media, count.total)
 
 
-def _read_curves(storage: Storage, best_step: int | None) -> dict[MetricKey, Curve]:
+def _read_curves(storage: Storage, best_step: int | None, count: GoodputCount) -> dict[MetricKey, Curve]:
     # A million rows as dicts would take gigabytes. So the rows that have the same phase and column names are
     # appended to one flat array, at eight bytes a value.
     tables: dict[tuple[str, tuple[str, ...]], array[float]] = defaultdict(lambda: array("d"))
     for line_number, row in _read_jsonl(storage, METRICS):
+        with suppress(TypeError):  # What is not a number is reported below.
+            count.add(row)
         phase = row.pop("phase", None)
         row.pop("time", None)
         if phase not in PHASES:
@@ -119,7 +125,7 @@ def _read_launches(storage: Storage) -> list[dict[str, Any]]:
         return []
     launches = []
     for line_number, launch in _read_jsonl(storage, LAUNCHES):
-        if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions", "monitor")):
+        if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions", "monitor", "earlier")):
             raise _damaged_line(storage, LAUNCHES, line_number, "config, versions and monitor to be JSON objects")
         launches.append(redact_launch(launch))
     return launches

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 from torch import nn
 from torch.optim import Optimizer
 
 from dtrainer.distributed import World
 from dtrainer.errors import UsageError, listing
+from dtrainer.metrics.rows import Row
 from dtrainer.parallel import Strategy
 from dtrainer.train.optim.configured import parameters_of
+
+_SLOW_RATIO, _SLOW_STEPS = 1.1, 100
+_MIN_LOST_S = 1.0
+"""Over very short steps, rank 0 is slower only because it writes the rows."""
 
 
 class DriftCheck:
@@ -51,3 +57,34 @@ class UnoptimizedParameters:
             )
         for name in names:
             del self._unreported[name]
+
+
+class SlowRanks:
+    """Names a rank that has been at least 10% slower than the rest in every training row of 100 steps, once."""
+
+    def __init__(self, world: World, step: int, notice: Callable[[str], None]) -> None:
+        self._world, self._notice = world, notice
+        self._rank: int | None = None
+        self._since_step = self._last_step = step
+        self._busy_s = self._lost_s = 0.0
+        """Since that step: the other ranks' mean time, and how much longer this one took."""
+        self._named: set[int] = set()
+
+    def after_row(self, row: Row) -> None:
+        """Every rank must call this."""
+        if (ratio := row.get("sys/slowest_rank_ratio")) is None:
+            return
+        rank = int(row["sys/slowest_rank"]) if ratio >= _SLOW_RATIO else None
+        if rank != self._rank:
+            self._rank, self._since_step, self._busy_s, self._lost_s = rank, self._last_step, 0.0, 0.0
+        self._last_step, size = row["step"], self._world.size
+        busy_s = (row["sys/data_s"] + row["sys/compute_s"]) * size / (size - 1 + ratio)
+        self._busy_s, self._lost_s = self._busy_s + busy_s, self._lost_s + busy_s * (ratio - 1)
+        is_lasting = row["step"] - self._since_step >= _SLOW_STEPS and self._lost_s >= _MIN_LOST_S
+        if rank is not None and is_lasting and rank not in self._named:
+            self._named.add(rank)
+            machine, share = self._world.machine_of(rank), self._lost_s / self._busy_s
+            self._notice(
+                f"Rank {rank}, on {machine}, has been {share:.0%} slower than the rest since step {self._since_step}. "
+                "Check its GPU, its loader and what else runs there."
+            )

@@ -16,7 +16,7 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import Row
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.state import TrainingState
-from dtrainer.train.checks import DriftCheck, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, SlowRanks, UnoptimizedParameters
 from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.finite import FiniteCheck
@@ -24,6 +24,7 @@ from dtrainer.train.monitored import MonitoredMetrics
 from dtrainer.train.optim.modes import OptimizerModes
 from dtrainer.train.optim.schedulers import Schedulers
 from dtrainer.train.rows import TrainingRows
+from dtrainer.train.spikes import SpikeCheck
 from dtrainer.train.step import TrainStep
 from dtrainer.train.validation_setup import ValidationSetup
 
@@ -50,6 +51,8 @@ class FitLoop:
     rows: TrainingRows
     saver: Saver
     finite: FiniteCheck
+    spikes: SpikeCheck | None
+    slow_ranks: SlowRanks
     drift: DriftCheck
     monitored: MonitoredMetrics
     unoptimized: UnoptimizedParameters
@@ -141,7 +144,10 @@ class FitLoop:
         if state.logged_step != state.step and (ends_epoch or self._due.is_due("log")):
             self.finite.raise_if_nonfinite()
             self.unoptimized.check()
+            if self.spikes:
+                self.spikes.add_to_row(self.rows.recorder)
             rows = [self.rows.write_training_row(ends_epoch)]
+            self.slow_ranks.after_row(rows[0])
             state.logged_step = state.step
             self._due.mark_done("log")
         elif ends_epoch and state.epoch_logged_step != state.step:
@@ -205,6 +211,8 @@ class FitLoop:
             # A checkpoint's weights are those that were validated, so that it scores what it was kept for.
             with self.optimizer_modes.evaluating():
                 self.finite.raise_if_weights_nonfinite(self.state.step)
+                if self.spikes:
+                    self.spikes.read_verdicts()
                 if wait:
                     self.saver.save_and_wait()
                 else:

@@ -28,6 +28,7 @@ _NEWER_SETTINGS = {
     "channels_last": False,
     "cudnn_benchmark": False,
     "cuda_graphs": False,
+    "on_spike": "train",
 }
 """What a checkpoint that lacks one of these settings was made with."""
 _AFFECT_WEIGHTS = frozenset(
@@ -38,6 +39,7 @@ _AFFECT_WEIGHTS = frozenset(
         "precision",
         "master_weights",
         "gradient_clip_norm",
+        "on_spike",
         "data_version",
     ]
 )

@@ -130,7 +130,7 @@ class ObjectiveStep:
     def update_weights(self, losses: Losses, stats: StepStats, closure: Callable[[], Tensor] | None) -> None:
         # Reading `loss_count` waits for the GPU, so only a rank that has no loss of its own does that.
         if losses.returned or float(stats.loss_count) > 0:
-            norm = self.update.apply(self.objective, stats.loss_sum, losses.returned, closure)
+            norm = self.update.apply(self.objective, stats, losses.returned, closure)
             if norm is not None:
                 self._record_update(losses, norm)
 

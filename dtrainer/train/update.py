@@ -13,6 +13,7 @@ from dtrainer.distributed import World
 from dtrainer.hosting import hooks_of
 from dtrainer.module import Module
 from dtrainer.parallel import Strategy
+from dtrainer.parallel.strategy import StepStats
 from dtrainer.seeding import derive_seed, reseed
 from dtrainer.state import TrainingState
 from dtrainer.train.finite import BatchLoss, FiniteCheck
@@ -20,6 +21,7 @@ from dtrainer.train.loss_weights import LossWeights
 from dtrainer.train.objective import Objective
 from dtrainer.train.optim.configured import parameters_of
 from dtrainer.train.optim.optimizers import Optimizers
+from dtrainer.train.spikes import SpikeCheck
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,7 @@ class WeightUpdate:
     strategy: Strategy
     loss_weights: LossWeights
     finite: FiniteCheck
+    spikes: SpikeCheck | None
     callbacks: CallbackRunner
     max_norm: float | None
     state: TrainingState
@@ -57,31 +60,34 @@ class WeightUpdate:
             optimizer.zero_grad()
 
     def apply(
-        self, objective: Objective, loss_sum: Number, own: list[BatchLoss], closure: Callable[[], Tensor] | None
+        self, objective: Objective, stats: StepStats, own: list[BatchLoss], closure: Callable[[], Tensor] | None
     ) -> Number | None:
         """Unscale, check and clip the gradients, and step the optimizers.
 
         Args:
             objective: Its optimizers are stepped.
-            loss_sum: From the reducer.
+            stats: From the reducer.
             own: This rank's losses, for an error message.
             closure: For an optimizer that needs one.
 
         Returns:
-            The gradients' norm before clipping, or None if the update was skipped.
+            The gradients' norm before clipping, or None if it or the loss was not finite, or there were no gradients.
         """
         self.strategy.give_masters_to_unfrozen()  # After `training_step` has.
         if not (gradients := self._unscaled_gradients(objective)):
             return None
-        loss_sum, norm = self.strategy.loss_and_gradient_norm(loss_sum, gradients)
+        loss_sum, norm = self.strategy.loss_and_gradient_norm(stats.loss_sum, gradients)
         if self.strategy.is_sharded:
             self.loss_weights.note_overflow_of_any_rank(norm)
         if not self.finite.allows_update(self.state.step + 1, loss_sum, norm, own):
             return None
+        is_spike = None
+        if self.spikes:
+            is_spike = self.spikes.judge(objective.loss_name, loss_sum / stats.loss_count, norm, own)
         self._adjust(objective, gradients, norm)
         del gradients  # A closure makes new ones.
         for optimizer in objective.optimizers:
-            self.optimizers.step(optimizer, closure)
+            self.optimizers.step(optimizer, closure, unless=is_spike)
         self.optimizers.schedulers.mark_updated(objective.optimizers)
         return norm
 

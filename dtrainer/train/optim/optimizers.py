@@ -79,12 +79,14 @@ class Optimizers:
             for optimizer, groups in zip(self.all, wanted, strict=True):
                 parameter_order.reorder(optimizer, groups, self._by_name, where)
 
-    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, unless: torch.Tensor | None) -> None:
+        """`unless` is a boolean. Reading it waits for the GPU, which a fused optimizer can do without."""
         self._last_rates[optimizer] = _learning_rates(optimizer)
-        if closure is None:
-            optimizer.step()
-        else:
-            optimizer.step(closure)
+        arguments = () if closure is None else (closure,)
+        if unless is not None and _compat.can_skip_on_device(optimizer):
+            _compat.step_unless(optimizer, unless, *arguments)
+        elif unless is None or not unless:
+            optimizer.step(*arguments)
 
     def learning_rates(self) -> dict[str, float]:
         """Return the rate that each optimizer's first group used in its last step, as "lr", "lr/1" and so on."""
