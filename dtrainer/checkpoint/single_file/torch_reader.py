@@ -149,11 +149,14 @@ class TorchReader(TensorReader):
         self.expect(read.saved for read in reads)
         for saved, box, target in reads:
             for run in box.runs(_CHUNK_BYTES // saved.itemsize):
-                values = torch.empty(run.sizes, dtype=saved.dtype, device="cpu")
+                part = run.of(target, box)
+                is_direct = part.is_cpu and part.is_contiguous() and part.dtype == saved.dtype
+                values = part if is_direct else torch.empty(run.sizes, dtype=saved.dtype, device="cpu")
                 start_byte = run.first_position_in(Box.whole(saved.shape)) * saved.itemsize
                 with self._explaining_failure():
                     self._read_record_into(values, self._keys[saved], start_byte)
-                run.of(target, box).copy_(values)
+                if not is_direct:
+                    part.copy_(values)
 
     def _read_record_into(self, buffer: Tensor, key: str, start_byte: int) -> None:
         """A record stays open between its pieces, so that zipfile checks its CRC again at the last one."""
