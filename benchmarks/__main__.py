@@ -42,6 +42,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="by default a GPU if there is one")
     parser.add_argument("--markdown", action="store_true", help="print the results as the manual's tables")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the main set, as an .svg or a .png")
 
     main_set = parser.add_argument_group("the main set")
     main_set.add_argument(
@@ -69,8 +70,9 @@ def parse_options() -> argparse.Namespace:
         parser.error("--jobs must be 1 or more")
     if options.keep and options.keep.exists():
         parser.error(f"{options.keep} exists; expected a new folder for --keep")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"{options.json.parent} is no folder, so --json cannot write there")
+    for flag, path in (("--json", options.json), ("--chart", options.chart)):
+        if path and not path.parent.is_dir():
+            parser.error(f"{path.parent} is no folder, so {flag} cannot write there")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch sees none")
     if options.device is None:
@@ -121,10 +123,15 @@ def main() -> None:
     options = parse_options()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the contestants are ended too.
     description = machine.describe(torch.device(options.device))
-    print(", ".join(f"{name} {value}" for name, value in description.items()), flush=True)
+    caption = ", ".join(f"{name} {value}" for name, value in description.items())
+    print(caption, flush=True)
 
     results = run_main_set(options) if options.entries else []
     print_rows(results, options.markdown)
+    if options.chart:
+        from benchmarks.speed import chart
+
+        chart.draw(results, caption, options.chart)
     report = {"machine": description, "rows": [asdict(row) for row in results], "parts": {}}
     try:
         for name in (name for name in parts.PARTS if name in options.only):

@@ -41,7 +41,7 @@ def read_checkpoint(
     storage, name = _find_file(path, heartbeat)
     if name == MANIFEST or DATA_FILE.fullmatch(name):
         raise UsageError(
-            f"{storage.location(name)} is only one file of a checkpoint of format 2. Give the path of its folder."
+            f"{storage.location(name)} is only one file of a sharded checkpoint. Give the path of its folder."
         )
     return formats.format_at(storage, name).read(storage, name, heartbeat, only, verify_files)
 
@@ -96,7 +96,7 @@ class CheckpointFolder:
 
     @contextmanager
     def verifying_with(self, verify_files: VerifyFiles) -> Iterator[None]:
-        """In the `with` block, use this function to verify the files of a checkpoint of format 2."""
+        """In the `with` block, use this function to verify the files of a sharded checkpoint."""
         before, self._verify_files = self._verify_files, verify_files
         try:
             yield
@@ -176,7 +176,7 @@ class CheckpointFolder:
         return summary.seed if summary else None
 
     def _names(self) -> list[str]:
-        """Return the checkpoints' names in the order of their steps. Of two at one step, that of format 2 is later."""
+        """Return the checkpoints' names in the order of their steps. Of two at one step, the sharded one is later."""
 
         def list_saved() -> list[str]:
             names = [
@@ -272,7 +272,7 @@ class CheckpointFolder:
         return sorted(_by_step(self._own))
 
     def write(self, checkpoint: Checkpoint) -> None:
-        """Write format 1. `sharded_save.py` writes format 2, with the next two methods."""
+        """Write format 1. `sharded_save.py` writes format 4, with the next two methods."""
         name = self.make_room(checkpoint.step, SINGLE_FILE)
         SINGLE_FILE.write(checkpoint, self.storage, name, self._heartbeat)
         self.remember_written(name)

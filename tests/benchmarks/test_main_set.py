@@ -14,7 +14,7 @@ from jobs import wait_for
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # The benchmarks are not installed.
 
-from benchmarks.speed import entries, flops, language_loops, rows, run, turns
+from benchmarks.speed import chart, entries, flops, language_loops, rows, run, turns
 from benchmarks.speed.language_workloads import LanguageWorkload, Shape
 from benchmarks.workloads import EVERYDAY
 
@@ -134,3 +134,10 @@ def test_a_contestant_is_measured_beside_one_that_cannot_run(tmp_path):
     assert measured.peak_gib > 0
     assert measured.first_step_s is not None
     assert missing.problem in ("unsloth is not installed", "needs a GPU")
+
+
+def test_the_chart_has_each_timed_contestants_figures(tmp_path):
+    timed = rows.Row("mlp", "dtrainer", "samples", per_s=1234.0, peak_gib=0.5)
+    chart.draw([timed, rows.Row("mlp", "lightning", "samples", "not installed")], "a CPU", tmp_path / "chart.svg")
+    text = (tmp_path / "chart.svg").read_text()
+    assert "1,234 (0.50 GiB)" in text and "a CPU" in text and "lightning" not in text

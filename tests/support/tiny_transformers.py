@@ -23,11 +23,11 @@ def byte_tokenizer(template=CHAT_ML):
     return transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], chat_template=template, **special)
 
 
-def save_llama(folder, seed=0):
+def save_llama(folder, seed=0, **sizes):
     """Write a Llama with tied weights, whose tokens are bytes, and return its folder."""
     byte_tokenizer().save_pretrained(folder)
     torch.manual_seed(seed)
-    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True, initializer_range=0.2)
+    config = transformers.LlamaConfig(**SIZES | sizes, tie_word_embeddings=True, initializer_range=0.2)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
 

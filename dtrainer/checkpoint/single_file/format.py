@@ -3,7 +3,7 @@
 Its keys are fixed, since every later release must read it. `docs/formats.md` lists them. This file translates
 between those keys and the state dicts of the objects that `calls/training.py` registers. Keys that this file does not
 rename are stored as they are, so renaming one in a `state_dict` means adding it to a table here. The state file of
-format 2 has the same keys.
+a sharded checkpoint has the same keys.
 
 Format 3 is the same file without the frozen weights. It has a number of its own, since format 1's `model` is whole.
 """

@@ -1,4 +1,4 @@
-"""Writes and reads .ckpt files, which have Lightning's layout and one more key. docs/lightning.md describes it."""
+"""Writes and reads .ckpt files, which have Lightning's layout and one more key. docs/formats.md describes it."""
 
 from __future__ import annotations
 

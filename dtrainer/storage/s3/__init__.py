@@ -1,4 +1,4 @@
-"""A run folder in an S3 bucket. `docs/object-storage.md` describes its layout.
+"""A run folder in an S3 bucket. `docs/formats.md` describes its layout.
 
 A bucket cannot rename, append or lock. So the run's checkpoints and records are objects with unique keys, and one
 index gives them their names. A change counts once the index has been replaced, on the condition that nobody else has
