@@ -13,6 +13,7 @@ from dtrainer.calls.call import Call
 from dtrainer.calls.loaders import Loaders
 from dtrainer.calls.record import RunRecord, Training
 from dtrainer.calls.training import build_training
+from dtrainer.checkpoint.format import LateDamageError
 from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError
 from dtrainer.metrics.recorder import Recorder
@@ -46,7 +47,11 @@ def fit(call: Call, loaders: Loaders, record: RunRecord) -> None:
             return
         if config.load_best_model_at_end and not any(k for _, k in call.callbacks.get_checkpoint_ranking().values()):
             raise UsageError('load_best_model_at_end needs a best checkpoint. Add dt.KeepBest("val_loss").')
-        training = build_training(call, loaders, record, recorder)
+        try:
+            training = build_training(call, loaders, record, recorder)
+        except LateDamageError:
+            call.attributes.optimizers = []  # The call starts over, and needs their memory.
+            raise
         if call.state.finished:
             _skip_training(call, training.changes)
         else:

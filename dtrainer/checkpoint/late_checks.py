@@ -7,12 +7,13 @@ always does on a disk. That second pass decides what is wrong, and whether an ol
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from dtrainer.checkpoint.format import LateDamageError
-from dtrainer.errors import UsageError
 from dtrainer.storage import Storage, Url
 
 P = ParamSpec("P")
@@ -32,13 +33,12 @@ def starting_over_after_damage(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         token = _can_start_over.set(True)
         try:
-            return function(*args, **kwargs)
-        except LateDamageError:
-            _can_start_over.set(False)
-            try:
+            with suppress(LateDamageError):
                 return function(*args, **kwargs)
-            except UsageError as error:
-                raise error from None
+            # The error's frames have what the first attempt made, such as an optimizer's state on the GPU.
+            gc.collect()
+            _can_start_over.set(False)
+            return function(*args, **kwargs)
         finally:
             _can_start_over.reset(token)
 

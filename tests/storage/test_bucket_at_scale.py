@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import uuid
+import weakref
 
 import pytest
 import torch
@@ -229,3 +230,32 @@ def test_the_self_test_says_whether_a_store_can_hold_a_run(
     store.fault = lambda request: fault
     assert main(["doctor", "--self-test", store.url]) == status
     assert text in capsys.readouterr().out and not store.objects(store.folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*Trying the checkpoint before it")
+def test_a_call_that_starts_over_frees_the_first_attempts_optimizer(store):
+    made, alive = [], []
+
+    class Remembering(Wide):
+        def configure_optimizers(self):
+            alive.append([each() is not None for each in made])
+            made.append(weakref.ref(optimizer := super().configure_optimizers()))
+            return optimizer
+
+    fit(store.url, 4)
+    damage(store, 4, 0.9)
+    trainer(store.url, max_steps=5).fit(Remembering(), BATCHES)
+    assert alive == [[], [False]]
+
+
+@pytest.mark.filterwarnings("ignore:.*Trying the checkpoint before it")
+def test_a_call_that_starts_over_loses_no_batch_of_a_generator(store, tmp_path):
+    def train(run_dir, steps):
+        batches = (torch.full((2, WIDTH), float(number)) for number in range(8))
+        trainer(run_dir, max_steps=steps, checkpoint_every="2 steps", keep_checkpoints=3).fit(Wide(), batches)
+
+    train(store.url, 4)
+    damage(store, 4, 0.9)
+    train(store.url, 6)
+    train(tmp_path, 6)
+    torch.testing.assert_close(dt.load_weights(store.url), dt.load_weights(tmp_path), rtol=0, atol=0)
