@@ -12,7 +12,7 @@ from tqdm import tqdm
 from dtrainer.checkpoint import export as exporting
 from dtrainer.checkpoint.averages import find_averages, tie_key
 from dtrainer.checkpoint.folder import read_checkpoint
-from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.format import Checkpoint, DamagedError, LateDamageError
 from dtrainer.checkpoint.late_checks import starting_over_after_damage
 from dtrainer.checkpoint.weights import describe_left_out, folder_at, model_tensors
 from dtrainer.cli.console import printable, say
@@ -67,7 +67,10 @@ def export(
 ) -> Location:
     """Write a checkpoint's weights, and return the path of the one file, of the index, or of a model's folder."""
     checkpoint = read(source, which, prefers_best=True, only=exporting.STATES)
-    return export_checkpoint(checkpoint, source, output, ema, merges)
+    try:
+        return export_checkpoint(checkpoint, source, output, ema, merges)
+    except DamagedError as error:  # A recipe reads the weights itself, and cannot choose another checkpoint.
+        raise LateDamageError(str(error)) from None
 
 
 def export_checkpoint(

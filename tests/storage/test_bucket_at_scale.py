@@ -16,6 +16,7 @@ from toys import trainer
 
 import dtrainer as dt
 from dtrainer.checkpoint.format import DamagedError
+from dtrainer.cli import weights as cli_weights
 from dtrainer.errors import StoreError
 from dtrainer.launch import main
 from dtrainer.storage import Url
@@ -259,3 +260,14 @@ def test_a_call_that_starts_over_loses_no_batch_of_a_generator(store, tmp_path):
     train(store.url, 6)
     train(tmp_path, 6)
     torch.testing.assert_close(dt.load_weights(store.url), dt.load_weights(tmp_path), rtol=0, atol=0)
+
+
+def test_the_export_of_a_recipes_folder_goes_on_to_the_checkpoint_before(store, monkeypatch, tmp_path):
+    """A recipe reads the weights itself, from the path of the checkpoint that the command has chosen."""
+    monkeypatch.setattr(cli_weights, "_export_folder", lambda checkpoint, *_: dt.load_weights(checkpoint.location))
+    fit(store.url, 4)
+    expected = dt.load_weights(dt.Trainer(store.url).find_checkpoint().replace("00000004", "00000002"))
+    damage(store, 4, 0.1)
+    with pytest.warns(UserWarning, match="Trying the checkpoint before it"):
+        exported = cli_weights.export(Url(store.url), "last", tmp_path / "model", ema=None, merges=True)
+    torch.testing.assert_close(exported, expected, rtol=0, atol=0)
