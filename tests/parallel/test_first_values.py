@@ -1,5 +1,6 @@
 """Which ranks compute a model's initial weights, and models that were built on the meta device."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -41,11 +42,11 @@ class SelfInitializing(Net):
             self.is_used.fill_(True)
 
 
-def fit(model, folder, parallel=None):
+def fit(model, folder, parallel=None, **settings):
     """Return the weights, and how many large tensors this rank has replayed."""
     dimensions, compute = [], deferred.compute
     with mock.patch.object(deferred, "compute", lambda tensor: dimensions.append(tensor.ndim) or compute(tensor)):
-        trainer(folder, max_steps=1, parallel=parallel or dt.FSDP(wrap=[nn.Linear])).fit(model, BATCHES)
+        trainer(folder, max_steps=1, parallel=parallel or dt.FSDP(wrap=[nn.Linear]), **settings).fit(model, BATCHES)
     weights = [each.full_tensor() if shards.is_distributed(each) else each for each in model.parameters()]
     return [each.detach() for each in weights], dimensions.count(2)
 
@@ -107,3 +108,15 @@ def test_a_transformers_model_on_the_meta_device_gets_its_weights_ties_and_buffe
     assert model.net.lm_head.weight is model.net.model.embed_tokens.weight
     assert model.net.lm_head.weight.std().item() == pytest.approx(config.initializer_range, rel=0.05)
     torch.testing.assert_close(dict(model.named_buffers()), dict(ordinary.named_buffers()))
+
+
+def test_a_rank_that_has_built_its_model_in_another_way_follows_rank_0s_plan(pools, tmp_path):
+    def build_and_fit():
+        torch.manual_seed(1)
+        with contextlib.nullcontext() if os.environ["RANK"] == "1" else dt.defer_init():
+            model = Net()
+        return fit(model, tmp_path, timeout="20 s")[0]
+
+    torch.manual_seed(1)
+    expected = [each.detach() for each in Net().parameters()]
+    torch.testing.assert_close(pools[3].run(build_and_fit), [expected] * 3, rtol=0, atol=0)

@@ -39,12 +39,14 @@ def _plan_rounds(parameters: Sequence[Tensor], world: World) -> Iterator[dict[Te
     helpers = [rank for rank, digest in enumerate(by_rank) if digest == by_rank[0]]
     sources: dict[Tensor, int] = {}
     free = list(helpers)
-    for parameter, digest in digests.items():
-        able = free if digest else [0] if 0 in free or not deferred.is_deferred(parameter) else []
+    # All ranks must make the same plan, even one that has not deferred the same parameters as rank 0.
+    kinds = world.broadcast([(deferred.is_deferred(each), digest is not None) for each, digest in digests.items()])
+    for parameter, (is_deferred, can_share) in zip(digests, kinds, strict=True):
+        able = free if can_share else [0] if 0 in free or not is_deferred else []
         if not able:
             yield sources
             sources, free = {}, list(helpers)
-        sources[parameter] = source = free[-1] if digest else 0
-        if deferred.is_deferred(parameter):
+        sources[parameter] = source = free[-1] if can_share else 0
+        if is_deferred:
             free.remove(source)
     yield sources
