@@ -120,6 +120,8 @@ def build_step(call: Call, data: TrainingData, recorder: Recorder) -> StepParts:
 
     finite = FiniteCheck(model, config, state, world)
     spikes = SpikeCheck(state, world, call.progress.notice) if config.on_spike == "skip" else None
+    if spikes is None:  # A later launch that skips again must not judge by steps that are no longer recent.
+        state.spikes.clear()
     timer = StepTimer(world, strategy.take_reduce_wait_s)
     training_step = StepMethod(model, "training_step", config, world.device)
     is_mixed_precision = config.autocast_dtype is not None or strategy.masters.has_half_precision

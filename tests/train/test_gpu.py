@@ -181,6 +181,27 @@ def test_an_ordinary_step_never_waits_for_the_gpu(gpu_ranks, tmp_path, strategy,
     assert [row["step"] for row in rows(tmp_path)] == [10, 20]
 
 
+@pytest.mark.parametrize("strategy", [make_strategy, always_ddp])
+def test_a_fused_optimizer_skips_spikes_without_a_wait(gpu_ranks, tmp_path, strategy):
+    if gpu_ranks.gpus == "cuda" and gpu_ranks.size > torch.cuda.device_count():
+        pytest.skip("gloo sums gradients on the host")
+
+    class Spiking(Single):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch[0]).square().mean() * (1e6 if self.trainer.step == 74 else 1)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
+
+    def fit():
+        run = on_gpu(tmp_path, max_steps=80, log_every="10 steps", on_spike="skip", callbacks=[ForbidWaits()])
+        with mock.patch("dtrainer.calls.call.make_strategy", strategy):
+            run.fit(Spiking(), float_points(400))
+
+    gpu_ranks.run(fit)
+    assert rows(tmp_path)[-1]["skipped_steps"] == 1
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", [True, "reduce-overhead"])
 def test_compiled_steps_give_the_same_run_and_stop_compiling(gpu_ranks, tmp_path, mode):

@@ -90,3 +90,11 @@ def test_a_long_series_of_skips_is_an_error_that_the_advice_gets_past(tmp_path):
         fit(tmp_path, spikes=spikes)
     fit(tmp_path, spikes=spikes, on_spike="train")
     assert dt.Trainer(tmp_path).find_checkpoint().endswith("step-00000100.pt")
+
+
+def test_a_run_that_skips_again_does_not_judge_by_the_steps_before_it_stopped_skipping(tmp_path):
+    spikes = range(66, STEPS + 1)
+    fit(tmp_path, spikes=spikes, max_steps=70)
+    fit(tmp_path, spikes=spikes, max_steps=72, on_spike="train")
+    fit(tmp_path, spikes=spikes)
+    assert float(csv_rows(tmp_path)[-1]["skipped_steps"]) == 0
