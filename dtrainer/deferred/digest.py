@@ -31,7 +31,8 @@ def digest_of_replay(tensor: Tensor) -> bytes | None:
             raise _ReadsFileError
         if isinstance(value, Constant | Tensor):
             values = value.read() if isinstance(value, Constant) else value
-            data = values.contiguous().flatten().view(torch.uint8).numpy().data
+            # One element counts as contiguous with any stride, and only a stride of 1 can be viewed as bytes.
+            data = values.contiguous().as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
             return values.dtype, values.shape, hashlib.sha256(data).digest()
         if isinstance(value, list | tuple):
             return list(map(describe, value))

@@ -120,3 +120,14 @@ def test_a_rank_that_has_built_its_model_in_another_way_follows_rank_0s_plan(poo
     torch.manual_seed(1)
     expected = [each.detach() for each in Net().parameters()]
     torch.testing.assert_close(pools[3].run(build_and_fit), [expected] * 3, rtol=0, atol=0)
+
+
+def test_a_constant_of_one_element_has_a_digest_whatever_its_stride():
+    def digest(scale):
+        torch.manual_seed(0)
+        with dt.defer_init():
+            weight = torch.randn(WIDTH, WIDTH).mul_(scale)
+        return deferred.digest_of_replay(weight)
+
+    column = torch.arange(5.0)[None, :][:, 2]
+    assert digest(column) == digest(torch.tensor([2.0])) != digest(torch.tensor([3.0]))
