@@ -22,6 +22,7 @@ from dtrainer.calls.run_folder import RunFolder
 from dtrainer.checkpoint.averages import use_averages
 from dtrainer.checkpoint.folder import CheckpointFolder
 from dtrainer.checkpoint.format import Checkpoint
+from dtrainer.checkpoint.late_checks import verifying_first
 from dtrainer.checkpoint.loader import CheckpointLoader
 from dtrainer.config import TrainerConfig
 from dtrainer.data.loaders import open_sources
@@ -284,7 +285,8 @@ class Call:
             self.progress.info(f"Using {checkpoint.location}, of step {checkpoint.step}.")
             return checkpoint
 
-        return CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
+        with verifying_first(not self.model.save_frozen_weights):
+            return CheckpointLoader(self.world, read, self.cleanup, self.make_shard, self.checkpoints)
 
     def load_weights(self, loader: CheckpointLoader) -> None:
         """Load the weights that were validated, and the state of the callbacks that set `load_for_evaluation`."""

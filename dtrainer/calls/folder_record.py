@@ -16,6 +16,7 @@ from dtrainer.calls import best_weights, restart
 from dtrainer.calls.call import Call
 from dtrainer.calls.record import RunRecord, Training
 from dtrainer.checkpoint.checkpointer import Checkpointer
+from dtrainer.checkpoint.late_checks import verifying_first
 from dtrainer.checkpoint.saver import Saver
 from dtrainer.devices import device_name
 from dtrainer.distributed import attempts
@@ -59,7 +60,9 @@ class FolderRecord(RunRecord):
             call.checkpoints, call.world, call.state, keep_newest, call.callbacks, call.run_folder, call.make_shard
         )
         first_checkpoint = None if self._resume_from in ("auto", "never", "restart") else self._resume_from
-        self._checkpointer.load_for_resume(first_checkpoint, call.cleanup, self._starts_anew)
+        # A damaged checkpoint must not overwrite weights that the one before it leaves out.
+        with verifying_first(not call.model.save_frozen_weights):
+            self._checkpointer.load_for_resume(first_checkpoint, call.cleanup, self._starts_anew)
         return self._checkpointer
 
     def _claim(self) -> bool:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
@@ -24,6 +24,16 @@ _can_start_over = ContextVar("can_start_over", default=False)
 
 def verifies_first(storage: Storage) -> bool:
     return not (isinstance(storage.address, Url) and _can_start_over.get())
+
+
+@contextmanager
+def verifying_first(is_needed: bool) -> Iterator[None]:
+    """For a `with` block that opens a checkpoint whose loading may do what starting over would not undo."""
+    token = _can_start_over.set(_can_start_over.get() and not is_needed)
+    try:
+        yield
+    finally:
+        _can_start_over.reset(token)
 
 
 def starting_over_after_damage(function: Callable[P, T]) -> Callable[P, T]:

@@ -104,6 +104,25 @@ def test_damage_that_shows_during_a_resume_leads_to_the_checkpoint_before(store,
     assert any("damaged" in name for name in store.get(f"{store.folder}/.dtrainer-index.json").decode().split('"'))
 
 
+def test_a_damaged_checkpoint_leaves_the_weights_that_the_one_before_it_lacks(store, tmp_path):
+    class Unfreezing(Wide):
+        save_frozen_weights = False
+
+        def training_step(self, batch):
+            self.net[0].requires_grad_(self.trainer.step >= 2)
+            return super().training_step(batch)
+
+    def train(run_dir, steps):
+        (model := Unfreezing()).net[0].requires_grad_(False)
+        trainer(run_dir, max_steps=steps, checkpoint_every="2 steps").fit(model, BATCHES)
+        return model.state_dict()
+
+    train(store.url, 4)
+    damage(store, 4, 0.9)
+    with pytest.warns(UserWarning, match="Trying the checkpoint before it"):
+        torch.testing.assert_close(train(store.url, 6), train(tmp_path, 6), rtol=0, atol=0)
+
+
 def test_no_reader_gives_damaged_weights(store, train, tmp_path):
     train(store.url, 4)
     newest = dt.Trainer(store.url).find_checkpoint()
