@@ -725,3 +725,22 @@ def test_an_untracked_view():
     view = _compat.untracked_view(source)
     view.mul_(3).backward()
     assert view.data_ptr() == source.data_ptr() and leaf.grad.tolist() == [6, 0]
+
+
+@pytest.mark.parametrize(("version", "is_bound"), [("2.13.0", False), ("2.16.0+cu130", True)])
+def test_device_to_bind(monkeypatch, version, is_bound):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    gpu = torch.device("cuda", 1)
+    assert _compat.device_to_bind(gpu) == (gpu if is_bound else None)
+    assert _compat.device_to_bind(torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_can_skip_on_device_and_step_unless(kind):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer, weight.grad = kind([weight], 0.5, weight_decay=0.1, fused=True), torch.ones(2)
+    assert _compat.can_skip_on_device(optimizer) and not _compat.can_skip_on_device(kind([weight], 0.5))
+    _compat.step_unless(optimizer, torch.tensor(True))
+    assert weight.tolist() == [1, 1] and not any(state["step"] for state in optimizer.state.values())
+    _compat.step_unless(optimizer, torch.tensor(False))
+    assert weight.tolist() == pytest.approx([0.45, 0.45]) and not hasattr(optimizer, "found_inf")

@@ -24,7 +24,7 @@ def files_that_import(pattern):
 
 def test_only_the_distributed_package_imports_torch_distributed():
     files = files_that_import(r"torch\.distributed(?!.*\.record$)")
-    assert {file.split("/")[0] for file in files} - {"parallel"} == {"distributed", "_compat.py"}
+    assert {file.split("/")[0] for file in files} - {"parallel"} == {"distributed", "_compat.py", "torchrun.py"}
 
 
 def test_the_core_imports_no_built_in_callback():
@@ -52,7 +52,7 @@ def test_recipes_use_only_the_public_api():
 
 def test_data_seeds_metrics_fillers_and_predictions_do_not_use_the_rank_of_the_process():
     """Under tensor parallelism that would count a batch several times. They use `world.data`."""
-    of_each_process = {"metrics/timer.py", "recipes/throughput.py", "train/filler_round.py"}  # The last for messages.
+    of_each_process = {"metrics/timer.py", "recipes/throughput.py", "train/checks.py", "train/filler_round.py"}
     found = {
         file
         for file, tree in TREES.items()

@@ -129,9 +129,7 @@ class EstimateCall:
         if not call.strategy.is_sharded:
             stand_ins.empty_parameters(call.model)
         enter_training_mode(call)
-        call.world.is_main = False  # Only rank 0 computes the initial weights.
         call.prepare_model(trains=True)
-        call.world.is_main = True
         if not call.strategy.is_sharded:
             self._stand_in_for_ddp()
         self._log.sizes_of(call.model.buffers())

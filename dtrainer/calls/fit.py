@@ -96,9 +96,10 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
             progress.complete()
 
     times = training.step.timer.summarize()
-    progress.info(summary.closing(times, state.step - first_step, world.size))
+    lines = [summary.closing(times, state.step - first_step, world.size)]
     if record.earlier:
-        progress.info(summary.over_all_launches(record.earlier, times, world.sync.elapsed_s))
+        lines.append(summary.over_all_launches(record.earlier, times, world.sync.elapsed_s))
+    progress.info("\n".join(lines))
     if state.finished:
         record.after_last_step()
     else:

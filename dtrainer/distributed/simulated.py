@@ -17,6 +17,8 @@ from dtrainer.distributed.world import World
 class SimulatedWorld(World):
     """A world on the CPU that acts as rank 0 of many. Its sync points involve no other rank."""
 
+    is_simulated = True
+
     def __init__(self, timeout_s: float) -> None:
         super().__init__("cpu", timeout_s)
 

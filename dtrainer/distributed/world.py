@@ -48,6 +48,9 @@ class World:
             tensor or context parallelism, where several ranks run each batch.
     """
 
+    is_simulated = False
+    """For `estimate`, which needs no weight's values."""
+
     def __init__(self, device: str, timeout_s: float, gpus: list[int] | None = None) -> None:
         self.device = choose_device(device, group.was_made_by_user(), gpus)
         self.timeout_s = timeout_s
@@ -138,7 +141,7 @@ class World:
     def gather_to_main(self, obj: T) -> list[T]:
         """Return all ranks' `obj` on rank 0, and an empty list on the other ranks."""
         with self._object_collective("gather()") as control:
-            return control.gather(for_other_ranks(obj, self.device)) if control else [obj]
+            return control.gather(for_other_ranks(obj, self.device)) if control else [obj] * self.size
 
     def reduce_to_main(self, obj: T, combine: Callable[[T, T], T]) -> T:
         """Combine all ranks' `obj`, which has no GPU tensors, in their order. Only rank 0's result is complete.

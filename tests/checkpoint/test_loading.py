@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from toys import Scalar, checkpoint, numbers, trainer
 
@@ -17,6 +16,7 @@ import dtrainer as dt
 from dtrainer.checkpoint import loader
 from dtrainer.checkpoint.folder import read_checkpoint
 from dtrainer.checkpoint.loader import CheckpointLoader, read_all_tensors
+from dtrainer.distributed.tree import Tree
 from dtrainer.errors import UsageError
 
 MIB = 2**20
@@ -90,18 +90,16 @@ def test_no_broadcast_is_larger_than_a_message(two_ranks, tmp_path):
     path = save_as_model(tmp_path / "a.pt", state)
 
     def broadcast_sizes():
-        recorded = mock.Mock(wraps=dist.broadcast)
         with (
             mock.patch.object(loader, "MESSAGE_BYTES", 2**16),
-            mock.patch("torch.distributed.broadcast", recorded),
-            mock.patch("torch.distributed.distributed_c10d.broadcast", recorded),  # This one sends pickled objects.
+            mock.patch.object(Tree, "_send", autospec=True, side_effect=Tree._send) as send,
         ):
             assert_same(take_model(path), state)
-        return [call.args[0].nbytes for call in recorded.call_args_list]
+        return [size for call in send.call_args_list if (size := call.args[1].nbytes) > 512]  # Not the sync points.
 
-    for sizes in two_ranks.run(broadcast_sizes):
-        assert max(sizes) == 2**16 and sum(sizes) > 440_000
-        assert len(sizes) < 50, "Small tensors are sent together."
+    sizes, _ = two_ranks.run(broadcast_sizes)
+    assert max(sizes) == 2**16 and sum(sizes) > 440_000
+    assert len(sizes) < 15, "Small tensors are sent together."
 
 
 def test_a_target_is_filled_whatever_its_strides(tmp_path, monkeypatch):

@@ -31,6 +31,7 @@ def test_the_first_restart_recovers_even_with_no_run_dir(jobs):
     assert outcome(run_dir) == jobs.uninterrupted()
 
 
+@pytest.mark.long
 def test_an_elastic_job_continues_with_another_number_of_machines(jobs):
     """It starts on one machine, a second joins, and then that one is lost."""
 

@@ -133,6 +133,7 @@ def test_a_mistyped_lora_target_is_named(llama, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.long
 def test_lora_on_experts_trains_alike_under_fsdp(tmp_path, two_ranks, recomputes):
     base = save_model(tmp_path / "base", "qwen3_moe", **EXPERTS)
     settings = {"max_epochs": 3, "global_batch_size": 4}

@@ -94,6 +94,7 @@ def test_preferences(four_ranks, tmp_path):
     assert_same_as_one_process(four_ranks, tmp_path, TENSOR | CONTEXT, kind=DPO)
 
 
+@pytest.mark.long
 def test_compiled_blocks(four_ranks, tmp_path):
     def run():
         with (

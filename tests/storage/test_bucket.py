@@ -320,7 +320,7 @@ def test_large_files_go_in_parts_and_faults_change_nothing(store, tmp_path, monk
     with pytest.raises(InterruptedError):
         fit(store.url, At(7, interrupt), model=model())
     fit(store.url, model=model())
-    assert max(request.size for request in store.requests) == 5 * 2**20
+    assert max(request.size for request in store.requests if request.method == "PUT") == 5 * 2**20
     assert dt.load_weights(store.url)["ballast"].equal(model().ballast)
     store.fault = lambda request: None
     fit(tmp_path / "local")
@@ -457,7 +457,7 @@ def test_after_a_request_has_timed_out_each_gets_one_try_until_the_store_answers
     bucket, store.stall_s = Bucket(Url(store.url), lambda: None), 5
     assert [count_tries("stall"), count_tries("stall")] == [5, 1]
     wait_for(lambda: count_tries(None) and not bucket._is_silent.is_set())
-    assert count_tries("503") == 5
+    assert count_tries("drop") == 5
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -15,6 +15,7 @@ from dtrainer.distributed import World
 
 def first_values(parameters: Sequence[Tensor], loaded: Container[Tensor], world: World) -> Iterator[nn.Parameter]:
     """Yield each parameter whole on this rank's device. The `loaded` ones stay uninitialised."""
+    loaded = set(parameters) if world.is_simulated else loaded
     rounds = _plan_rounds([each for each in parameters if each not in loaded], world)
     sources: dict[Tensor, int] = {}
     computed: dict[Tensor, Tensor] = {}
@@ -42,8 +43,8 @@ def _plan_rounds(parameters: Sequence[Tensor], world: World) -> Iterator[dict[Te
     # All ranks must make the same plan, even one that has not deferred the same parameters as rank 0.
     kinds = world.broadcast([(deferred.is_deferred(each), digest is not None) for each, digest in digests.items()])
     for parameter, (is_deferred, can_share) in zip(digests, kinds, strict=True):
-        able = free if can_share else [0] if 0 in free or not is_deferred else []
-        if not able:
+        has_room = bool(free) if can_share else 0 in free or not is_deferred
+        if not has_room:
             yield sources
             sources, free = {}, list(helpers)
         sources[parameter] = source = free[-1] if can_share else 0
