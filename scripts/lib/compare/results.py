@@ -14,7 +14,7 @@ VARIES = "(varies)"
 NEWER_NAMES = re.compile(
     "hook_values|validation_setup|epoch_row|epoch_logged_step|later_group_rates|hparams"
     "|deterministic|fast_dev_run|overfit_batches|load_best_model_at_end"
-    "|automatic|master_weights|channels_last|cudnn_benchmark|cuda_graphs"
+    "|automatic|master_weights|channels_last|cudnn_benchmark|cuda_graphs|on_spike"
     "|parameter_names|group_names|at_default|tables|digests|first_dataset_length|first_source_epoch"
     "|drops_for_hooks|mode|recipe_format|start_date"
     "|data_version|first_data_epoch|sample_budget|samples_seen"
