@@ -9,7 +9,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -184,7 +184,11 @@ def _write_files(
     with atomic_paths(written, before_rename=remove_earlier_index) as partials:
         for path, weights in files.items():
             tensors = read(weights)
+            partials[path].touch()
+            mode = partials[path].stat().st_mode
             save_file(tensors, partials[path], {**metadata, _CHECKSUM_KEY: _checksum(tensors, tensors.__getitem__)})
+            with suppress(OSError):  # safetensors lets only the owner read its files. Some file systems have no modes.
+                partials[path].chmod(mode)
             del tensors  # Before the next file's are read.
         if has_index:
             partials[index].write_text(_index_text(files))

@@ -47,7 +47,7 @@ def write_inputs(text):
     write_jsonl(Path("pairs.jsonl"), [{"prompt": each, "chosen": "Yes.", "rejected": "No."} for each in questions])
     record = " ".join(blocks(ROOT / "docs/language-models.md", "json")[-1].split())
     Path("tools.jsonl").write_text("".join(record.replace("Oslo", f"Oslo {number}") + "\n" for number in range(4)))
-    shutil.copy(Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja", ".")
+    shutil.copytree(Path(trl.__file__).parent / "chat_templates", "files/trl/chat_templates")
     write_jsonl(Path("web.jsonl"), [{"text": each} for each in sentences(2000)])
     Path("books").mkdir()
     for path in ("books/a.txt", "my.txt"):
@@ -83,6 +83,10 @@ def test_a_pages_commands_run(pools, tmp_path, page):
                 assert pools[2].run(run, arguments, environment) == [0, 0], words
             else:
                 assert words[0] in ("dtrainer", "python") and run(words[1:], environment) == 0, words
+    (tmp_path / "ordinary").touch()
+    assert {path.stat().st_mode for path in tmp_path.glob("runs/[!c]*/**/*.safetensors")} <= {
+        (tmp_path / "ordinary").stat().st_mode
+    }, "Exported weights follow the umask."
 
 
 def test_the_other_commands_need_another_system_and_name_files_that_exist():

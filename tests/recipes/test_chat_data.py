@@ -216,6 +216,8 @@ def test_preview_prints_records_and_loads_no_model(tmp_path, capsys):
     assert f"a.jsonl: 22 tokens, 2 with a loss\n{START}user\nq{END}\n{START}assistant\n«a{END}»\n" in printed
     assert "Left out: Line 2" in printed and "not shown" not in printed
     assert cli.main(["preview"]) == 2
+    write_jsonl(tmp_path / "a.jsonl", [pair("q", "")])
+    assert cli.main(arguments) == 2 and "None of the first records" in capsys.readouterr().err
 
 
 def digest_of_format_1(llama, tmp_path, set_up, **options):

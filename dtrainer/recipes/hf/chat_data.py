@@ -61,6 +61,7 @@ class ChatData(TokenizedData):
     """
 
     defaults_of_format_1: ClassVar = {"max_length": format_1.MAX_LENGTH}
+    _first_shown = "The first record"
     _tokenizing_class = Tokenizing
     _collate = staticmethod(collate)
 
@@ -145,7 +146,10 @@ class ChatData(TokenizedData):
             span = train.span(train_indices[0])
             ids = train.tokens[span].tolist()
             text = showing.mark_trained(self.tokenizer, ids, train.has_loss[span].tolist(), _CHARACTERS_TO_SHOW)
-            self._say(f"The first record, as the model sees it. {showing.LEGEND} dtrainer preview shows more.\n{text}")
+            if not self.val:
+                self._say(f"val_share holds out {len(val_indices):,} of its {len(train):,} sequences for validation.")
+            title = f"{self._first_shown}, as the model sees it."
+            self._say(f"{title} {showing.LEGEND} dtrainer preview shows more.\n{text}")
 
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.train_set, self.batch_size, shuffle=self.shuffle, collate_fn=self._collate)
@@ -174,16 +178,20 @@ class ChatData(TokenizedData):
         tokenizing = self._tokenizing()
         yield showing.LEGEND
         _, files = self._find_files()[0]
+        has_usable = False
         for record in itertools.islice(self._read(files), count):
             outcome = tokenizing.outcome(record)
             if outcome.encoded is None:
                 yield f"Left out: {outcome.reason}"
                 continue
+            has_usable = True
             for number, (ids, has_loss) in enumerate(outcome.encoded.sequences, 1):
                 part = self._name_of_part(number, outcome.encoded)
                 sizes = f"{len(ids):,} tokens, {sum(has_loss):,} with a loss"
                 title = f"{record.place.rstrip(',')}{part}: {sizes}{', truncated' if outcome.is_truncated else ''}"
                 yield f"{title}\n{showing.mark_trained(self.tokenizer, ids, has_loss)}"
+        if not has_usable:
+            raise UsageError(f"None of the first records of {self.train} can be trained on. The reasons are above.")
 
     def _name_of_part(self, number: int, record: EncodedRecord) -> str:
         return f", sequence {number} of {len(record.sequences)}" if len(record.sequences) > 1 else ""

@@ -7,6 +7,7 @@ import itertools
 import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 _CHECKSUM_FILE = ".dtrainer-sha256"
@@ -23,6 +24,9 @@ def write_folder(folder: Path, write: Callable[[Path], None]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     (partial / _CHECKSUM_FILE).write_bytes(_checksum(partial))
+    for weights in partial.rglob("*.safetensors"):
+        with suppress(OSError):  # safetensors lets only the owner read its files. Some file systems have no modes.
+            shutil.copymode(partial / _CHECKSUM_FILE, weights)
     if is_replaceable(folder):
         shutil.rmtree(folder, ignore_errors=True)
     else:

@@ -92,6 +92,7 @@ class PreferenceData(ChatData):
     up to `packed_length` tokens.
     """
 
+    _first_shown = "The first pair's chosen side"
     _tokenizing_class = PairTokenizing
     _collate = staticmethod(collate_pairs)  # type: ignore[assignment]
 
