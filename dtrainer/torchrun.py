@@ -12,6 +12,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from dtrainer.distributed.launcher import allow_more_open_files
+from dtrainer.distributed.signals import STOP_SIGNALS
 
 
 def main() -> int:
@@ -21,8 +22,9 @@ def main() -> int:
     except SignalException as error:
         return 128 + error.sigval
     except ChildFailedError as error:
-        print(error, file=sys.stderr)
         status = error.get_first_failure()[1].exitcode
+        if status - 128 not in STOP_SIGNALS:
+            print(error, file=sys.stderr)
         # A rank that a signal ended has not saved, so that is a failure.
         return status if status > 0 else 1
     return 0

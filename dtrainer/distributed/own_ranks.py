@@ -125,8 +125,11 @@ def _become_torchrun(count: int, num_nodes: int) -> NoReturn:
         options = [f"--nnodes={num_nodes}", f"--node-rank={os.environ['NODE_RANK']}"]
         options += [f"--master-addr={os.environ['MASTER_ADDR']}", f"--master-port={os.getenv('MASTER_PORT', 29500)}"]
     options += [f"--nproc-per-node={count}", f"--signals-to-handle={_SIGNALS}", "--no-python"]
+    # The program may have found this package through its own changes to `sys.path`.
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    torchrun = f"import sys; sys.path.append({root!r}); from dtrainer.torchrun import main; sys.exit(main())"
     # After "--", torchrun takes none of the program's options for an abbreviation of its own.
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "--", sys.executable, "-u", *sys.orig_argv[1:]]
+    command = [sys.executable, "-c", torchrun, *options, "--", sys.executable, "-u", *sys.orig_argv[1:]]
     sys.stdout.flush()
     sys.stderr.flush()
     os.chdir(_first_directory())

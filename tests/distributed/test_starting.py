@@ -18,7 +18,8 @@ from dtrainer.distributed import own_ranks, slurm
 def test_plain_python_starts_the_ranks_and_a_signal_saves(jobs):
     stop_launcher = after(5, lambda: os.kill(os.getppid(), signal.SIGTERM), on=0)
     job = jobs.python(lambda: train(stop_launcher, hold(5), devices=2)).wait()
-    assert job.statuses != [0] and "Stopped by SIGTERM, and saved step" in job.output
+    assert job.statuses == [143] and "Stopped by SIGTERM, and saved step" in job.output
+    assert "Traceback" not in job.output
     jobs.leave_no_process()
     jobs.fork(train).succeeds()
     assert outcome(jobs.run_dir) == jobs.uninterrupted()

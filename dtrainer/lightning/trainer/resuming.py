@@ -48,7 +48,12 @@ def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:
                 "checkpoint's path, or None to use the model as it is."
             )
         if path is None and trainer.is_global_zero:
-            warnings.warn('ckpt_path is "last", but there is no last.ckpt. Nothing is loaded.', stacklevel=2)
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            warnings.warn(
+                f'ckpt_path is "last", but there is no last.ckpt in {folder}. Nothing is loaded. To resume an earlier '
+                "launch, pass its file's path, or give the logger a version or ModelCheckpoint a dirpath.",
+                stacklevel=2,
+            )
         return path
     if ckpt_path == "hpc" or str(ckpt_path).partition(":")[0] == "registry":
         raise UsageError(f'dtrainer cannot honour ckpt_path={ckpt_path!r}. Pass "best", "last" or a path.')
