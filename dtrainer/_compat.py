@@ -74,7 +74,7 @@ def start_all_gather(output: Tensor, part: Tensor) -> Any:
 
 
 def all_gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Concatenate the ranks' tensors. Unlike the functions of `torch.distributed`, the next two can be compiled."""
+    """Concatenate the ranks' tensors. Unlike `dist.all_gather`, this and `all_to_all` can be compiled."""
     operations = torch.ops._c10d_functional
     return operations.wait_tensor(operations.all_gather_into_tensor(tensor, group.size(), group.group_name))
 

@@ -51,8 +51,9 @@ def export_weights(
 ) -> Location:
     """Write a checkpoint's weights as safetensors. It needs no process group.
 
-    A single file gives one file. A folder gives files of at most 5 GB, named as Hugging Face names them, and the index
-    `<output>.index.json`. Only one file's tensors are in memory at a time.
+    A checkpoint that is one file is exported as one file. A sharded checkpoint, which FSDP writes, is exported in files
+    of at most 5 GB, named as Hugging Face names them, with the index `<output>.index.json`. Only one file's tensors are
+    in memory at a time.
 
     Args:
         path: A checkpoint of either format, or a run folder, which stands for its last checkpoint.

@@ -28,7 +28,10 @@ def verifies_first(storage: Storage) -> bool:
 
 @contextmanager
 def verifying_first(is_needed: bool) -> Iterator[None]:
-    """For a `with` block that opens a checkpoint whose loading may do what starting over would not undo."""
+    """If `is_needed`, a checkpoint that is opened in the `with` block is verified in full before any of it is loaded.
+
+    That is needed where a half-finished load would leave changes that a second load does not overwrite.
+    """
     token = _can_start_over.set(_can_start_over.get() and not is_needed)
     try:
         yield

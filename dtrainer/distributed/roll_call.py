@@ -34,7 +34,7 @@ def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) 
         time.sleep(max(_MIN_POLL_S, size / _POLLS_PER_S))
 
     attempt, ticket = secrets.token_hex(8), store.add("tickets", 1)
-    while rank:
+    while rank != 0:  # The other ranks wait for rank 0 to name this attempt.
         # Unlike `get`, this does not wait for the key.
         seen, attempt = store.compare_set("latest", "", "0 none").decode().split()
         if int(seen) >= ticket:

@@ -48,6 +48,7 @@ class ReadingTurn:
 
     @property
     def is_anothers(self) -> bool:
+        """Whether this rank leaves it to another rank to read the statuses."""
         return not (self._all_read or self._is_reader)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dtrainer.config import TrainerConfig
 from dtrainer.distributed import World
 from dtrainer.distributed.mesh import Layout
-from dtrainer.distributed.simulated import SimulatedWorld
 from dtrainer.errors import UsageError
 from dtrainer.hosting import state_owner
 from dtrainer.module import Module
@@ -40,6 +39,6 @@ def make_strategy(parallel: DDP | FSDP, model: Module, world: World, config: Tra
         parallel._check_for_one_process(model, world.device)
     elif config.deterministic:
         return DeterministicStrategy(model, world, parallel.options)
-    if world.size == 1 or isinstance(world, SimulatedWorld):  # `estimate` adds DDP's memory itself.
+    if world.size == 1 or world.is_simulated:  # `estimate` adds DDP's memory itself.
         return FullModelStrategy(model, world)
     return DDPStrategy(model, world, parallel.options)

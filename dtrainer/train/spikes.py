@@ -74,7 +74,8 @@ class SpikeCheck:
                     f'on_spike="skip" has left out {MAX_IN_A_ROW} steps in a row, up to step {verdict.step}. The run '
                     'has diverged, or its data has changed. Lower the learning rate, or resume with on_spike="train".'
                 )
-            skipped += [verdict] * is_spike
+            if is_spike:
+                skipped.append(verdict)
         if skipped:
             self._name_batches(skipped)
 

@@ -141,18 +141,18 @@ def check_deterministic(context: Context) -> str:
 
 
 def check_fsdp(context: Context) -> str:
-    seen = _stop_and_resume_sharded(context, "fsdp", FSDP(), FSDP())
+    seen = _stop_and_resume_sharded(context, "fsdp", resumed_with=FSDP())
     return f"the results of a sharded run that stops and resumes {seen}"
 
 
 def check_tensor_parallel(context: Context) -> str:
     if context.world.size % 2:
         raise Skipped("it splits layers in two, and needs an even number of ranks")
-    seen = _stop_and_resume_sharded(context, "tensor-parallel", FSDP(), FSDP(tensor_parallel=2))
+    seen = _stop_and_resume_sharded(context, "tensor-parallel", resumed_with=FSDP(tensor_parallel=2))
     return f"the results of a sharded run that resumes with split layers {seen}"
 
 
-def _stop_and_resume_sharded(context: Context, name: str, first: FSDP, second: FSDP) -> str:
+def _stop_and_resume_sharded(context: Context, name: str, resumed_with: FSDP) -> str:
     world = context.world
     if not world.has_group:
         raise Skipped("nothing is sharded without torchrun")
@@ -162,9 +162,9 @@ def _stop_and_resume_sharded(context: Context, name: str, first: FSDP, second: F
         raise Skipped(f"FSDP needs a folder that all ranks share, and {name_ranks(blind)} cannot see this one")
     with _expecting_stop():
         model = Model(seed=world.rank, dtype=torch.float64)
-        train_on_all_ranks(context, name, model, parallel=first, callbacks=[_SignalOnLastRank()])
+        train_on_all_ranks(context, name, model, parallel=FSDP(), callbacks=[_SignalOnLastRank()])
     # With other first weights, a run that starts again from step 0 gets another result.
-    return _compare_with_plain_loop(context, name, torch.float64, precision="fp32", seed=1, parallel=second)
+    return _compare_with_plain_loop(context, name, torch.float64, precision="fp32", seed=1, parallel=resumed_with)
 
 
 @contextmanager

@@ -20,8 +20,10 @@ from dtrainer.parallel.tensor.plan import Plan
 
 
 class RandomNumbers:
-    """Attributes:
-    is_compiled: Whether the current call of the trainer compiles.
+    """Installs the hooks that switch the random generator around a model's split layers.
+
+    Attributes:
+        is_compiled: Whether the current call of the trainer compiles.
     """
 
     def __init__(self, root: nn.Module, blocks: Iterable[nn.Module], plan: Plan, world: World) -> None:

@@ -108,9 +108,9 @@ class Bucket:
             return None
         return Head(found["ContentLength"], found["ETag"], found.get("Metadata", {}))
 
-    def get(self, key: str, **options: Any) -> tuple[bytes, str]:
+    def get(self, key: str) -> tuple[bytes, str]:
         """Return the object's contents and its ETag."""
-        found = self.request("get_object", key, **options)
+        found = self.request("get_object", key)
         return found["Body"], found["ETag"]
 
     def put(self, key: str, data: bytes, **options: Any) -> str:
@@ -196,7 +196,7 @@ class Bucket:
                     self._is_silent.set()
                 if not delays or self._is_silent.is_set():
                     raise
-                # R2 allows one write a second to a key, so a short pause is no news.
+                # R2 allows one write a second to a key, so the first few busy answers get no warning.
                 if not is_busy or tries > 3:
                     warnings.warn(f"{error}. Trying again.", stacklevel=1)  # Python shows each text once.
                 # The ranks' own generators have the same seed, and they must not all come back at once.

@@ -21,7 +21,11 @@ class _Block(NamedTuple):
 
 
 class Download(io.RawIOBase):
-    """Other bytes come in blocks that grow while they are read in order. Two stay, for a reader that looks back."""
+    """A seekable file that reads one object of a bucket.
+
+    Ranges passed to `expect` are fetched ahead of time. Any other range is fetched when it is read, in blocks that grow
+    while the reads are sequential. The last two blocks stay in memory, so a short seek backwards needs no request.
+    """
 
     def __init__(self, bucket: Bucket, key: str, size: int, on_missing: Callable[[], None]) -> None:
         self._bucket, self._key, self._size, self._on_missing = bucket, key, size, on_missing

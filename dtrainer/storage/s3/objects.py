@@ -33,10 +33,10 @@ def replace(
 
 
 def _replace(bucket: Bucket, name: str, writer: str, file: BinaryIO, size: int, check_owner: Callable[[], None]) -> int:
-    """Make one attempt.
+    """Try once to upload the file. An object of that name that another writer made is renamed, and kept.
 
-    The owner is checked after the look at the object. So if this job freezes and another takes over, the upload fails
-    where it would replace that job's file.
+    The upload succeeds only if the object is still as it was before `check_owner`. So if this job freezes and another
+    takes over the run, the upload fails instead of replacing that job's file.
     """
     head = bucket.head(name)
     check_owner()
