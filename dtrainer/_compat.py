@@ -785,6 +785,9 @@ def logged_hparams(module: Any) -> Any:
     return module.hparams if getattr(module, "_log_hyperparams", False) else None
 
 
+# Optimizers
+
+
 def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
     """Return whether `step_unless` works. A subclass may do more in its step than the fused kernel does."""
     is_fused = all(group.get("fused") for group in optimizer.param_groups)

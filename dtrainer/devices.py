@@ -134,9 +134,13 @@ def device_name(device: torch.device) -> str:
 
 def describe_arithmetic(device: torch.device) -> str:
     """Name what a kernel's rounding depends on, as in "torch 2.13.0, AVX2, 1 thread"."""
-    threads = torch.get_num_threads()
-    on_cpu = f"{torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
+    on_cpu = f"{torch.backends.cpu.get_cpu_capability()}, {describe_threads()}"
     return f"torch {torch.__version__}, {device_name(device) if is_gpu(device) else on_cpu}"
+
+
+def describe_threads() -> str:
+    threads = torch.get_num_threads()
+    return "1 thread" if threads == 1 else f"{threads} threads"
 
 
 def has_bf16() -> bool:

@@ -164,5 +164,5 @@ class Host(Protocol):
     def describe_stop(self, cause: str) -> str:
         """Return the notice for a launch that a signal has stopped."""
 
-    def progress_values(self) -> Mapping[str, float]:
-        """Return what the progress bar shows besides the loss. Only rank 0 calls this."""
+    def progress_values(self, of_evaluation: bool) -> Mapping[str, float]:
+        """Return what the progress bar shows of evaluation, or of training. Only rank 0 calls this."""

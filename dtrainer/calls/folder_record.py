@@ -37,7 +37,8 @@ class FolderRecord(RunRecord):
     def __init__(self, call: Call, resume_from: str | os.PathLike[str]) -> None:
         super().__init__(call)
         self.location = call.storage.location()
-        self._resume_from, self._started = resume_from, time.time()
+        self._resume_from = resume_from
+        self._started = time.time()
         self._job: dict[str, Any] | None = None
         """With resume="restart": identifies this job to its later attempts."""
         self._starts_anew = False

@@ -6,7 +6,7 @@ import torch
 from tqdm import tqdm
 
 from dtrainer.calls.call import Call
-from dtrainer.devices import describe_arithmetic, device_name, is_gpu
+from dtrainer.devices import describe_arithmetic, describe_threads, device_name, is_gpu
 from dtrainer.metrics.goodput import TRAINING_ACTIVITIES, Goodput
 from dtrainer.metrics.timer import TimeSummary
 from dtrainer.parallel import FSDP
@@ -33,8 +33,9 @@ def opening(call: Call, data: TrainingData, steps: int | None, run_dir: str) -> 
         global_batch += ". To keep that on other numbers of ranks, set global_batch_size."
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    device = device_name(world.device) if is_gpu(world.device) else f"CPU with {describe_threads()}"
     lines = {
-        "Devices": f"{world.size} x {device_name(world.device)}, {describe_precision(call)}",
+        "Devices": f"{world.size} x {device}, {describe_precision(call)}",
         "Deterministic": config.deterministic and f"given this global batch and {describe_arithmetic(world.device)}",
         "Parameters": f"{parameters:,} ({trainable:,} trainable)",
         "Sharding": call.strategy.describe(),

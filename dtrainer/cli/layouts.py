@@ -16,6 +16,13 @@ _USABLE_SHARE = 0.85
 _LARGEST_TENSOR_PARALLEL = 8
 """Its ranks communicate in every layer, so they belong in one machine."""
 _KEPT_OPTIONS = ("wrap", "cpu_offload", "broadcast_buffers")
+_CHOSEN_OPTIONS = (
+    "replicas",
+    "tensor_parallel",
+    "context_parallel",
+    "reshard_after_forward",
+    "activation_checkpointing",
+)
 
 Build = Callable[[], tuple[dt.Trainer, dt.Module, Any]]
 Options = dict[str, Any] | None
@@ -33,7 +40,7 @@ def recommend(build: Build, ranks: int, memory_gib: float, is_for_gpu: bool) -> 
         if unsplit and _least_peak(unsplit, _ranks_per_batch(options)) > usable:
             continue
         try:
-            found = _measure(build, options, ranks, is_for_gpu)
+            found, arguments = _measure(build, options, ranks, is_for_gpu)
         except UsageError as error:
             if options is None:
                 raise
@@ -43,7 +50,7 @@ def recommend(build: Build, ranks: int, memory_gib: float, is_for_gpu: bool) -> 
             raise UsageError(f"No layout can be chosen, as a step failed on fake tensors: {found.failure}")
         lines.append(f"  {_describe(options)}: {estimate.format_size(found.peak)}")
         if found.peak <= usable:
-            advice = f"The simplest layout that fits is {_describe(options)}:\n  {_as_arguments(options)}"
+            advice = f"The simplest layout that fits is {_describe(options)}:\n  {arguments}"
             return "\n\n".join(["\n".join(lines), advice, estimate.as_text(found)])
         if options is not None and _ranks_per_batch(options) == 1:
             unsplit = found
@@ -74,7 +81,8 @@ def _least_peak(unsplit: Estimate, ranks_per_batch: int) -> float:
     return state + (unsplit.activations or 0) / ranks_per_batch * (ranks_per_batch > 1)
 
 
-def _measure(build: Build, options: Options, ranks: int, is_for_gpu: bool) -> Estimate:
+def _measure(build: Build, options: Options, ranks: int, is_for_gpu: bool) -> tuple[Estimate, str]:
+    """Return the estimate, and the command line's arguments that turn the given layout into this one."""
     trainer, model, data = build()
     given = trainer.parallel
     if options is not None:
@@ -82,13 +90,18 @@ def _measure(build: Build, options: Options, ranks: int, is_for_gpu: bool) -> Es
         trainer.parallel = dt.FSDP(**kept, **options)
     elif isinstance(given, dt.FSDP):
         trainer.parallel = dt.DDP()
-    return estimate.measure(trainer, model, data, ranks, is_for_gpu)
+    return estimate.measure(trainer, model, data, ranks, is_for_gpu), _as_arguments(options, given)
 
 
 def _describe(options: Options) -> str:
     return "DDP" if options is None else f"FSDP({', '.join(f'{name}={value}' for name, value in options.items())})"
 
 
-def _as_arguments(options: Options) -> str:
-    settings = (f"--trainer.parallel.{name} {json.dumps(value)}" for name, value in (options or {}).items())
-    return " ".join([f"--trainer.parallel {'DDP' if options is None else 'FSDP'}", *settings])
+def _as_arguments(options: Options, given: dt.DDP | dt.FSDP) -> str:
+    if options is None:
+        return "--trainer.parallel DDP"
+    # A config's own options stay in force unless they are set back.
+    defaults = {name: getattr(dt.FSDP(), name) for name in _CHOSEN_OPTIONS}
+    set_back = {name: default for name, default in defaults.items() if getattr(given, name, default) != default}
+    settings = (f"--trainer.parallel.{name} {json.dumps(value)}" for name, value in (set_back | options).items())
+    return " ".join(["--trainer.parallel FSDP", *settings])

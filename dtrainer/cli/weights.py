@@ -32,13 +32,14 @@ def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
     size = tqdm.format_sizeof(checkpoint.size_bytes, "B")
     step = f"{checkpoint.step} of {data['total_steps']}" if data["total_steps"] else str(checkpoint.step)
     metrics = {name: f"{value:.6g}" for name, value in state["metrics"].items() if not name.startswith("sys/")}
+    settings.pop("at_default", None)  # It only helps a resume to word its notices.
     tensors = model_tensors(checkpoint)
     lines = [
         ("File", f"{checkpoint.location} ({size}, verified, format {checkpoint.version})"),
         ("Step", f"{step}, finished" if state["finished"] else step),
         ("Epoch", checkpoint.epoch),
         ("Seed", checkpoint.seed),
-        ("Ranks", data["world_size"]),
+        ("Data ranks", data["world_size"]),
         ("Model", _describe_model(tensors)),
         *([("Left out", _describe_left_out(left_out))] if (left_out := checkpoint.states["left_out"]) else []),
         ("Callbacks", listing(checkpoint.states["callbacks"]) or "none"),
@@ -47,7 +48,7 @@ def describe(source: Location, which: str | None, lists_tensors: bool) -> str:
     ]
     if lists_tensors:
         lines += _table("Tensors", {name: f"{_dtype(t)} {list(t.shape)}" for name, t in tensors.items()})
-    return "\n".join(f"{label:<10} {text}" for label, text in lines)
+    return "\n".join(f"{label:<11} {text}" for label, text in lines)
 
 
 def _describe_model(tensors: dict[str, Tensor]) -> str:

@@ -11,6 +11,7 @@ import os
 import shlex
 import sys
 import threading
+from pathlib import Path
 from typing import Any, NoReturn
 
 from dtrainer import devices
@@ -126,7 +127,7 @@ def _become_torchrun(count: int, num_nodes: int) -> NoReturn:
         options += [f"--master-addr={os.environ['MASTER_ADDR']}", f"--master-port={os.getenv('MASTER_PORT', 29500)}"]
     options += [f"--nproc-per-node={count}", f"--signals-to-handle={_SIGNALS}", "--no-python"]
     # The program may have found this package through its own changes to `sys.path`.
-    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    root = str(Path(__file__).absolute().parents[2])
     torchrun = f"import sys; sys.path.append({root!r}); from dtrainer.torchrun import main; sys.exit(main())"
     # After "--", torchrun takes none of the program's options for an abbreviation of its own.
     command = [sys.executable, "-c", torchrun, *options, "--", sys.executable, "-u", *sys.orig_argv[1:]]

@@ -181,21 +181,35 @@ class Progress:
 
 
 class HostedProgress(Progress):
-    """Shows the `values` of a host, which has its own logs, in place of the rows' metrics if there are any."""
+    """Shows the values of a host, which has its own logs, in place of the rows' metrics.
 
-    def __init__(self, is_main: bool, enabled: bool, values: Callable[[], Mapping[str, float]]) -> None:
+    Args:
+        values: Returns the host's newest values of evaluation if it is given True, and otherwise those of training.
+    """
+
+    def __init__(self, is_main: bool, enabled: bool, values: Callable[[bool], Mapping[str, float]]) -> None:
         super().__init__(is_main, enabled)
         self._values = values
         self._training_row: Mapping[str, Any] | None = None
 
     def show_row(self, row: Mapping[str, Any]) -> None:
-        """Any other row shows the last training row again, with the newest values."""
+        """A bar has the newest values of both phases. A line has only those of its own phase, so that none is stale."""
         if "sys/samples_per_s" in row:
             self._training_row = row
-        if self._is_enabled and (last := self._training_row):
-            losses = {name: value for name, value in last.items() if name.startswith("train_loss")}
-            labels = {name: last[name] for name in (*ROW_LABELS, "sys/samples_per_s")}
-            super().show_row({**(self._values() or losses), **labels})
+        if not self._is_enabled or self._training_row is None:
+            return
+        if self._bar is not None:
+            super().show_row({**self._newest_training_row(self._training_row), **self._values(True)})
+        elif row["phase"] == "train":
+            super().show_row(self._newest_training_row(self._training_row))
+        elif scores := self._values(True):
+            super().show_row({**scores, **{name: row[name] for name in ROW_LABELS}})
+
+    def _newest_training_row(self, last: Mapping[str, Any]) -> dict[str, Any]:
+        """If the host shows nothing of training, this has the loss."""
+        losses = {name: value for name, value in last.items() if name.startswith("train_loss")}
+        labels = {name: last[name] for name in (*ROW_LABELS, "sys/samples_per_s")}
+        return {**(self._values(False) or losses), **labels}
 
     def _format_for_bar(self, row: Mapping[str, Any]) -> str:
         return _format_metrics(row)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ from dtrainer.storage.names import LAUNCHES, METRICS
 
 PHASES = ("train", "val", "test")
 _MEDIA_PER_NAME = 6
+_LIGHTNING_NAME = re.compile(r"\b(lightning_logs|version_\d+|hparams\.yaml)$")
 
 MetricKey = tuple[str, str]
 """A phase and a metric's name, such as ("val", "val_loss")."""
@@ -76,6 +78,11 @@ def _check_is_run_folder(run_dir: Location) -> None:
     inside = [run_dir / name for name in open_storage(run_dir).list("")[:100]] if is_folder(run_dir) else []
     runs_inside = [str(each) for each in inside if is_folder(each) and open_storage(each).exists(METRICS)]
     hint = f"It contains these runs: {' '.join(runs_inside[:5])}" if runs_inside else "Give the run_dir of a trainer."
+    if not runs_inside and any(_LIGHTNING_NAME.search(str(each)) for each in (run_dir, *inside)):
+        hint = (
+            "This looks like a folder of Lightning's loggers, so open it with TensorBoard or read its metrics.csv. For "
+            "a report, train the module with dt.Trainer and dtrainer.lightning.adapt."
+        )
     raise ValueError(f"{run_dir} {problem}; expected a run folder. {hint}")
 
 
@@ -126,7 +133,9 @@ def _read_launches(storage: Storage) -> list[dict[str, Any]]:
     launches = []
     for line_number, launch in _read_jsonl(storage, LAUNCHES):
         if not all(isinstance(launch.get(key, {}), dict) for key in ("config", "versions", "monitor", "earlier")):
-            raise _damaged_line(storage, LAUNCHES, line_number, "config, versions and monitor to be JSON objects")
+            raise _damaged_line(
+                storage, LAUNCHES, line_number, "config, versions, monitor and earlier to be JSON objects"
+            )
         launches.append(redact_launch(launch))
     return launches
 

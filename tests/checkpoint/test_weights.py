@@ -175,7 +175,7 @@ def test_the_tools_read_a_folder(trained, tmp_path, monkeypatch, capsys):
     with mock.patch.object(shard_file.ShardReader, "fill", side_effect=AssertionError):
         assert main(["inspect", "run/checkpoints/best.pt", "--tensors"]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    for expected in ("verified, format 4", "Step 2 of 2", "Ranks 2", "24 tensors, 1 tied", "twin float64 [5, 3]"):
+    for expected in ("verified, format 4", "Step 2 of 2", "Data ranks 2", "24 tensors, 1 tied", "twin float64 [5, 3]"):
         assert expected in text
 
     assert main(["export", "run"]) == main(["export", "run/checkpoints/step-00000002"]) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 
 from dtrainer.launch import main
 
@@ -286,10 +287,15 @@ def test_the_simplest_layout_that_fits_is_recommended(tmp_path, capsys):
     recipe = "dtrainer.recipes.causal_lm"
     model = f"--model {recipe}.CausalLM --model.name {name} --trainer.max_steps 1 --trainer.device cpu"
     data = f"--data {recipe}.ChatData --data.train {tmp_path}/chats.jsonl --data.batch_size 1 --data.val_share 0"
-    main(f"estimate {model} {data} --ranks 4 --memory_gib 0.1".split())
+    given = "--trainer.parallel FSDP --trainer.parallel.replicas 2"
+    main(f"estimate {model} {data} {given} --ranks 4 --memory_gib 0.1".split())
     text = capsys.readouterr().out
     peaks = dict(re.findall(r"^  (.*): ([\d.]+) MiB$", text, re.MULTILINE))
     fitting = "FSDP(activation_checkpointing=True, context_parallel=4)"
     assert f"that fits is {fitting}" in text, text
     assert [name for name, mib in peaks.items() if float(mib) < 0.085 * 1024] == [fitting]
     assert float(peaks[fitting]) < 0.35 * float(peaks["DDP"])
+    advice = re.search(r"^  (--trainer.parallel .*)$", text, re.MULTILINE)[1]
+    main(f"{model} {data} {given} {advice} --print_config".split())
+    options = yaml.safe_load(capsys.readouterr().out)["trainer"]["parallel"]["init_args"]
+    assert (options["replicas"], options["context_parallel"], options["activation_checkpointing"]) == (1, 4, True)

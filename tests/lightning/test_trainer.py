@@ -317,6 +317,24 @@ BUILT_IN = {
 }
 
 
+def test_a_progress_line_has_only_its_own_phases_values(capsys):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", float(self.current_epoch + 1), prog_bar=True)
+
+    def training_step(self, batch, batch_idx):
+        return sum(parameter.square().sum() for parameter in self.parameters())
+
+    module = variant(validation_step=validation_step, training_step=training_step)
+    make(Trainer, enable_progress_bar=True, max_epochs=2).fit(module, loader(16, 0), loader(6, 1))
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split()[-4:] for line in lines if "score" in line] == [
+        ["epoch", "1", "score", "1"],
+        ["epoch", "2", "score", "2"],
+    ]
+    training = [line for line in lines if line.startswith("train step")]
+    assert training and all("train_loss" in line for line in training)
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_lightnings_other_callbacks(tmp_path, name, capsys):
     def make_module():

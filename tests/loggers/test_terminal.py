@@ -70,7 +70,7 @@ def test_a_whole_run_fits_80_columns(two_ranks, tmp_path):
 
     (screen, _), (other, _) = two_ranks.run(fit)
     patterns = [
-        r"Devices +2 x CPU, fp64 weights",
+        r"Devices +2 x CPU with 1 thread, fp64 weights",
         r"Parameters +49 \(49 trainable\)",
         r"Global batch +8 samples \(2 batches of 4\)",
         r"Steps +10",

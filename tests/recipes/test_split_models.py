@@ -75,6 +75,7 @@ CASES = {
         CONTEXT | {"activation_checkpointing": True},
         {},
     ),
+    "QLoRA": (2, "llama", {}, CONTEXT, {"lora_rank": 2, "base_dtype": "nf4"}),
     "fused layers and Muon": (2, "phi3", {"pad_token_id": 0}, TENSOR, {"optimizer": "muon"}),
     "a scaled embedding and capped logits": (2, "gemma3_text", {"final_logit_softcapping": 3.0}, TENSOR, {}),
 }

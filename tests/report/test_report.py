@@ -243,6 +243,13 @@ def test_a_damaged_line_is_named(tmp_path, line):
         write_report([tmp_path])
 
 
+@pytest.mark.parametrize("folder", ["logs", "logs/version_0"])
+def test_a_folder_of_lightnings_loggers_is_recognized(tmp_path, folder):
+    (tmp_path / "logs/version_0").mkdir(parents=True)
+    with pytest.raises(ValueError, match=r"Lightning's loggers.*dtrainer\.lightning\.adapt"):
+        write_report([tmp_path / folder])
+
+
 def test_wrong_folders_are_refused_with_advice(tmp_path):
     run = make_run(tmp_path / "a", [])
     with pytest.raises(ValueError, match="expected a list of run folders"):

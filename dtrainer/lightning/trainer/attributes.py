@@ -77,6 +77,8 @@ class LightningAttributes(Proxy, Connectors):
         self.predict_loop = PredictLoopProxy()
         self._counters = Counters()
         self._bar_metrics: dict[str, Tensor] = {}
+        self._is_bar_metric_evaluated: dict[str, bool] = {}
+        """For each of those names: whether an evaluation has logged it last, and not training."""
         self._wrapped_optimizers: list[Any] = []
         self._loaders: dict[str, Any] = {}
         """By phase, as the user gave them."""

@@ -200,8 +200,10 @@ class LightningCall:
         if phase == "predict":
             loop.by_loader, loop.epoch_batch_indices = [[] for _ in batches], [[] for _ in batches]
 
-    def progress_values(self) -> Mapping[str, float]:
-        return self.trainer.progress_bar_metrics
+    def progress_values(self, of_evaluation: bool) -> Mapping[str, float]:
+        is_evaluated = self.trainer._is_bar_metric_evaluated
+        values = self.trainer.progress_bar_metrics
+        return {name: value for name, value in values.items() if is_evaluated[name] == of_evaluation}
 
 
 def _remove_log_methods(callback: Any) -> None:

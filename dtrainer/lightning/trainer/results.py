@@ -173,6 +173,7 @@ class Results(LogReceiver):
                 self._logged_at[each] = step if is_new else self._logged_at.get(each, (step,))[0], value
         if "bar" in options:
             trainer._bar_metrics[name] = value
+            trainer._is_bar_metric_evaluated[name] = trainer.evaluating
         if "logger" not in options:
             return {}
         trainer.logged_metrics[name] = value

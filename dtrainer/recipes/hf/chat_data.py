@@ -147,7 +147,7 @@ class ChatData(TokenizedData):
             ids = train.tokens[span].tolist()
             text = showing.mark_trained(self.tokenizer, ids, train.has_loss[span].tolist(), _CHARACTERS_TO_SHOW)
             if not self.val:
-                self._say(f"val_share holds out {len(val_indices):,} of its {len(train):,} sequences for validation.")
+                self._say(f"{len(val_indices):,} of {len(train):,} sequences are held out for validation (val_share).")
             title = f"{self._first_shown}, as the model sees it."
             self._say(f"{title} {showing.LEGEND} dtrainer preview shows more.\n{text}")
 
