@@ -1,4 +1,4 @@
-"""A small distributed trainer for PyTorch."""
+"""A distributed trainer for PyTorch."""
 
 from dtrainer.callbacks.base import Callback
 from dtrainer.callbacks.ema import EMA

@@ -1,5 +1,5 @@
 # A GPT with 6.4 billion parameters, sharded over 8 or more GPUs of 40 GB, on the bytes of your own text.
-# It has not run on GPUs. See what it needs with: dtrainer estimate --config launch/configs/fsdp.yaml --ranks 8
+# See what it needs with: dtrainer estimate --config launch/configs/fsdp.yaml --ranks 8
 model:
   class_path: dtrainer.recipes.gpt.GPT
   init_args:

@@ -1,5 +1,5 @@
 # Fine-tunes a model of 70 billion parameters with its base in 4 bits, sharded over two or more GPUs of 48 GB.
-# It has not run on GPUs. See what it needs with: dtrainer estimate --config launch/configs/qlora.yaml --ranks 2
+# See what it needs with: dtrainer estimate --config launch/configs/qlora.yaml --ranks 2
 model:
   class_path: dtrainer.recipes.causal_lm.CausalLM
   init_args:

@@ -1,11 +1,14 @@
 """Runs each `sh` block of the users' pages, in the page's order, with tiny stand-ins for its models and data."""
 
 import contextlib
+import importlib.metadata
 import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,6 +96,27 @@ def test_the_other_commands_need_another_system_and_name_files_that_exist():
     for words in (words for page in PAGES for words in commands(page, "bash")):
         assert words[0].startswith(NEED_ANOTHER_SYSTEM), words
         assert all((ROOT / word).exists() for word in words if word.startswith(("launch/", "docker/", "scripts/")))
+
+
+@pytest.mark.slow
+def test_the_package_installs_whole_and_has_the_extras_that_the_manual_names(tmp_path):
+    clone, target = tmp_path / "clone", tmp_path / "installed"
+    shutil.copytree(ROOT / "dtrainer", clone / "dtrainer", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, clone)
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--no-compile"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", target, clone], check=True)
+
+    def files_in(root):
+        return {path.relative_to(root) for path in root.glob("dtrainer/**/*")}
+
+    assert files_in(target) == files_in(clone)
+    (installed,) = importlib.metadata.distributions(path=[str(target)])
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert f"dtrainer-{installed.version}-py3-none-any.whl" in text
+    named = ",".join(re.findall(r"pip install \S*\[(.*?)]", text) + re.findall(r"`(\w+)`\s+extra", text))
+    assert set(named.split(",")) <= set(installed.metadata.get_all("Provides-Extra"))
+    assert (target / "bin/dtrainer").exists()
 
 
 def test_the_users_pages_are_short():

@@ -195,7 +195,7 @@ def test_speed():
     with torch.compiler.set_stance(force_backend="eager"):
         trainer.fit(Classifier(), LOADER)
     assert trainer.active_settings["precision"] == "bf16"
-    found = run(finders, trainer=dt.Trainer("finders", max_epochs=1, global_batch_size=32), data=Data())
+    found = run(finders.replace("=256", "=32").replace("runs/a", "runs/b"), data=Data())
     assert found["data"].batch_size == 32 and found["model"].lr != 0.1
 
 

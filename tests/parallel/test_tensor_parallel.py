@@ -224,7 +224,14 @@ def with_noise(self, query, key):
     return F.dropout(Attention.attend(self, query, key), 0.1, self.training)
 
 
+def with_dora():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    return inject_adapter_in_model(LoraConfig(r=2, target_modules=["out"], use_dora=True), Split())
+
+
 MISTAKES = {
+    "cannot split blocks.0.out, which has DoRA": (with_dora, {}),
     "Stack has no plan": (Stack, {}),
     "names blocks.*.up, but the model has no such": (variant({"blocks.*.up": "colwise"}), {}),
     "none of the 1 features of head": (variant({"head": "colwise_gather_output"}), {}),

@@ -156,7 +156,9 @@ def _can_be_split(layer: Any) -> bool:
 def _layers_to_split(layer: Any, style: Style, path: str) -> dict[nn.Module, Style]:
     """Of LoRA's two matrices, the one that has the layer's split dimension is split in the same way."""
     layers = [layer]
-    if is_lora_layer(layer) and not layer.lora_variant:
+    if is_lora_layer(layer):
+        if layer.lora_variant:
+            raise UsageError(f"tensor_parallel cannot split {path}, which has DoRA or another variant of LoRA.")
         layers = [layer.base_layer, *(layer.lora_B if style.is_colwise else layer.lora_A).values()]
     for each in layers:
         if not _can_be_split(each):

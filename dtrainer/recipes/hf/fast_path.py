@@ -84,22 +84,24 @@ def _for_context_ranks(model: Any, own: LossPath, wanted: LossPath, may_flatten:
         flat = dataclasses.replace(wanted, attention=FlatAttention(nets.base_of(model.net)))
     except NotImplementedForFlat as error:
         refuse_context_parallel(str(error))
-    if not nets.has_no_values(model):
-        flat, fault = _first_without_fault(model, own, flat)
-        if fault:
-            refuse_context_parallel(fault)
-    return flat
+    if nets.has_no_values(model):
+        return flat
+    path, fault = _first_without_fault(model, own, flat)
+    return path or refuse_context_parallel(fault)
 
 
 def refuse_context_parallel(reason: str) -> NoReturn:
     raise UsageError(f"context_parallel does not work for this model, because {reason}.")
 
 
-def _first_without_fault(model: Any, own: LossPath, flat: LossPath) -> tuple[LossPath, str | None]:
-    for path in [flat, dataclasses.replace(flat, uses_kernel=False)][: 1 + flat.uses_kernel]:
+def _first_without_fault(model: Any, own: LossPath, flat: LossPath) -> tuple[LossPath | None, str]:
+    """Try the path with its kernel and then without. Return the first that works, or None, and the last fault seen."""
+    last_fault = ""
+    for path in [flat, dataclasses.replace(flat, uses_kernel=False)] if flat.uses_kernel else [flat]:
         if not (fault := _find_fault(model, own, path)):
-            break
-    return path, fault
+            return path, last_fault
+        last_fault = fault
+    return None, last_fault
 
 
 def _find_fastest(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool) -> tuple[LossPath, str | None]:
@@ -110,10 +112,9 @@ def _find_fastest(model: Any, own: LossPath, wanted: LossPath, may_flatten: bool
         except NotImplementedForFlat as error:
             reason = str(error)
         else:
-            for path in [flat, dataclasses.replace(flat, uses_kernel=False)][: 1 + flat.uses_kernel]:
-                if not (fault := _find_fault(model, own, path)):
-                    return path, reason and f"The attention runs for one conversation at a time, because {reason}."
-                reason = fault
+            path, reason = _first_without_fault(model, own, flat)
+            if path:
+                return path, reason and f"The attention runs for one conversation at a time, because {reason}."
     if own.auxiliary is not None and (fault := _find_fault(model, own, wanted)):
         return own, f"The model makes all of its logits, and batches are padded, because {fault}."
     return wanted, reason and f"Batches are padded for this model, because {reason}."
