@@ -16,9 +16,10 @@ from dtrainer.calls.training import build_training
 from dtrainer.checkpoint.format import LateDamageError
 from dtrainer.distributed import signals
 from dtrainer.errors import USING_NEW_VALUE, UsageError
+from dtrainer.hosting import hooks_of
 from dtrainer.metrics.recorder import Recorder
 from dtrainer.train.changes import Notice, made_by_user
-from dtrainer.train.checks import DriftCheck, SlowRanks, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, MissingUpdates, SlowRanks, UnoptimizedParameters
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.fit import FitLoop
 from dtrainer.train.monitored import MonitoredMetrics
@@ -79,6 +80,8 @@ def _train(call: Call, training: Training, record: RunRecord, recorder: Recorder
     if config.deterministic:
         determinism.warn_of_training(call.model, data.source, data.needs_all_ranks, world)
     validation_setup = _build_validation_setup(call, training)
+    if world.is_main:
+        model_warnings.warn_of_uncalled_hooks(call.model, call.callback_list)
     call.callbacks.call("on_fit_start")
     data.repeat_earlier_orders()
     if world.is_main and call.attributes.automatic.get("master_weights") is False:
@@ -153,6 +156,7 @@ def _build_loop(
         recorder=recorder,
         world=call.world,
     )
+    expects_losses = not hooks_of(call.model).optimizes_itself
     return FitLoop(
         state=call.state,
         config=call.config,
@@ -172,6 +176,7 @@ def _build_loop(
         slow_ranks=SlowRanks(call.world, call.state.step, call.progress.notice),
         drift=DriftCheck(call.strategy, call.world),
         monitored=monitored,
+        missing_updates=MissingUpdates(call.world.is_main and not call.state.step and expects_losses),
         unoptimized=UnoptimizedParameters(call.model, optimizers.all, call.world),
         timer=step.timer,
         progress=call.progress,

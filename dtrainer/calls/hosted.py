@@ -13,6 +13,7 @@ from dtrainer.checkpoint.loader import LoadTargets
 from dtrainer.checkpoint.saver import Saver, Stateful
 from dtrainer.distributed import World
 from dtrainer.hosting import Host, RoughPosition
+from dtrainer.train.changes import Change, Notice
 from dtrainer.train.checks import DriftCheck
 from dtrainer.train.data import TrainingData
 from dtrainer.train.fit import FitLoop
@@ -55,6 +56,15 @@ def _exact_position(position: Mapping[str, Any] | RoughPosition | None) -> Mappi
     return {"state": {**steps, "epoch": position.completed_epochs + is_inside, "in_epoch": is_inside}}
 
 
+def _as_hosted(notice: Notice) -> Notice:
+    """The host restores its schedulers itself, and does not fit them to a new length."""
+    if isinstance(notice, Change) and notice.name == "total_steps":
+        return (
+            f"The run's length changed from {notice.saved} to {notice.new} steps. Schedulers keep their saved length."
+        )
+    return notice
+
+
 class HostRecord(RunRecord):
     """It is the host's `HostedRun` too."""
 
@@ -86,6 +96,7 @@ class HostRecord(RunRecord):
     def start_launch(self, training: Training) -> None:
         self._training = training
         training.settings.saved = self.call.config.as_dict()
+        training.changes[:] = map(_as_hosted, training.changes)
         self._host.attach(self)
 
     def before_loop(self, loop: FitLoop) -> None:

@@ -3,13 +3,43 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
+from dtrainer.callbacks.base import Callback
 from dtrainer.calls.summary import DTYPE_NAMES
 from dtrainer.errors import listing
 from dtrainer.parallel.master_weights import HALF_DTYPES
+
+_IN_A_CALLBACK = {
+    "on_train_start": "on_fit_start",
+    "on_train_end": "on_fit_end",
+    "on_train_epoch_start": "on_epoch_start",
+    "on_train_epoch_end": "on_epoch_end",
+    "on_train_batch_end": "on_step_end",
+    "on_after_backward": "on_before_update",
+    "on_before_optimizer_step": "on_before_update",
+}
+_IN_BOTH = {
+    "on_validation_epoch_start": "on_validation_start",
+    "on_validation_epoch_end": "on_validation_end",
+    "on_test_epoch_start": "on_validation_start",
+    "on_test_epoch_end": "on_validation_end",
+}
+"""Lightning's hooks, with those that take their places."""
+
+
+def warn_of_uncalled_hooks(model: nn.Module, callbacks: Sequence[Callback]) -> None:
+    """Warn of Lightning's hooks, and of a callback's hooks in a module, since the trainer calls neither."""
+    only_for_callbacks = {name: name for name in _IN_A_CALLBACK.values()}
+    for_module = {name: f"{ours} in a dt.Callback" for name, ours in (_IN_A_CALLBACK | only_for_callbacks).items()}
+    for owner, instead in [(model, for_module), *((each, _IN_A_CALLBACK) for each in callbacks)]:
+        for name, ours in (instead | _IN_BOTH).items():
+            method = getattr(type(owner), name, None)
+            if callable(method) and not str(method.__module__).startswith("dtrainer."):
+                warnings.warn(f"dt.Trainer never calls {type(owner).__name__}.{name}. Use {ours}.", stacklevel=2)
 
 
 def warn_of_half_precision_weights(model: nn.Module) -> None:

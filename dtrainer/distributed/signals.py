@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 
 from dtrainer.distributed import debugger
 
+_STOPPED = "fit was stopped by Ctrl-C."
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _SAME_INTERRUPT_S = 1.0
 """One Ctrl-C may arrive twice within this time: from the terminal, and through the launcher."""
@@ -106,7 +108,16 @@ def _drain() -> bytes:
 
 def raise_exit(number: int) -> NoReturn:
     """Raise the exception that gives the process the usual exit status of this signal."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    if number != signal.SIGINT:
+        raise SystemExit(128 + number)
+    # If nothing catches the exception, a traceback from every rank would bury the line that says how to resume.
+    sys.excepthook = functools.partial(_print_unless_stopped, sys.excepthook)
+    raise KeyboardInterrupt(_STOPPED)
+
+
+def _print_unless_stopped(hook: Any, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    if not (kind is KeyboardInterrupt and error.args == (_STOPPED,)):
+        hook(kind, error, traceback)
 
 
 @contextlib.contextmanager

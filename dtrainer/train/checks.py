@@ -14,6 +14,7 @@ from dtrainer.metrics.rows import Row
 from dtrainer.parallel import Strategy
 from dtrainer.train.optim.configured import parameters_of
 
+_STEPS_WITHOUT_UPDATE = 50
 _SLOW_RATIO, _SLOW_STEPS = 1.1, 100
 _MIN_LOST_S = 1.0
 """Over very short steps, rank 0 is slower only because it writes the rows."""
@@ -57,6 +58,23 @@ class UnoptimizedParameters:
             )
         for name in names:
             del self._unreported[name]
+
+
+class MissingUpdates:
+    """Warns if a new run has made no update in its first epoch or steps. Only an update gives a row its `grad_norm`."""
+
+    def __init__(self, is_due: bool) -> None:
+        self._is_due = is_due
+
+    def after_row(self, row: Row, ends_epoch: bool) -> None:
+        self._is_due &= not any(name.startswith("grad_norm") for name in row)
+        if self._is_due and (ends_epoch or row["step"] >= _STEPS_WITHOUT_UPDATE):
+            self._is_due = False
+            warnings.warn(
+                f"No weight has been updated by step {row['step']}. training_step has returned None for every batch, "
+                "or every update was skipped. Check that it returns the loss.",
+                stacklevel=2,
+            )
 
 
 class SlowRanks:

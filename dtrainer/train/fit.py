@@ -16,7 +16,7 @@ from dtrainer.loggers.progress import Progress
 from dtrainer.metrics.rows import Row
 from dtrainer.metrics.timer import StepTimer
 from dtrainer.state import TrainingState
-from dtrainer.train.checks import DriftCheck, SlowRanks, UnoptimizedParameters
+from dtrainer.train.checks import DriftCheck, MissingUpdates, SlowRanks, UnoptimizedParameters
 from dtrainer.train.data import TrainingData
 from dtrainer.train.evaluate import Evaluation
 from dtrainer.train.finite import FiniteCheck
@@ -55,6 +55,7 @@ class FitLoop:
     slow_ranks: SlowRanks
     drift: DriftCheck
     monitored: MonitoredMetrics
+    missing_updates: MissingUpdates
     unoptimized: UnoptimizedParameters
     timer: StepTimer
     progress: Progress
@@ -148,6 +149,7 @@ class FitLoop:
                 self.spikes.add_to_row(self.rows.recorder)
             rows = [self.rows.write_training_row(ends_epoch)]
             self.slow_ranks.after_row(rows[0])
+            self.missing_updates.after_row(rows[0], ends_epoch)
             state.logged_step = state.step
             self._due.mark_done("log")
         elif ends_epoch and state.epoch_logged_step != state.step:

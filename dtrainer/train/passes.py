@@ -110,6 +110,7 @@ def _check_loss(loss: Any) -> Tensor:
     if not loss.requires_grad:
         raise UsageError(
             "training_step returned a loss that depends on no trainable parameter. Check for detach, no_grad "
-            "and frozen weights. To skip a batch, return None."
+            "and frozen weights. The trainer calls backward and steps the optimizer, so the step must do neither. To "
+            "skip a batch, return None."
         )
     return loss.reshape(()) if loss.ndim else loss

@@ -124,6 +124,8 @@ class ObjectiveStep:
                 self.hooks.after_backward()
             except Exception as error:
                 self._name_batch(error, micro_batch)
+                if "backward through the graph a second time" in str(error) and not self.hooks.optimizes_itself:
+                    add_note(error, "The trainer calls backward on the returned loss, so training_step must not.")
                 raise
         return stats
 

@@ -2,9 +2,13 @@
 
 import warnings
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 from toys import At, Net, Points, trainer
+
+import dtrainer as dt
+from dtrainer.errors import with_notes
 
 
 def fit(run_dir, model, **settings):
@@ -62,3 +66,47 @@ def test_a_validation_that_logs_nothing(two_ranks, tmp_path):
     (warning,), on_rank_1 = two_ranks.run(lambda: fit(tmp_path / "a", Returns()))
     assert warning.startswith("validation_step logged nothing") and not on_rank_1
     assert two_ranks.run(lambda: fit(tmp_path / "b", InHook()) + fit(tmp_path / "c", OnlyText())) == [[], []]
+
+
+def test_a_step_that_never_returns_its_loss(tmp_path):
+    class Forgetful(Net):
+        def training_step(self, batch, batch_idx):
+            return self.net[3].bias.sum() if batch_idx == self.returns_at else None
+
+    Forgetful.returns_at = None
+    (warning,) = fit(tmp_path / "never", Forgetful(), log_every="1 step")
+    assert "No weight has been updated by step 4" in warning
+    Forgetful.returns_at = 3
+    assert not [each for each in fit(tmp_path / "late", Forgetful(), log_every="1 step") if "No weight" in each]
+
+
+def test_hooks_that_the_trainer_does_not_call(tmp_path):
+    class Habit(Net):
+        def on_validation_epoch_end(self): ...
+
+        def on_epoch_end(self): ...
+
+        def on_my_own_event(self): ...
+
+    class Watcher(dt.Callback):
+        def on_train_epoch_end(self, trainer): ...
+
+        def on_epoch_end(self, trainer): ...
+
+    assert fit(tmp_path, Habit(), callbacks=[Watcher()]) == [
+        "dt.Trainer never calls Habit.on_epoch_end. Use on_epoch_end in a dt.Callback.",
+        "dt.Trainer never calls Habit.on_validation_epoch_end. Use on_validation_end.",
+        "dt.Trainer never calls Watcher.on_train_epoch_end. Use on_epoch_end.",
+    ]
+
+
+def test_a_backward_pass_in_the_step_is_explained(tmp_path, capsys):
+    class OldLoop(Net):
+        def training_step(self, batch):
+            loss = self.net[3].weight.square().sum()
+            loss.backward()
+            return loss
+
+    with pytest.raises(RuntimeError, match="a second time") as caught:
+        fit(tmp_path, OldLoop())
+    assert "The trainer calls backward" in with_notes(caught.value) + capsys.readouterr().err

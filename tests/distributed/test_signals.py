@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -27,6 +28,7 @@ from jobs import (
 )
 
 import dtrainer as dt
+from dtrainer.distributed import signals
 
 
 def stopped_step(jobs, job, name="SIGTERM"):
@@ -231,3 +233,14 @@ def test_handlers_are_given_back_and_nohup_is_respected(jobs):
         assert not own
 
     jobs.fork(script, size=None).succeeds()
+
+
+def test_the_interrupt_after_a_save_prints_no_traceback_but_any_other_does(monkeypatch):
+    printed = []
+    monkeypatch.setattr(sys, "excepthook", lambda kind, error, traceback: printed.append(error))
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        signals.raise_exit(signal.SIGINT)
+    other = KeyboardInterrupt()
+    for error in (stopped.value, other):
+        sys.excepthook(KeyboardInterrupt, error, None)
+    assert printed == [other]

@@ -1,5 +1,6 @@
 """.ckpt files: what they rank, who can open them, and that a resume from any of them is exact."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -296,6 +297,41 @@ def test_a_signal_saves_and_slurms_next_attempt_resumes(jobs):
     assert_same_weights(torch.load(jobs.folder / "result.pt")[0], weights, atol=0)
     assert (jobs.folder / "lightning_logs/version_0/checkpoints" / best).exists()
     assert "Resuming" not in jobs.fork(lambda: as_attempt(1), None).succeeds().output
+
+
+def launch_in_one_folder(folder, stop_at=None, ckpt_path=None, max_epochs=3):
+    def interrupt(trainer, *_):
+        if trainer.global_step == stop_at:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    callbacks = [C.ModelCheckpoint(), C.LambdaCallback(on_train_batch_end=interrupt)]
+    logger = CSVLogger(folder, name="", version="fixed")
+    trainer = make(Trainer, callbacks=callbacks, logger=logger, log_every_n_steps=1, max_epochs=max_epochs)
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.fit(Plain(), loader(16, 0), loader(4, 1), ckpt_path=ckpt_path)
+
+
+def test_a_launch_that_forgets_ckpt_path_loses_neither_the_save_nor_the_log(jobs):
+    folder = jobs.folder / "fixed"
+    jobs.fork(lambda: launch_in_one_folder(".", stop_at=9), None).succeeds()
+    log = (folder / "metrics.csv").read_text()
+    output = jobs.fork(lambda: launch_in_one_folder(".", stop_at=1), None).succeeds().output
+    assert "does not resume from it" in output and "renamed to dtrainer-resume.old.ckpt" in output
+    assert torch.load(folder / "checkpoints/dtrainer-resume.old.ckpt")["global_step"] == 9
+    assert torch.load(folder / "checkpoints/dtrainer-resume.ckpt")["global_step"] == 1
+    assert (folder / "metrics.old.csv").read_text() == log
+
+
+def test_resumes_in_one_folder_keep_the_csv_log_and_leave_no_extra_file(jobs):
+    jobs.fork(lambda: launch_in_one_folder("unbroken"), None).succeeds()
+    for stop_at in (3, 9, None):
+        jobs.fork(lambda stop_at=stop_at: launch_in_one_folder("resumed", stop_at, "last"), None).succeeds()
+    unbroken, resumed = (jobs.folder / name / "fixed" for name in ("unbroken", "resumed"))
+    assert (resumed / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
+    assert {path.name for path in resumed.rglob("*")} == {path.name for path in unbroken.rglob("*")}
+    (last,) = resumed.glob("checkpoints/*")
+    output = jobs.fork(lambda: launch_in_one_folder("resumed", None, last, max_epochs=4), None).succeeds().output
+    assert "from 12 to 16 steps. Schedulers keep their saved length." in output
 
 
 def test_a_new_job_trains_on_from_a_stopped_runs_file_and_deletes_it_at_the_end(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from dtrainer.errors import add_note
 from dtrainer.hosting import RoughPosition
 from dtrainer.lightning.profiling import Profiling
 from dtrainer.lightning.support import base_class
-from dtrainer.lightning.trainer import checkpoints, internals
+from dtrainer.lightning.trainer import checkpoints, csv_history, internals
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.data import HostedData, get_random_state
 from dtrainer.lightning.trainer.fit_hooks import FitHooks
@@ -116,8 +116,9 @@ class LightningCall:
         trainer, module, stage = self.trainer, self.trainer.lightning_module, self.trainer.state.fn
         for each in self.model._lightning_modules():
             internals.set_device(each, self.world.device)
+        # W&B must start first, to see the others' files.
         for logger in sorted(trainer.loggers, key=lambda each: not base_class(each, "WandbLogger")):
-            getattr(logger, "experiment", None)  # This starts it. W&B must come first, to see the others' files.
+            csv_history.start_logger(logger, self.world.is_main, continues=self.checkpoint is not None)
         trainer._log_dir = None
         trainer._log_dir = self.world.broadcast(trainer.log_dir if self.world.is_main else None)
         internals.set_up_profiler(trainer)

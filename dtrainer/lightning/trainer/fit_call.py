@@ -23,7 +23,7 @@ from dtrainer.lightning.trainer.checkpoint_callbacks import CheckpointCallbacks
 from dtrainer.lightning.trainer.counters import Counters
 from dtrainer.lightning.trainer.data import state_from_lightning, states_for_lightning
 from dtrainer.lightning.trainer.fit_hooks import core_limits
-from dtrainer.lightning.trainer.resuming import Restarts, resume_path
+from dtrainer.lightning.trainer.resuming import Restarts, has_unused_save, resume_path, set_aside
 from dtrainer.redaction import redact_message
 
 
@@ -51,6 +51,8 @@ class LightningFitCall(LightningCall):
         self._run: HostedRun | None = None
         """While the loop runs."""
         self._saved_path: str | None = None
+        self._has_unused_save = False
+        """On rank 0: an earlier launch has left a file to resume from, and this one has not resumed from it."""
         self._resumed: dict[str, Any] | None = None
         """The checkpoint's result of `_exact_state`, if it has one."""
         if checkpoint is not None:
@@ -160,6 +162,13 @@ class LightningFitCall(LightningCall):
         if self.checkpoint is not None and self.world.is_main:
             path = redact_message(str(trainer.ckpt_path))
             print(f"Resuming from {path}: global step {trainer.global_step}.", file=sys.stderr)
+        self._has_unused_save = self.world.is_main and has_unused_save(trainer)
+        if self._has_unused_save:
+            print(
+                f"An earlier launch saved {resume_path(trainer)}, and this one does not resume from it, since it is "
+                "not the ckpt_path. The file will be kept, under another name if this launch needs that one.",
+                file=sys.stderr,
+            )
 
     def _start_fit(self) -> None:
         self.hooks.call("on_fit_start")
@@ -210,6 +219,8 @@ class LightningFitCall(LightningCall):
 
     def _save_for_resume(self) -> None:
         if path := resume_path(self.trainer):
+            self.world.run_on_main(lambda: set_aside(path) if self._has_unused_save else None)
+            self._has_unused_save = False
             self.trainer._save(path, weights_only=False, exact=self.exact_state(keeps_stop=True))
             self._saved_path = path
 

@@ -266,6 +266,10 @@ def lr_finder_result(lightning: Any, given: SimpleNamespace, lrs: list[float], l
     return result
 
 
+def has_started(csv_logger: Any) -> bool:
+    return csv_logger._experiment is not None
+
+
 def checkpoint_folder(callback: Any, trainer: Any) -> str:
     """Return a `ModelCheckpoint`'s folder, also before its `setup`."""
     return callback._ModelCheckpoint__resolve_ckpt_dir(trainer)

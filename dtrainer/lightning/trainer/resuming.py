@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 from dtrainer.distributed import attempts
@@ -17,6 +18,7 @@ from dtrainer.lightning.trainer import internals
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoints import is_url
 from dtrainer.storage import open_storage
+from dtrainer.storage.unused_names import unused_name
 
 RESUME_NAME = "dtrainer-resume.ckpt"
 _RECORDS = ".dtrainer-restarts"
@@ -29,6 +31,25 @@ def resume_path(trainer: LightningAttributes) -> str | None:
     if trainer.checkpoint_callback is None or trainer.fast_dev_run:
         return None
     return os.path.join(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir, RESUME_NAME)
+
+
+def has_unused_save(trainer: LightningAttributes) -> bool:
+    """Return whether the file at `resume_path` has work that this fit does not start from."""
+    path, start = resume_path(trainer), trainer.ckpt_path
+    if path is None or not os.path.isfile(path):
+        return False
+    if start is None:
+        return not trainer.global_step  # A second fit of one trainer goes on from the first.
+    return is_url(start) or os.path.getmtime(path) > os.path.getmtime(os.path.expanduser(start))
+
+
+def set_aside(path: str) -> None:
+    """Rename the file at `resume_path`, which is about to be overwritten."""
+    file = Path(path)
+    if file.exists():
+        name = unused_name(f"{file.stem}.old", file.suffix, lambda each: file.with_name(each).exists())
+        file.rename(file.with_name(name))
+        print(f"An earlier launch's {file.name} was renamed to {name}.", file=sys.stderr)
 
 
 def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:
@@ -48,7 +69,9 @@ def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:
                 "checkpoint's path, or None to use the model as it is."
             )
         if path is None and trainer.is_global_zero:
-            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            callback = trainer.checkpoint_callback
+            has_folder = base_class(callback, "ModelCheckpoint")
+            folder = internals.checkpoint_folder(callback, trainer) if has_folder else trainer.default_root_dir
             warnings.warn(
                 f'ckpt_path is "last", but there is no last.ckpt in {folder}. Nothing is loaded. To resume an earlier '
                 "launch, pass its file's path, or give the logger a version or ModelCheckpoint a dirpath.",

@@ -28,7 +28,7 @@ def split_and_check(returned: Any, model: nn.Module) -> tuple[list[Optimizer], l
     if not optimizers or len(optimizers) + len(schedules) < len(items):
         raise UsageTypeError(
             f"configure_optimizers returned {listing(type(item).__name__ for item in items) or 'nothing'}; expected an "
-            "optimizer, or a flat list of optimizers and dt.Schedule objects."
+            'optimizer, or a flat list such as [optimizer, dt.Schedule(scheduler, every="epoch")].'
         )
     if any(schedule.scheduler.optimizer not in optimizers for schedule in schedules):
         raise UsageError("configure_optimizers returned a Schedule without its optimizer. Return both.")
