@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from contextlib import suppress
@@ -18,13 +19,22 @@ _FILES_OF_SAVED_MODELS = ("adapter_config.json", "generation_config.json", "toke
 
 
 def run(
-    source: Location, which: str | None, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float
+    source: Location,
+    which: str | None,
+    prompt: str | None,
+    system: str | None,
+    tools: Path | None,
+    max_new_tokens: int,
+    temperature: float,
 ) -> None:
     if max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens is {max_new_tokens}; expected 1 or more.")
     if not 0 <= temperature < math.inf:
         raise UsageError(f"--temperature is {temperature}; expected 0 or more.")
+    schemas = tools and _read_tools(tools)
     model = _load(source, which)
+    if schemas:
+        model.set_tools(schemas)
     if system is not None:
         model.set_system_prompt(system)
 
@@ -44,6 +54,16 @@ def run(
         while True:
             if text := input("> " if is_terminal else "").strip():
                 answer(text)
+
+
+def _read_tools(path: Path) -> Any:
+    try:
+        tools = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read --tools {path}; expected a JSON file with a list of tools. {error}") from None
+    if not isinstance(tools, list):
+        raise UsageError(f"--tools {path} has no list; expected what a record has under 'tools'.")
+    return tools
 
 
 def _load(source: Location, which: str | None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from dtrainer.cli import doctor, download, generate, push, self_test, weights
@@ -53,7 +54,13 @@ def run(command: str, arguments: Sequence[str]) -> None:
         show(printable(weights.describe(given.source, given.checkpoint, given.tensors)))
     elif command == "generate":
         generate.run(
-            given.source, given.checkpoint, given.prompt, given.system, given.max_new_tokens, given.temperature
+            given.source,
+            given.checkpoint,
+            given.prompt,
+            given.system,
+            given.tools,
+            given.max_new_tokens,
+            given.temperature,
         )
     elif given.push is not None:
         show(push.push(given.source, given.checkpoint, given.ema, given.merge, given.push, given.public))
@@ -67,7 +74,12 @@ def _make_parser(command: str) -> _Parser:
     parser = _Parser(prog=f"dtrainer {command}", description=TOOLS[command], allow_abbrev=False)
     add = parser.add_argument
     if command in ("inspect", "export", "generate"):
-        add("source", type=_path, metavar="CHECKPOINT_OR_RUN_DIR", help="A checkpoint, or a run folder.")
+        kinds = (
+            "A checkpoint, a run folder or a saved model."
+            if command == "generate"
+            else "A checkpoint, or a run folder."
+        )
+        add("source", type=_path, metavar="CHECKPOINT_OR_RUN_DIR", help=kinds)
         default = "the last" if command == "inspect" else "the best if there is one, else the last"
         add("--checkpoint", choices=["best", "last"], help=f"Which checkpoint of a run folder. By default {default}.")
     if command == "inspect":
@@ -75,6 +87,7 @@ def _make_parser(command: str) -> _Parser:
     if command == "generate":
         add("--prompt", metavar="TEXT", help="Answer this and end. Without it, each line that you type is answered.")
         add("--system", metavar="TEXT", help="The system prompt.")
+        add("--tools", type=Path, metavar="FILE", help="A JSON file with the list of tools that the model may call.")
         add("--max-new-tokens", type=int, default=512, metavar="N", help="The longest answer. By default 512.")
         add("--temperature", type=float, default=0.0, help="By default 0, which takes the likeliest tokens.")
     if command == "export":

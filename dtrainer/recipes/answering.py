@@ -30,6 +30,7 @@ class Answering:
         self._net = net.to(self._device).eval()
         self._prompting = prompting
         self._messages: list[dict[str, str]] = []
+        self._tools: Any = None
 
     @classmethod
     def from_checkpoint(cls, checkpoint: str, state: Mapping[str, Any]) -> Answering:
@@ -60,10 +61,16 @@ class Answering:
             raise UsageError("This model continues plain text, and has no system prompt. Leave --system out.")
         self._messages = [{"role": "system", "content": text}]
 
+    def set_tools(self, tools: Any) -> None:
+        """`tools` is what a record of `ChatData` has under that key."""
+        if not self.is_chat:
+            raise UsageError("This model continues plain text, and has no tools. Leave --tools out.")
+        self._tools = tools
+
     def answer(self, text: str, write: Callable[[str], None], max_new_tokens: int, temperature: float) -> None:
         """Give `write` the answer's parts as they are generated."""
         messages = [*self._messages, {"role": "user", "content": text}]
-        ids = self._prompting.encode_prompt(messages if self.is_chat else text)
+        ids = self._prompting.encode_prompt({"prompt": messages, "tools": self._tools} if self.is_chat else text)
         tokenizer = self._prompting.tokenizer
         sampling = {"temperature": temperature} if temperature else {}
         answers = generation.answer(

@@ -84,6 +84,7 @@ class CausalLM(NextTokenModule):
         self.base_dtype = base_dtype
         self._settings()
         self._lora = lora.LoraSettings(lora_rank, lora_alpha, lora_dropout, lora_targets)
+        loading.refuse_run_folder(name)
         name = loading.absolute_if_folder(name)
         adapter = lora.find_adapter(name)
         _check_lora(self._lora, base_dtype, uses_lora=bool(lora_rank or adapter))

@@ -135,7 +135,7 @@ def test_language_models():
     classes = {each.__name__: each for each in (AutoTokenizer, AutoPeftModelForCausalLM, GenerationConfig)}
     messages = [{"role": "user", "content": "Hi"}]
     inputs = run(merged.replace("=100", "=2"), **classes, messages=messages, tools=None)["inputs"]
-    assert run(adapter, **classes, inputs=inputs)["result"].numel() > inputs["input_ids"].numel()
+    assert run(adapter.replace("=100", "=2"), **classes, inputs=inputs)["result"].numel() > inputs["input_ids"].numel()
 
 
 def test_large_models(pools):

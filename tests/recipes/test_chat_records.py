@@ -385,3 +385,28 @@ def test_a_split_conversation_is_not_rendered_past_max_length(monkeypatch):
     assert outcome.encoded.sequences == expected and len(expected) > 3
     assert outcome.is_truncated and outcome.encoded.hash == uncut.hash
     assert max(sizes) < 40
+
+
+def call_of(name):
+    return {"id": f"id-{name}", "type": "function", "function": {"name": name, "arguments": "{}"}}
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_results_of_parallel_calls_are_in_the_order_of_the_calls(order):
+    results = [{"role": "tool", "tool_call_id": f"id-{name}", "content": f"result {name}"} for name in order]
+    calls = {"role": "assistant", "tool_calls": [call_of("a"), call_of("b")]}
+    text = marked({"messages": [*chat("q"), calls, *results, {"role": "assistant", "content": "done"}]}, WITH_TOOLS)
+    assert text.index('"a"') < text.index('"b"') < text.index("result a") < text.index("result b")
+
+
+@pytest.mark.parametrize("key", ["toolCalls", "tool_call", "functionCall", "toolInvocations", "calls", "tool_use"])
+def test_calls_under_another_key_are_not_dropped(key):
+    answer = {"role": "assistant", "content": "Let me check.", key: [call_of("a")]}
+    with pytest.raises(Untrainable, match=f"has '{key}' in item 2 .* expected 'tool_calls'"):
+        marked({"messages": [*chat("q"), answer]}, WITH_TOOLS)
+
+
+def test_the_part_that_is_not_text_is_the_one_shown():
+    parts = [{"type": "text", "text": "Checking. " * 20}, {"type": "tool_use", "name": "a"}]
+    with pytest.raises(Untrainable, match="tool_use"):
+        marked({"messages": [*chat("q"), {"role": "assistant", "content": parts}]})

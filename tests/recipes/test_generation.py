@@ -131,6 +131,24 @@ def test_generate_prompts_as_the_run_was_trained(tmp_path, capsys):
     assert "continues plain text" in capsys.readouterr().err
 
 
+def test_generate_shows_the_model_its_tools(tmp_path, capsys):
+    name = save_model(tmp_path / "base", tokenizer=byte_tokenizer("{{ tools | tojson if tools }}" + CHAT_ML))
+    tools = '[{"type": "function", "function": {"name": "weather"}}]'
+    (tmp_path / "tools.json").write_text(tools, "utf-8-sig")
+    expected = continuation(load(name), tools + prompt_of("Hi"), 8)
+    assert expected != continuation(load(name), prompt_of("Hi"), 8)
+    assert generate(capsys, name, "--prompt", "Hi", f"--tools={tmp_path}/tools.json") == expected + "\n"
+    assert main(["generate", name, "--tools", "missing.json"]) == 2
+
+
+@pytest.mark.parametrize("name", ["run", "run/pretrained"])
+def test_an_unfinished_run_is_no_model_to_start_from(tmp_path, name):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/launches.jsonl").touch()
+    with pytest.raises(ValueError, match=r"is not a saved model.*dtrainer export"):
+        CausalLM(str(tmp_path / name))
+
+
 def translator():
     torch.manual_seed(0)
     sizes = {"vocab_size": 258, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}

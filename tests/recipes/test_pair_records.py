@@ -38,6 +38,7 @@ SHARE_GPT = {"chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "g
     "fields",
     [
         {"prompt": "q", "chosen": "good", "rejected": "bad"},
+        {"input": {"messages": chat("q"), "tools": []}, "preferred_output": GOOD[1:], "non_preferred_output": BAD[1:]},
         {"prompt": GOOD[:1], "chosen": GOOD[1:], "rejected": BAD[1:]},
         {"prompt": GOOD[:1], "chosen": "good", "rejected": BAD[1]},
         {"chosen": GOOD, "rejected": BAD},
@@ -107,3 +108,9 @@ def test_a_pair_that_teaches_nothing_is_left_out(fields, reason):
 def test_text_that_the_model_would_not_see_is_an_error():
     with pytest.raises(UsageError, match="has text under 'context'"):
         outcome({"prompt": "q", "context": "more", "chosen": "good", "rejected": "bad"})
+
+
+def test_openais_layout_keeps_its_tools():
+    given = {"messages": chat("q"), "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    fields = {"input": given, "preferred_output": GOOD[1:], "non_preferred_output": BAD[1:]}
+    assert all("weather" in text for text in marked(fields, "{{ tools | tojson if tools }}" + CHAT_ML))

@@ -20,7 +20,7 @@ from dtrainer.errors import UsageError
 from dtrainer.recipes import folders
 from dtrainer.recipes.hf.files import naming_errors
 
-_VERSION = 3
+_VERSION = 4
 """Raise it when the same inputs give other tokens or other files."""
 _CLOCK_TICK_S = 2.0
 """On the coarsest file systems, two writes within this time may leave a file with the same timestamps."""

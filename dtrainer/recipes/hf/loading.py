@@ -48,6 +48,18 @@ def absolute_if_folder(name: str) -> str:
     return os.path.abspath(path) if os.path.isdir(path) else name
 
 
+def refuse_run_folder(name: str) -> None:
+    """Explain a run folder, or the saved model of a run that is unfinished. transformers would speak of the Hub."""
+    path = Path(name).expanduser()
+    run = path if path.exists() else path.parent
+    is_model = any(path.glob("*config.json"))
+    if not is_model and (run / "launches.jsonl").exists():
+        raise UsageError(
+            f"{name} is not a saved model. When the run in {run} has finished, its model is in {run / 'pretrained'}. "
+            f"To use it before then, run dtrainer export {run}, and name the folder that this writes."
+        )
+
+
 def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
     """Return the changes that a checkpoint may store. `from_pretrained` also takes the Hub's token among them."""
     return {name: value for name, value in config.items() if name not in _SECRETS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
 from typing import Any
@@ -24,6 +25,7 @@ _SWITCHES_OF_THE_LOSS = ("weight", "train", "training", "trainable", "loss", "lo
 _UNSUPPORTED_KEYS = ("train_detail", "mask", "masked", "audio", "images")
 _READ_KEYS = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call"}
 _READ_KEYS |= {*REASONING_KEYS, *_SWITCHES_OF_THE_LOSS}
+_KEY_OF_CALLS = re.compile(r"(^|tool|function)_?(call|invocation|use)s?$", re.IGNORECASE)
 _TAGGED_REASONING = re.compile(r"(.*?)</think>(?:\s*\n|\s*)", re.DOTALL)
 """The indentation of the answer's first line belongs to the answer."""
 
@@ -42,7 +44,19 @@ def read_messages(items: list[dict[str, Any]], place: str, key: str, may_train: 
     for number, message in by_number.items():
         if message.is_trained and not (message.content.strip() or message.calls):
             raise Untrainable(f"has, as item {number} of {key!r}, an empty answer")
-    return list(by_number.values())
+    return _with_results_in_order(list(by_number.values()))
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so the model can match results to parallel calls only by their order."""
+    ordered: list[Message] = []
+    for is_result, neighbours in itertools.groupby(messages, lambda message: message.role == "tool"):
+        group = list(neighbours)
+        ids = [call.id for call in ordered[-1].calls if call.id] if is_result and ordered else []
+        if all(message.other.get("tool_call_id") in ids for message in group):
+            group.sort(key=lambda message: ids.index(message.other["tool_call_id"]))
+        ordered += group
+    return ordered
 
 
 def read_message(fields: dict[str, Any], place: str, where: str, may_train: bool) -> Message:
@@ -65,6 +79,9 @@ def read_message(fields: dict[str, Any], place: str, where: str, may_train: bool
     if role != "assistant":
         return Message(role, _read_text(content, where), other=other)
 
+    for key, value in other.items():
+        if value and isinstance(value, list | dict) and _KEY_OF_CALLS.search(key):
+            raise Untrainable(f"has {key!r} in {where}, which no template shows; expected 'tool_calls'")
     calls = fields.get("tool_calls") or fields.get("function_call")
     if role_name in _ROLES_OF_CALLS:
         calls = content
@@ -106,6 +123,8 @@ def _read_text(content: Any, where: str) -> str:
         return content
     if isinstance(content, list) and content and all(map(_is_text_part, content)):
         return "".join(part["text"] for part in content)
+    if isinstance(content, list):  # A long list is cut short, so show only the parts that are wrong.
+        content = [part for part in content if not _is_text_part(part)]
     raise Untrainable(f"has, as {where}, a message with the content {show(content)}; expected text")
 
 

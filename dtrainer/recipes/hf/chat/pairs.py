@@ -10,16 +10,17 @@ from typing import Any
 from dtrainer.recipes.hf.chat import layouts
 from dtrainer.recipes.hf.chat.conversation import Conversation, Message, Untrainable
 from dtrainer.recipes.hf.chat.messages import parse_if_text
-from dtrainer.recipes.hf.records import Record
+from dtrainer.recipes.hf.records import Record, show
 
 _SIDES = ("chosen", "rejected")
+_OPENAI_SIDES = ("preferred_output", "non_preferred_output")
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 """Begins each turn of a transcript, as in the dataset HH-RLHF."""
 
 
 def read_pair(record: Record) -> tuple[Conversation, Conversation]:
     """Return the chosen conversation and the rejected one. It raises what `read_conversation` does."""
-    fields = layouts.read_fields(record)
+    fields = _from_openai(layouts.read_fields(record))
     if not all(key in fields for key in _SIDES):
         raise Untrainable(f"has the keys {list(record.fields)}; expected 'chosen' and 'rejected'")
     values = [_parse(fields[key], key) for key in _SIDES]
@@ -37,6 +38,18 @@ def read_pair(record: Record) -> tuple[Conversation, Conversation]:
         for each in sides
     )
     return chosen, rejected
+
+
+def _from_openai(fields: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's layout, "input" is an object with the messages and the tools."""
+    if not all(key in fields for key in _OPENAI_SIDES):
+        return fields
+    fields = dict(fields)
+    given = parse_if_text(fields.pop("input", None), "under 'input'")
+    if not (isinstance(given, dict) and given.get("messages")):
+        raise Untrainable(f"has {show(given)} under 'input'; expected an object with 'messages'")
+    sides = {ours: fields[theirs] for ours, theirs in zip(_SIDES, _OPENAI_SIDES, strict=True)}
+    return fields | sides | {"prompt": given["messages"], "tools": given.get("tools") or fields.get("tools")}
 
 
 def _parse(value: Any, key: str) -> Any:
