@@ -39,7 +39,7 @@ def warn_of_uncalled_hooks(model: nn.Module, callbacks: Sequence[Callback]) -> N
         for name, ours in (instead | _IN_BOTH).items():
             method = getattr(type(owner), name, None)
             if callable(method) and not str(method.__module__).startswith("dtrainer."):
-                warnings.warn(f"dt.Trainer never calls {type(owner).__name__}.{name}. Use {ours}.", stacklevel=2)
+                warnings.warn(f"dt.Trainer itself never calls {type(owner).__name__}.{name}. Use {ours}.", stacklevel=2)
 
 
 def warn_of_half_precision_weights(model: nn.Module) -> None:

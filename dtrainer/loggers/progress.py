@@ -193,7 +193,7 @@ class HostedProgress(Progress):
         self._training_row: Mapping[str, Any] | None = None
 
     def show_row(self, row: Mapping[str, Any]) -> None:
-        """A bar has the newest values of both phases. A line has only those of its own phase, so that none is stale."""
+        """A bar has the newest values of both phases. A line has only those of its own phase."""
         if "sys/samples_per_s" in row:
             self._training_row = row
         if not self._is_enabled or self._training_row is None:

@@ -94,9 +94,9 @@ def test_hooks_that_the_trainer_does_not_call(tmp_path):
         def on_epoch_end(self, trainer): ...
 
     assert fit(tmp_path, Habit(), callbacks=[Watcher()]) == [
-        "dt.Trainer never calls Habit.on_epoch_end. Use on_epoch_end in a dt.Callback.",
-        "dt.Trainer never calls Habit.on_validation_epoch_end. Use on_validation_end.",
-        "dt.Trainer never calls Watcher.on_train_epoch_end. Use on_epoch_end.",
+        "dt.Trainer itself never calls Habit.on_epoch_end. Use on_epoch_end in a dt.Callback.",
+        "dt.Trainer itself never calls Habit.on_validation_epoch_end. Use on_validation_end.",
+        "dt.Trainer itself never calls Watcher.on_train_epoch_end. Use on_epoch_end.",
     ]
 
 

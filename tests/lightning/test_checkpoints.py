@@ -322,6 +322,26 @@ def test_a_launch_that_forgets_ckpt_path_loses_neither_the_save_nor_the_log(jobs
     assert (folder / "metrics.old.csv").read_text() == log
 
 
+@pytest.mark.parametrize(("start", "is_kept"), [("earlier", True), ("later", False), ("gone", True)])
+def test_a_save_is_kept_unless_the_launch_starts_from_a_later_step(tmp_path, monkeypatch, start, is_kept):
+    def fit(steps, ckpt_path=None, module=None):
+        trainer = make(Trainer, tmp_path, callbacks=[C.ModelCheckpoint(tmp_path, save_top_k=-1)], max_steps=steps)
+        trainer.fit(module or Plain(), loader(16, 0), ckpt_path=ckpt_path)
+        return trainer
+
+    fit(12)
+    shutil.copy(tmp_path / "epoch=1-step=8.ckpt", tmp_path / "dtrainer-resume.ckpt")
+    copy = shutil.copy(
+        tmp_path / ("epoch=0-step=4.ckpt" if start == "earlier" else "epoch=2-step=12.ckpt"), tmp_path / "c"
+    )
+    module = variant(on_load_checkpoint=lambda self, _: os.remove(copy) if start == "gone" else None)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")  # A job that may restart saves at its end.
+    trainer = fit(5 if start == "earlier" else 13, copy, module)
+    trainer.fit(module, loader(16, 0))  # Its own file is not set aside.
+    kept = [torch.load(path)["global_step"] for path in tmp_path.glob("dtrainer-resume.old*")]
+    assert kept == ([8] if is_kept else [])
+
+
 def test_resumes_in_one_folder_keep_the_csv_log_and_leave_no_extra_file(jobs):
     jobs.fork(lambda: launch_in_one_folder("unbroken"), None).succeeds()
     for stop_at in (3, 9, None):

@@ -410,3 +410,12 @@ def test_the_part_that_is_not_text_is_the_one_shown():
     parts = [{"type": "text", "text": "Checking. " * 20}, {"type": "tool_use", "name": "a"}]
     with pytest.raises(Untrainable, match="tool_use"):
         marked({"messages": [*chat("q"), {"role": "assistant", "content": parts}]})
+
+
+def test_results_stay_in_their_order_if_ids_repeat_and_a_copy_of_the_calls_is_ignored():
+    calls = [call_of(name) for name in "aba"]
+    results = [{"role": "tool", "tool_call_id": f"id-{name}", "content": f"R{n}"} for n, name in enumerate("aba")]
+    answer = {"role": "assistant", "tool_calls": calls, "raw_tool_calls": calls}
+    last = {"role": "assistant", "content": "done", "uses": ["cooking"]}
+    text = marked({"messages": [*chat("q"), answer, *results, last]}, WITH_TOOLS)
+    assert text.index("R0") < text.index("R1") < text.index("R2")

@@ -76,6 +76,8 @@ class LightningAttributes(Proxy, Connectors):
         self._is_ckpt_path_assigned = False
         self.predict_loop = PredictLoopProxy()
         self._counters = Counters()
+        self._own_resume_path: str | None = None
+        """The file to resume from that this trainer has written."""
         self._bar_metrics: dict[str, Tensor] = {}
         self._is_bar_metric_evaluated: dict[str, bool] = {}
         """For each of those names: whether an evaluation has logged it last, and not training."""

@@ -222,7 +222,7 @@ class LightningFitCall(LightningCall):
             self.world.run_on_main(lambda: set_aside(path) if self._has_unused_save else None)
             self._has_unused_save = False
             self.trainer._save(path, weights_only=False, exact=self.exact_state(keeps_stop=True))
-            self._saved_path = path
+            self._saved_path = self.trainer._own_resume_path = path
 
     def end_launch(self) -> None:
         assert self._run is not None

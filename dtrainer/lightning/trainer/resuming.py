@@ -6,10 +6,13 @@ import hashlib
 import itertools
 import json
 import os
+import pickle
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from dtrainer.distributed import attempts
 from dtrainer.errors import UsageError
@@ -35,12 +38,21 @@ def resume_path(trainer: LightningAttributes) -> str | None:
 
 def has_unused_save(trainer: LightningAttributes) -> bool:
     """Return whether the file at `resume_path` has work that this fit does not start from."""
-    path, start = resume_path(trainer), trainer.ckpt_path
-    if path is None or not os.path.isfile(path):
+    path = resume_path(trainer)
+    if path is None or not os.path.isfile(path) or path == trainer._own_resume_path:
         return False
-    if start is None:
-        return not trainer.global_step  # A second fit of one trainer goes on from the first.
-    return is_url(start) or os.path.getmtime(path) > os.path.getmtime(os.path.expanduser(start))
+    if trainer.ckpt_path is None:
+        return True
+    start = Path(str(trainer.ckpt_path).removeprefix("file://")).expanduser()
+    try:
+        if start.samefile(path):
+            return False
+        is_beside = start.parent.samefile(Path(path).parent)
+        return (
+            not is_beside or torch.load(path, "cpu", weights_only=True, mmap=True)["global_step"] > trainer.global_step
+        )
+    except (OSError, RuntimeError, KeyError, pickle.UnpicklingError):
+        return True
 
 
 def set_aside(path: str) -> None:

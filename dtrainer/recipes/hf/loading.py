@@ -51,7 +51,7 @@ def absolute_if_folder(name: str) -> str:
 def refuse_run_folder(name: str) -> None:
     """Explain a run folder, or the saved model of a run that is unfinished. transformers would speak of the Hub."""
     path = Path(name).expanduser()
-    run = path if path.exists() else path.parent
+    run = path.parent if path.name == "pretrained" else path
     is_model = any(path.glob("*config.json"))
     if not is_model and (run / "launches.jsonl").exists():
         raise UsageError(

@@ -36,7 +36,7 @@ def read_conversation(record: Record) -> Conversation:
     elif "instruction" in fields and ("output" in fields or "response" in fields):
         answer_key = "output" if "output" in fields else "response"
         messages = _read_pair(fields, read_instruction(fields), answer_key, record.place)
-    elif "chosen" in fields and "rejected" in fields:
+    elif "rejected" in fields or "non_preferred_output" in fields:
         raise Untrainable("is a pair of preferences; expected a conversation. Use the recipe's PreferenceData for it")
     else:
         given = [key for key in record.fields if key in fields]

@@ -25,7 +25,7 @@ _SWITCHES_OF_THE_LOSS = ("weight", "train", "training", "trainable", "loss", "lo
 _UNSUPPORTED_KEYS = ("train_detail", "mask", "masked", "audio", "images")
 _READ_KEYS = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call"}
 _READ_KEYS |= {*REASONING_KEYS, *_SWITCHES_OF_THE_LOSS}
-_KEY_OF_CALLS = re.compile(r"(^|tool|function)_?(call|invocation|use)s?$", re.IGNORECASE)
+_KEY_OF_CALLS = re.compile(r"^calls$|(tool|function)_?(call|invocation|use)s?$", re.IGNORECASE)
 _TAGGED_REASONING = re.compile(r"(.*?)</think>(?:\s*\n|\s*)", re.DOTALL)
 """The indentation of the answer's first line belongs to the answer."""
 
@@ -52,8 +52,9 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     ordered: list[Message] = []
     for is_result, neighbours in itertools.groupby(messages, lambda message: message.role == "tool"):
         group = list(neighbours)
-        ids = [call.id for call in ordered[-1].calls if call.id] if is_result and ordered else []
-        if all(message.other.get("tool_call_id") in ids for message in group):
+        ids = [call.id for call in ordered[-1].calls if call.id is not None] if is_result and ordered else []
+        are_distinct = len(set(map(str, ids))) == len(ids)
+        if are_distinct and all(message.other.get("tool_call_id") in ids for message in group):
             group.sort(key=lambda message: ids.index(message.other["tool_call_id"]))
         ordered += group
     return ordered
@@ -79,10 +80,10 @@ def read_message(fields: dict[str, Any], place: str, where: str, may_train: bool
     if role != "assistant":
         return Message(role, _read_text(content, where), other=other)
 
-    for key, value in other.items():
-        if value and isinstance(value, list | dict) and _KEY_OF_CALLS.search(key):
-            raise Untrainable(f"has {key!r} in {where}, which no template shows; expected 'tool_calls'")
     calls = fields.get("tool_calls") or fields.get("function_call")
+    for key, value in other.items():
+        if not calls and value and isinstance(value, list | dict) and _KEY_OF_CALLS.search(key):
+            raise Untrainable(f"has {key!r} in {where}, which no template shows; expected 'tool_calls'")
     if role_name in _ROLES_OF_CALLS:
         calls = content
         content = None

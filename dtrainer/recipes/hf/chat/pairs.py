@@ -42,7 +42,7 @@ def read_pair(record: Record) -> tuple[Conversation, Conversation]:
 
 def _from_openai(fields: dict[str, Any]) -> dict[str, Any]:
     """In OpenAI's layout, "input" is an object with the messages and the tools."""
-    if not all(key in fields for key in _OPENAI_SIDES):
+    if "chosen" in fields or not all(key in fields for key in _OPENAI_SIDES):
         return fields
     fields = dict(fields)
     given = parse_if_text(fields.pop("input", None), "under 'input'")
