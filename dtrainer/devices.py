@@ -70,7 +70,9 @@ def choose_device(name: str, has_group: bool, gpus: list[int] | None = None) -> 
         reason = why_gpu_is_unusable()
         if name != "auto":
             advice = reason or "Check the driver and CUDA_VISIBLE_DEVICES."
-            raise UsageError(f'The trainer was asked for a GPU, but PyTorch sees none. {advice} Or ask for "cpu".')
+            raise UsageError(
+                f'The trainer was asked for a GPU, but PyTorch sees none. {advice} Otherwise, choose "cpu".'
+            )
         if reason and os.environ.get("LOCAL_RANK", "0") == "0":
             warnings.warn(f'Training on the CPU. {reason} To hide this warning, pass device="cpu".', stacklevel=4)
         return torch.device("cpu")

@@ -22,13 +22,14 @@ _IN_A_CALLBACK = {
     "on_after_backward": "on_before_update",
     "on_before_optimizer_step": "on_before_update",
 }
+"""Lightning's hooks, each with the hook of `dt.Callback` that takes its place. `dt.Module` has none of either."""
 _IN_BOTH = {
     "on_validation_epoch_start": "on_validation_start",
     "on_validation_epoch_end": "on_validation_end",
     "on_test_epoch_start": "on_validation_start",
     "on_test_epoch_end": "on_validation_end",
 }
-"""Lightning's hooks, with those that take their places."""
+"""Likewise, for the hooks that both `dt.Module` and `dt.Callback` have."""
 
 
 def warn_of_uncalled_hooks(model: nn.Module, callbacks: Sequence[Callback]) -> None:

@@ -206,7 +206,7 @@ class HostedProgress(Progress):
             super().show_row({**scores, **{name: row[name] for name in ROW_LABELS}})
 
     def _newest_training_row(self, last: Mapping[str, Any]) -> dict[str, Any]:
-        """If the host shows nothing of training, this has the loss."""
+        """Return that row's step and speed, with the host's newest training values or, if it has none, the loss."""
         losses = {name: value for name, value in last.items() if name.startswith("train_loss")}
         labels = {name: last[name] for name in (*ROW_LABELS, "sys/samples_per_s")}
         return {**(self._values(False) or losses), **labels}

@@ -1,6 +1,6 @@
 """The names in a run folder that several parts of dtrainer must agree on. Stored runs have them, so none may change.
 
-The recipes use only the public API, so `recipes/hf/saving.py` spells out the two that it needs.
+The recipes use only the public API, so `recipes/hf/` spells out the few that it needs.
 """
 
 CHECKPOINTS = "checkpoints"

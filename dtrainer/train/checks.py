@@ -61,7 +61,10 @@ class UnoptimizedParameters:
 
 
 class MissingUpdates:
-    """Warns if a new run has made no update in its first epoch or steps. Only an update gives a row its `grad_norm`."""
+    """Warns once if a new run has made no update by the end of its first epoch, or by step 50.
+
+    A training row has a `grad_norm` only if it covers an update. With `is_due` False, nothing is checked.
+    """
 
     def __init__(self, is_due: bool) -> None:
         self._is_due = is_due

@@ -4,19 +4,13 @@ import contextlib
 import os
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from manual import PAGES, blocks
 from toys import rows
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SCRIPTS = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-}
+SCRIPTS = {f"{page.name}-{number}": code for page in PAGES for number, code in enumerate(blocks(page, "python"))}
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -13,22 +13,16 @@ from pathlib import Path
 
 import pytest
 import trl
+from manual import ROOT, USERS_PAGES, blocks
 from PIL import Image
 from s3_server import Store
 from tiny_transformers import save_llama, sentences, write_jsonl
 
 from dtrainer.launch import main
 
-ROOT = Path(__file__).parents[2]
-FOR_CONTRIBUTORS = ("architecture.md", "contributing.md", "corner-cases.md", "formats.md")
-PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in FOR_CONTRIBUTORS)]
 TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node", "2"]
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", "runs/chat/pretrained")
 NEED_ANOTHER_SYSTEM = ("pip", "scripts/", "launch/", "sbatch", "docker", "kubectl", "TORCH_DISABLE_SHARE")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 def commands(page, language="sh"):
@@ -38,7 +32,7 @@ def commands(page, language="sh"):
 
 def write_inputs(text):
     """Write the manual's own files, and a stand-in for each other one that the page's commands name."""
-    for block in (block for page in PAGES for block in blocks(page, "(?:python|yaml)")):
+    for block in (block for page in USERS_PAGES for block in blocks(page, "(?:python|yaml)")):
         if name := re.match(r"# (\S+\.(?:py|yaml))\n", block):
             Path(name[1]).write_text(block)
     for name in MODELS[: 3 if "preferences.DPO" in text else 2]:
@@ -61,7 +55,7 @@ def write_inputs(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in USERS_PAGES if commands(page)], ids=lambda page: page.name)
 def test_a_pages_commands_run(pools, tmp_path, page):
     def run(words, environment):
         with pytest.MonkeyPatch.context() as patch:
@@ -93,7 +87,7 @@ def test_a_pages_commands_run(pools, tmp_path, page):
 
 
 def test_the_other_commands_need_another_system_and_name_files_that_exist():
-    for words in (words for page in PAGES for words in commands(page, "bash")):
+    for words in (words for page in USERS_PAGES for words in commands(page, "bash")):
         assert words[0].startswith(NEED_ANOTHER_SYSTEM), words
         assert all((ROOT / word).exists() for word in words if word.startswith(("launch/", "docker/", "scripts/")))
 
@@ -112,7 +106,7 @@ def test_the_package_installs_whole_and_has_the_extras_that_the_manual_names(tmp
 
     assert files_in(target) == files_in(clone)
     (installed,) = importlib.metadata.distributions(path=[str(target)])
-    text = "".join(page.read_text("utf-8") for page in PAGES)
+    text = "".join(page.read_text("utf-8") for page in USERS_PAGES)
     assert f"dtrainer-{installed.version}-py3-none-any.whl" in text
     named = ",".join(re.findall(r"pip install \S*\[(.*?)]", text) + re.findall(r"`(\w+)`\s+extra", text))
     assert set(named.split(",")) <= set(installed.metadata.get_all("Provides-Extra"))
@@ -120,4 +114,4 @@ def test_the_package_installs_whole_and_has_the_extras_that_the_manual_names(tmp
 
 
 def test_the_users_pages_are_short():
-    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 24_000
+    assert sum(len(page.read_text("utf-8").split()) for page in USERS_PAGES) <= 24_000

@@ -1,7 +1,6 @@
 """Runs each `py` block of the users' pages. These are parts of scripts, so the names that they leave out are given."""
 
 import ast
-import re
 from pathlib import Path
 
 import lightning as L
@@ -9,6 +8,7 @@ import pytest
 import sklearn.metrics
 import torch
 import torchmetrics
+from manual import ROOT, USERS_PAGES, blocks
 from peft import AutoPeftModelForCausalLM
 from tiny_transformers import save_llama, write_jsonl
 from torch import nn
@@ -21,10 +21,8 @@ import dtrainer as dt
 from dtrainer.launch import main
 from dtrainer.loggers import TensorBoardLogger, WandbLogger
 
-DOCS = Path(__file__).parents[2] / "docs"
 RUN_ELSEWHERE = ("hugging-face.md", "preferences.md")
 """Their blocks are whole scripts, which the tests of those recipes run."""
-FOR_CONTRIBUTORS = ("architecture.md", "corner-cases.md")
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -84,7 +82,7 @@ class Data(dt.DataModule):
 
 
 def fragments(page):
-    return re.findall(r"^```py\n(.*?)^```", (DOCS / page).read_text("utf-8"), re.M | re.S)
+    return blocks(ROOT / "docs" / page, "py")
 
 
 def run(fragment, **given):
@@ -200,5 +198,5 @@ def test_speed():
 
 
 def test_every_page_with_fragments_has_a_test():
-    pages = [page for page in DOCS.glob("*.md") if page.name not in RUN_ELSEWHERE + FOR_CONTRIBUTORS]
-    assert all(f"test_{page.stem.replace('-', '_')}" in globals() for page in pages if fragments(page.name))
+    pages = [page for page in USERS_PAGES if page.name not in RUN_ELSEWHERE]
+    assert all(f"test_{page.stem.replace('-', '_')}" in globals() for page in pages if blocks(page, "py"))

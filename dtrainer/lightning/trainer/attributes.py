@@ -77,7 +77,7 @@ class LightningAttributes(Proxy, Connectors):
         self.predict_loop = PredictLoopProxy()
         self._counters = Counters()
         self._own_resume_path: str | None = None
-        """The file to resume from that this trainer has written."""
+        """The path of dtrainer-resume.ckpt, once this trainer has written it."""
         self._bar_metrics: dict[str, Tensor] = {}
         self._is_bar_metric_evaluated: dict[str, bool] = {}
         """For each of those names: whether an evaluation has logged it last, and not training."""

@@ -9,22 +9,23 @@ from typing import Any
 
 from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import internals
-from dtrainer.storage.unused_names import unused_name
+from dtrainer.storage import open_storage
 
 
 def start_logger(logger: Any, is_main: bool, continues: bool) -> None:
-    """Start any logger. An earlier metrics.csv is renamed, unless the call `continues` from a checkpoint."""
+    """Start a logger of any kind, without losing the metrics.csv that an earlier launch's `CSVLogger` wrote.
+
+    If the call `continues` from a checkpoint, new rows follow that file's rows. Otherwise the file is renamed.
+    """
     if is_main and base_class(logger, "CSVLogger") and not internals.has_started(logger):
         path = Path(logger.log_dir, "metrics.csv")
         if path.is_file():
-            _start_beside(logger, path, continues)
+            _start_and_keep_rows(logger, path, continues)
     getattr(logger, "experiment", None)
 
 
-def _start_beside(logger: Any, path: Path, continues: bool) -> None:
-    earlier = path.rename(
-        path.with_name(unused_name("metrics.old", ".csv", lambda name: path.with_name(name).exists()))
-    )
+def _start_and_keep_rows(logger: Any, path: Path, continues: bool) -> None:
+    earlier = path.with_name(open_storage(path.parent).set_aside(path.name, ".old.csv"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Experiment logs directory")  # It says that files will be deleted.
         writer = logger.experiment

@@ -166,7 +166,7 @@ class LightningFitCall(LightningCall):
         if self._has_unused_save:
             print(
                 f"An earlier launch saved {resume_path(trainer)}, and this one does not resume from it, since it is "
-                "not the ckpt_path. The file will be kept, under another name if this launch needs that one.",
+                "not the ckpt_path. If this launch saves there too, it first renames that file.",
                 file=sys.stderr,
             )
 

@@ -20,8 +20,7 @@ from dtrainer.lightning.support import base_class
 from dtrainer.lightning.trainer import internals
 from dtrainer.lightning.trainer.attributes import LightningAttributes
 from dtrainer.lightning.trainer.checkpoints import is_url
-from dtrainer.storage import open_storage
-from dtrainer.storage.unused_names import unused_name
+from dtrainer.storage import open_file, open_storage
 
 RESUME_NAME = "dtrainer-resume.ckpt"
 _RECORDS = ".dtrainer-restarts"
@@ -37,7 +36,10 @@ def resume_path(trainer: LightningAttributes) -> str | None:
 
 
 def has_unused_save(trainer: LightningAttributes) -> bool:
-    """Return whether the file at `resume_path` has work that this fit does not start from."""
+    """Return whether an earlier launch's dtrainer-resume.ckpt has steps that this fit's checkpoint lacks.
+
+    If that cannot be told, the answer is True, so that the file is kept.
+    """
     path = resume_path(trainer)
     if path is None or not os.path.isfile(path) or path == trainer._own_resume_path:
         return False
@@ -47,21 +49,20 @@ def has_unused_save(trainer: LightningAttributes) -> bool:
     try:
         if start.samefile(path):
             return False
-        is_beside = start.parent.samefile(Path(path).parent)
-        return (
-            not is_beside or torch.load(path, "cpu", weights_only=True, mmap=True)["global_step"] > trainer.global_step
-        )
+        if not start.parent.samefile(Path(path).parent):  # It may be of another run.
+            return True
+        saved_step = torch.load(path, "cpu", weights_only=True, mmap=True)["global_step"]
     except (OSError, RuntimeError, KeyError, pickle.UnpicklingError):
         return True
+    return saved_step > trainer.global_step
 
 
 def set_aside(path: str) -> None:
-    """Rename the file at `resume_path`, which is about to be overwritten."""
-    file = Path(path)
-    if file.exists():
-        name = unused_name(f"{file.stem}.old", file.suffix, lambda each: file.with_name(each).exists())
-        file.rename(file.with_name(name))
-        print(f"An earlier launch's {file.name} was renamed to {name}.", file=sys.stderr)
+    """Rename an earlier launch's dtrainer-resume.ckpt, before this launch writes its own."""
+    storage, name = open_file(path)
+    if storage.exists(name):
+        new_name = storage.set_aside(name, ".old.ckpt")
+        print(f"An earlier launch's {name} was renamed to {new_name}.", file=sys.stderr)
 
 
 def choose_path(trainer: LightningAttributes, ckpt_path: Any) -> Any:

@@ -49,14 +49,17 @@ def absolute_if_folder(name: str) -> str:
 
 
 def refuse_run_folder(name: str) -> None:
-    """Explain a run folder, or the saved model of a run that is unfinished. transformers would speak of the Hub."""
+    """Raise an error if `name` is a run folder, or a `pretrained` folder that its run has not written yet.
+
+    transformers' own error would be about names on the Hub.
+    """
     path = Path(name).expanduser()
     run = path.parent if path.name == "pretrained" else path
     is_model = any(path.glob("*config.json"))
     if not is_model and (run / "launches.jsonl").exists():
         raise UsageError(
             f"{name} is not a saved model. When the run in {run} has finished, its model is in {run / 'pretrained'}. "
-            f"To use it before then, run dtrainer export {run}, and name the folder that this writes."
+            f"To use it before then, run dtrainer export {run}, and pass the exported folder as the name."
         )
 
 

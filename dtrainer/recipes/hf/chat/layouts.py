@@ -37,7 +37,7 @@ def read_conversation(record: Record) -> Conversation:
         answer_key = "output" if "output" in fields else "response"
         messages = _read_pair(fields, read_instruction(fields), answer_key, record.place)
     elif "rejected" in fields or "non_preferred_output" in fields:
-        raise Untrainable("is a pair of preferences; expected a conversation. Use the recipe's PreferenceData for it")
+        raise Untrainable("is a pair of preferences; expected a conversation. To train on pairs, use PreferenceData")
     else:
         given = [key for key in record.fields if key in fields]
         raise Untrainable(
